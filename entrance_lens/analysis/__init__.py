@@ -1,0 +1,1 @@
+"""Estimates, intervals and findings, computed from tables alone. Nothing here loads torch."""

@@ -1,0 +1,70 @@
+"""The layer-by-position map from the attribution tables, its margins, and its check against exact swaps."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from entrance_lens.analysis.intervals import Estimate, mean, means_by
+from entrance_lens.analysis.store import Run, derived
+
+TOP_CELLS = 8
+
+
+def allowed_error(mean_absolute_gap: float) -> float:
+    """How far a problem's cells may miss its gap, on average."""
+    return max(0.02 * mean_absolute_gap, 1e-4)
+
+
+@derived
+def cells(run: Run) -> pd.DataFrame:
+    """Keyed by problem, layer and role. A layer is a block's number as text, or a part outside the blocks."""
+    table = run.table("attribution")
+    table["layer"] = table["block"].astype(str).where(table["block"] >= 0, table["part"])
+    return table.groupby(["problem", "layer", "role"], sort=False, as_index=False)["value"].sum()
+
+
+@derived
+def by_problem(run: Run, margin: str) -> pd.DataFrame:
+    """[problem, layer] or [problem, role], in the model's or the trace's order."""
+    return cells(run).pivot_table("value", "problem", margin, "sum", sort=False)
+
+
+@derived
+def cell_means(run: Run) -> pd.DataFrame:
+    return means_by(cells(run), ["layer", "role"], "value")
+
+
+def top_cells(run: Run) -> pd.DataFrame:
+    """The cells of the largest size, largest first."""
+    table = cell_means(run).query("estimate != 0")
+    return table.sort_values("estimate", key=abs, ascending=False, kind="stable").head(TOP_CELLS)
+
+
+def swap_check(run: Run) -> pd.DataFrame:
+    """For each swapped cell: the exact swap's estimate, and the map's in columns that end in `_map`."""
+    exact = means_by(run.table("cell_swaps"), ["layer", "role"], "effect")
+    return exact.merge(cell_means(run), on=["layer", "role"], suffixes=("", "_map"))
+
+
+@dataclass(frozen=True)
+class Completeness:
+    gap: Estimate
+    """Base minus RL, measured on the two plain models."""
+    attributed: float
+    relative_error: float
+    """The mean absolute error per problem, over the mean absolute gap."""
+    converged: bool
+    most_steps: int
+
+
+def completeness(run: Run) -> Completeness:
+    table = run.table("attribution_gap")
+    gap = table["base"] - table["rl"]
+    error, size = (table["attributed"] - gap).abs().mean(), gap.abs().mean()
+    return Completeness(
+        mean(gap),
+        float(table["attributed"].mean()),
+        float(error / size) if size else 0.0,
+        bool(error <= allowed_error(size)),
+        int(table["steps"].max()),
+    )

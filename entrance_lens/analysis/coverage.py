@@ -1,0 +1,92 @@
+"""Pass@k and coverage@k for each problem, and whether the samples show a loss."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from entrance_lens.analysis.estimators import found_within
+from entrance_lens.analysis.intervals import MIN_PROBLEMS, Estimate, mean
+from entrance_lens.analysis.store import BASE, RL, Run, derived
+from entrance_lens.tasks.task import UNITS
+
+MEASURES = ("pass", *UNITS, "any_order")
+"""`any_order` counts a family as covered once a solution that it can write is found, whatever its opening."""
+
+
+def coverage_curves(samples: pd.DataFrame, solutions: pd.DataFrame, by: str = "checkpoint") -> pd.DataFrame:
+    """Keyed by `by`, problem and k, for every k up to the samples drawn; one column for each of `MEASURES`."""
+    listed: dict[str, set[tuple[str, str, str]]] = {}
+    for problem, *units in solutions[["problem", *UNITS]].itertuples(index=False):
+        listed.setdefault(problem, set()).add(tuple(units))
+    correct = samples["correct"].to_numpy()
+    labels = {unit: samples[unit].fillna("").to_numpy() for unit in UNITS}
+    keys, curves = [], []
+    for (group, problem), rows in samples.groupby([by, "problem"], sort=False).indices.items():
+        found = {unit: Counter(labels[unit][rows[correct[rows]]]) for unit in UNITS}
+        hits = [[correct[rows].sum()]]
+        for place, unit in enumerate(UNITS):
+            hits.append(
+                [found[unit][label] for label in sorted({own[place] for own in listed[problem]} - {""})]
+            )
+        any_order: Counter[str] = Counter()
+        for family, distinct in sorted(
+            {(family, distinct) for family, _, distinct in listed[problem] if family}
+        ):
+            any_order[family] += found["distinct"][distinct]
+        hits.append(list(any_order.values()))
+        curves.append(
+            np.stack([found_within(own, len(rows), len(rows)).mean(axis=0) for own in hits], axis=1)
+        )
+        keys += [(group, problem, k + 1) for k in range(len(rows))]
+    values = pd.DataFrame(np.concatenate(curves), columns=MEASURES)
+    return pd.concat([pd.DataFrame(keys, columns=[by, "problem", "k"]), values], axis=1)
+
+
+@derived
+def curves(run: Run) -> pd.DataFrame:
+    return coverage_curves(run.table("samples"), run.table("solutions"))
+
+
+def sampled(run: Run, measure: str, k: int | None = None) -> pd.DataFrame:
+    """[problem, checkpoint]: a measure at k, which is the number of samples drawn unless it is given."""
+    table = curves(run)
+    at_k = table[table["k"] == (k or run.manifest["study"]["samples"])]
+    return at_k.pivot(index="problem", columns="checkpoint", values=measure)
+
+
+def predicted(run: Run, unit: str) -> pd.DataFrame:
+    """[problem, checkpoint]: coverage from exact probabilities, with the same settings as the samples."""
+    table = run.table("unit_probabilities").query("unit == @unit")
+    table["covered"] = 1 - (1 - table["probability"].clip(upper=1)) ** run.manifest["study"]["samples"]
+    return table.pivot_table(index="problem", columns="checkpoint", values="covered")
+
+
+def gap(by_checkpoint: pd.DataFrame) -> pd.Series:
+    """For each problem, base minus RL."""
+    return by_checkpoint[BASE] - by_checkpoint[RL]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What the samples say about coverage in the study's unit."""
+
+    gap: Estimate
+    status: Literal["barely_solved", "too_few_problems", "shown", "gain", "not_shown"]
+    solved_twice: int
+    """Problems with two or more correct samples, in the checkpoint that has more of them."""
+
+
+@derived
+def loss(run: Run) -> Loss:
+    """One correct sample has no diversity to lose, so half of the problems must have two in some checkpoint."""
+    study = run.manifest["study"]
+    lost = mean(gap(sampled(run, study["unit"])))
+    twice = int((sampled(run, "pass", 1)[[BASE, RL]] * study["samples"] > 1.5).sum().max())
+    if twice < lost.n / 2:
+        return Loss(lost, "barely_solved", twice)
+    if lost.n < MIN_PROBLEMS:
+        return Loss(lost, "too_few_problems", twice)
+    return Loss(lost, "shown" if lost.low > 0 else "gain" if lost.high < 0 else "not_shown", twice)

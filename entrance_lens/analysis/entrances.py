@@ -1,0 +1,78 @@
+"""Per-problem measures of the entrance: its entropy, where its probability goes, and the likelihood shift."""
+
+import pandas as pd
+
+from entrance_lens.analysis.estimators import miller_madow_entropy, plug_in_entropy
+from entrance_lens.analysis.intervals import Estimate, ratio
+from entrance_lens.analysis.store import BASE, RL, Run, derived
+from entrance_lens.tasks.roles import ENTRANCE, LATER_CHOICES
+
+
+@derived
+def exact_entropy(run: Run) -> pd.DataFrame:
+    """[problem, checkpoint]: entropy over all well-formed openings, from teacher forcing without top-p."""
+    return (
+        run.table("access")
+        .groupby(["problem", "checkpoint"])["access_no_top_p"]
+        .agg(plug_in_entropy)
+        .unstack()
+    )
+
+
+@derived
+def label_entropy(run: Run) -> pd.DataFrame:
+    """Keyed by checkpoint and problem: entropy of the samples' first calculations, and the share with none."""
+    rows = []
+    for (checkpoint, problem), labels in run.table("samples").groupby(["checkpoint", "problem"])[
+        "first_calculation"
+    ]:
+        counts = labels.value_counts().to_numpy()
+        rows.append(
+            (checkpoint, problem, plug_in_entropy(counts), miller_madow_entropy(counts), labels.isna().mean())
+        )
+    return pd.DataFrame(rows, columns=["checkpoint", "problem", "plug_in", "corrected", "unlabelled"])
+
+
+def entrance_mass(run: Run) -> pd.DataFrame:
+    """Keyed by checkpoint and problem: the probability of a feasible opening, an infeasible one, or other text."""
+    mass = run.table("access").pivot_table(
+        "access", ["checkpoint", "problem"], "feasible", "sum", fill_value=0
+    )
+    mass = mass.reindex(columns=[True, False], fill_value=0).set_axis(["feasible", "infeasible"], axis=1)
+    return mass.assign(other_text=(1 - mass.sum(axis=1)).clip(lower=0)).reset_index()
+
+
+@derived
+def shift(run: Run) -> pd.DataFrame:
+    """Keyed by problem, step and role: tokens per solution, and RL minus base NLL summed over them."""
+    table = run.table("likelihood").set_index(["checkpoint", "problem", "step", "role"]).sort_index()
+    return (
+        table.loc[RL]
+        .assign(shift=table.loc[RL, "nll"] - table.loc[BASE, "nll"])
+        .drop(columns="nll")
+        .reset_index()
+    )
+
+
+def shift_by_group(run: Run) -> pd.DataFrame:
+    """[problem, (`shift` or `per_token`, group)] for the entrance, the later choices, and all later tokens."""
+    table = shift(run)
+    groups = {
+        "entrance": table["role"].isin(ENTRANCE),
+        "later_choices": table["role"].isin(LATER_CHOICES),
+        "all_later": ~table["role"].isin(ENTRANCE),
+    }
+    sums = pd.concat(
+        {name: table[rows].groupby("problem")[["shift", "tokens"]].sum() for name, rows in groups.items()}
+    )
+    return sums.assign(per_token=sums["shift"] / sums["tokens"]).unstack(0)
+
+
+def shift_ratios(run: Run) -> dict[str, Estimate]:
+    table = shift_by_group(run)
+    per_token, summed = table["per_token"], table["shift"]
+    return {
+        "per_token_against_all_later": ratio(per_token["entrance"], per_token["all_later"]),
+        "summed_against_all_later": ratio(summed["entrance"], summed["all_later"]),
+        "per_token_against_later_choices": ratio(per_token["entrance"], per_token["later_choices"]),
+    }

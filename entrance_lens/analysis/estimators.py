@@ -1,0 +1,36 @@
+"""Estimators for one problem's samples."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from entrance_lens.errors import InputError
+
+
+def found_within(hits: ArrayLike, samples: int, k: int) -> np.ndarray:
+    """[..., k]: the unbiased chance that 1, 2, ... k samples hold a hit, from `hits` among `samples`.
+
+    With correct samples as hits it is pass@k. Its mean over a problem's units is coverage@k.
+
+    >>> found_within(1, samples=4, k=4).tolist()
+    [0.25, 0.5, 0.75, 1.0]
+    """
+    if not 1 <= k <= samples:
+        raise InputError(f"pass@{k} and coverage@{k} cannot be estimated from {samples} samples. Draw more.")
+    left = samples - np.arange(k)
+    misses = (left - np.asarray(hits)[..., None]).clip(min=0)
+    return 1 - np.cumprod(misses / left, axis=-1)
+
+
+def plug_in_entropy(weights: ArrayLike) -> float:
+    """In nats, of counts or unnormalised probabilities. Undefined if there are none."""
+    weights = np.asarray(weights, dtype=float)
+    shares = weights[weights > 0] / weights.sum()
+    return float(-(shares * np.log(shares)).sum()) + 0.0 if len(shares) else math.nan
+
+
+def miller_madow_entropy(counts: ArrayLike) -> float:
+    """The plug-in entropy, which is biased low, plus its first-order correction."""
+    counts = np.asarray(counts)
+    return plug_in_entropy(counts) + (np.count_nonzero(counts) - 1) / (2 * max(counts.sum(), 1))

@@ -1,0 +1,123 @@
+"""What a run found, in plain sentences. Every number and every verb is chosen from the tables."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from entrance_lens.analysis import attribution, coverage, entrances
+from entrance_lens.analysis.intervals import MIN_PROBLEMS, mean, ratio
+from entrance_lens.analysis.naming import coverage_name, layer_name, metric_name, words
+from entrance_lens.analysis.store import BASE, RL, Run
+from entrance_lens.tasks.roles import ENTRANCE, Role
+
+
+def findings(run: Run) -> list[str]:
+    found = [*_accuracy_and_coverage(run)]
+    if "access" in run.tables:
+        found.append(_change("Entrance entropy (nats)", entrances.exact_entropy(run)))
+    if "attribution" in run.tables:
+        found += _attribution(run)
+    if "likelihood" in run.tables:
+        found.append(_shift(run))
+    return found
+
+
+def _change(name: str, values: pd.DataFrame) -> str:
+    change = mean(-coverage.gap(values))
+    clear = change.n >= MIN_PROBLEMS and (change.low > 0 or change.high < 0)
+    verb = "goes" if not clear else "rises" if change.estimate > 0 else "falls"
+    return (
+        f"{name[0].upper()}{name[1:]} {verb} from {values[BASE].mean():.3f} in the base to {values[RL].mean():.3f} "
+        f"after RL, a change of {change:+.3f}{'' if clear else ', which these problems do not establish'}."
+    )
+
+
+def _accuracy_and_coverage(run: Run) -> Iterator[str]:
+    loss, study = coverage.loss(run), run.manifest["study"]
+    accuracy = coverage.sampled(run, "pass", 1)
+    if loss.status == "barely_solved":
+        weak = accuracy[[BASE, RL]].mean().max() < 0.25
+        yield (
+            f"{'These checkpoints barely solve Countdown' if weak else 'Too few samples were drawn'}: pass@1 is "
+            f"{mean(accuracy[BASE])} in the base and {mean(accuracy[RL])} in the RL checkpoint, and neither solves "
+            f"more than {loss.solved_twice} of {loss.gap.n} problems twice in {study['samples']} samples. "
+            "No claim is made about coverage."
+        )
+        return
+    yield _change("pass@1", accuracy).replace("Pass@1", "pass@1")
+    yield _change(coverage_name(run), coverage.sampled(run, study["unit"]))
+    if loss.status == "too_few_problems":
+        yield f"With fewer than {MIN_PROBLEMS} problems, no claim is made about coverage."
+    if study["unit"] != "distinct":
+        yield _change(coverage_name(run, "distinct"), coverage.sampled(run, "distinct"))
+    lost, lost_in_any_order = (coverage.gap(coverage.sampled(run, unit)) for unit in ("family", "any_order"))
+    if loss.status == "shown" and mean(lost).low > 0:
+        yield (
+            f"Reordering alone accounts for {ratio(lost - lost_in_any_order, lost):.0%} of the lost family coverage: "
+            "the family is no longer written, but a solution that it writes is still found under another opening."
+        )
+
+
+def _attribution(run: Run) -> Iterator[str]:
+    whole, name = attribution.completeness(run), metric_name(run)
+    if run.manifest["metric"] == "entropy":
+        asked = run.manifest["study"]["attribute"] == "entropy"
+        yield (
+            f"{'As the study asked' if asked else 'As no loss of coverage is shown'}, the change in entrance entropy is "
+            f"attributed instead of coverage. Its gap, base minus RL, is {whole.gap:+.3f} nats."
+        )
+    else:
+        unit = "family" if run.manifest["metric"] == "access_only" else run.manifest["study"]["unit"]
+        sampled = mean(coverage.gap(coverage.sampled(run, unit)))
+        yield f"The attributed gap in {name} is {whole.gap:+.3f}, beside a sampled gap of {sampled:+.3f}."
+        if run.manifest["metric"] == "access_only" and whole.gap.estimate < sampled.estimate / 2:
+            yield "Access explains under half of the sampled gap, so draw no conclusion about coverage from the map."
+    if not whole.converged:
+        yield (
+            f"Warning: after {whole.most_steps} integration steps the cells still miss the gap by "
+            f"{whole.relative_error:.1%} per problem. Treat the map as rough."
+        )
+    if not (top := attribution.top_cells(run)).empty:
+        yield from _margins(run, shares=whole.gap.low > 0 or whole.gap.high < 0)
+        layer, role = top.iloc[0][["layer", "role"]]
+        here = "layer == @layer and role == @role"
+        sentence = (
+            f"The largest cell is {layer_name(layer)} at the position that predicts the role '{words(role)}': "
+            f"{mean(attribution.cells(run).query(here)['value']):+.3f}"
+        )
+        if "cell_swaps" in run.tables:
+            sentence += (
+                f". Swapping that cell alone gives {mean(run.table('cell_swaps').query(here)['effect']):+.3f}"
+            )
+        yield f"{sentence}."
+
+
+def _margins(run: Run, shares: bool) -> Iterator[str]:
+    """Shares of a gap that may be zero would mean nothing, so they are then given as amounts."""
+    roles, layers = attribution.by_problem(run, "role"), attribution.by_problem(run, "layer")
+    total = layers.sum(axis=1)
+
+    def part(values: pd.Series) -> str:
+        return f"{ratio(values, total):.0%}" if shares else f"{mean(values):+.3f}"
+
+    later = roles.drop(columns=[*ENTRANCE, Role.PROMPT, Role.PREAMBLE]).sum(axis=1)
+    yield (
+        f"By position, the entrance carries {part(roles[list(ENTRANCE)].sum(axis=1))} of the gap, the positions "
+        f"before it {part(roles[Role.PROMPT] + roles[Role.PREAMBLE])}"
+        + (f", and the positions after it {part(later)}." if later.any() else ".")
+    )
+    blocks = layers[[layer for layer in layers if layer.isdigit()]]
+    largest = blocks.mean().abs().sort_values(ascending=False, kind="stable").index[:3]
+    yield (
+        f"By layer, the largest parts are {', '.join(f'{part(blocks[b])} in block {b}' for b in largest)}. "
+        f"The embedding, final norm and unembedding carry {part(total - blocks.sum(axis=1))}."
+    )
+
+
+def _shift(run: Run) -> str:
+    per_token = entrances.shift_by_group(run)["per_token"]
+    return (
+        f"From base to RL, the negative log-likelihood of the enumerated solutions shifts by "
+        f"{mean(per_token['entrance']):+.2f} nats a token at the entrance, {mean(per_token['later_choices']):+.2f} at "
+        f"later choices, and {mean(per_token['all_later']):+.2f} over all later tokens."
+    )

@@ -1,0 +1,42 @@
+"""The words for a run's checkpoints, metric and settings, shared by the findings and the figures."""
+
+from entrance_lens.analysis.store import Run
+
+UNIT_NAMES = {"family": "family", "canonical": "canonical-solution", "distinct": "distinct-solution"}
+
+
+def checkpoint_labels(run: Run) -> list[str]:
+    """In training order."""
+    return [checkpoint["label"] for checkpoint in run.manifest["checkpoints"]]
+
+
+def coverage_name(run: Run, unit: str | None = None) -> str:
+    study = run.manifest["study"]
+    return f"{UNIT_NAMES[unit or study['unit']]} coverage@{study['samples']}"
+
+
+def metric_name(run: Run) -> str:
+    """What the attribution and the sweeps measured."""
+    return {
+        "coverage": coverage_name(run),
+        "access_only": f"{coverage_name(run, 'family')} (access only)",
+        "entropy": "entrance entropy (nats)",
+    }[run.manifest["metric"]]
+
+
+def layer_name(layer: str) -> str:
+    return f"block {layer}" if layer.isdigit() else words(layer)
+
+
+def words(key: str) -> str:
+    return key.replace("_", " ")
+
+
+def settings_line(run: Run, *, top_p: bool = True) -> str:
+    study = run.manifest["study"]
+    sampling = study["sampling"]
+    cut = f"top-p {sampling['top_p']:g}" if top_p else "no top-p"
+    return (
+        f"{run.manifest['problems']['studied']} problems, n = {study['samples']}, "
+        f"temperature {sampling['temperature']:g}, {cut}"
+    )

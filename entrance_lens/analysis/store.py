@@ -1,0 +1,151 @@
+"""The run folder: a manifest and tables, from which everything else is rebuilt.
+
+While a run is unfinished, each unit of work is a folder of tables under `parts/`, which appears whole or not at
+all. Finishing joins the parts into `tables/`.
+"""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from functools import wraps
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pandas as pd
+import pyarrow
+
+from entrance_lens import folders
+from entrance_lens.errors import InputError
+from entrance_lens.settings import read_text
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+BASE, RL = "base", "rl"
+"""The `checkpoint` labels of the reference and of the last RL checkpoint."""
+
+T = TypeVar("T")
+
+
+class Run:
+    """The results of a study."""
+
+    def __init__(
+        self, folder: Path, manifest: dict[str, Any], tables: Mapping[str, pd.DataFrame] = {}
+    ) -> None:
+        self.folder, self.manifest = folder, manifest
+        self._tables = dict(tables)
+        self._derived: dict[Any, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r}, tables={self.tables})"
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return json.loads(read_text(self.folder / "summary.json"))
+
+    @property
+    def tables(self) -> list[str]:
+        """The names that `table` takes."""
+        return sorted({*self._tables, *self.manifest.get("tables", ()), *(p.stem for p in self._parts("*"))})
+
+    def table(self, name: str) -> pd.DataFrame:
+        if name not in self._tables:
+            if name not in self.tables:
+                raise InputError(f"This run has no table '{name}'. It has: {', '.join(self.tables)}.")
+            paths = self._parts(name) or [self.folder / "tables" / f"{name}.parquet"]
+            self._tables[name] = pd.concat(map(_read, paths), ignore_index=True)
+        return self._tables[name].copy(deep=False)
+
+    def _parts(self, name: str) -> list[Path]:
+        return [] if "tables" in self.manifest else sorted(self.folder.glob(f"parts/[!.]*/{name}.parquet"))
+
+
+def derived(function: Callable[..., T]) -> Callable[..., T]:
+    """Compute a function of a run once. Callers must not change the result."""
+
+    @wraps(function)
+    def remembered(run: Run, *arguments: Any) -> T:
+        if (key := (function, *arguments)) not in run._derived:
+            run._derived[key] = function(run, *arguments)
+        return run._derived[key]
+
+    return remembered
+
+
+def open_run(folder: str | os.PathLike[str]) -> Run:
+    """Open a finished run."""
+    folder = Path(folder).expanduser()
+    manifest = read_manifest(folder)
+    if "tables" not in manifest:
+        raise InputError(f"The run in {folder} is not finished. Run the command that started it again.")
+    return Run(folder, manifest)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / MANIFEST).is_file():
+        raise InputError(
+            f"{folder} is not a run folder: it has no {MANIFEST}. Name the --out folder of a run."
+        )
+    try:
+        manifest = json.loads(read_text(folder / MANIFEST))
+        version, _ = int(manifest["format_version"]), manifest["study"]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{folder / MANIFEST} is not an entrance-lens manifest, and the folder is left as it is. "
+            "Choose another folder."
+        ) from None
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {version}, from a newer release. Upgrade entrance-lens."
+        )
+    return manifest
+
+
+def write_json(path: Path, value: Any) -> None:
+    folders.write_text(path, json.dumps(_finite(value), indent=2) + "\n")
+
+
+def has_part(folder: Path, name: str) -> bool:
+    return (folder / "parts" / name).is_dir()
+
+
+def write_part(folder: Path, name: str, tables: Mapping[str, pd.DataFrame]) -> None:
+    with folders.atomic(folder / "parts" / name) as partial:
+        partial.mkdir()
+        for table, frame in tables.items():
+            frame.to_parquet(partial / f"{table}.parquet", index=False)
+
+
+def finish(run: Run) -> None:
+    """Join the parts. The manifest's list of tables is what marks a run as finished."""
+    if "tables" not in run.manifest:
+        for name in run.tables:
+            with folders.atomic(run.folder / "tables" / f"{name}.parquet") as partial:
+                run.table(name).to_parquet(partial, index=False)
+        run.manifest["tables"] = run.tables
+        write_json(run.folder / MANIFEST, run.manifest)
+    shutil.rmtree(run.folder / "parts", ignore_errors=True)
+
+
+def _read(path: Path) -> pd.DataFrame:
+    try:
+        return pd.read_parquet(path)
+    except (OSError, pyarrow.ArrowException):
+        raise InputError(
+            f"{path} is missing or damaged. Restore it, or run the study in a new folder."
+        ) from None
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, so an undefined number is null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""Tables to figures, and figures to one HTML report. Nothing here loads torch."""

@@ -1,0 +1,125 @@
+"""What all figures share: a colour-blind safe palette, and marks that always carry their interval."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from entrance_lens.analysis.naming import checkpoint_labels
+from entrance_lens.analysis.store import BASE, RL, Run
+
+# Okabe and Ito's colours.
+BLUE, VERMILION, GREEN, ORANGE, SKY, PINK = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7"
+GREY, BLACK = "#777777", "#222222"
+DIVERGING = "PuOr_r"
+MARKERS = "osD^vP*X"
+WIDTH = 9.0
+
+
+@dataclass(frozen=True)
+class Plot:
+    """One figure of the report."""
+
+    name: str
+    title: str
+    caption: str
+    tables: tuple[str, ...]
+    """It is drawn if the run has all of these."""
+    draw: Callable[[Run], Figure]
+
+
+def house_style() -> AbstractContextManager[None]:
+    """A `$` in a checkpoint's name stays a dollar sign, and text in a PDF stays text."""
+    settings: dict[Any, Any] = {
+        "font.size": 9,
+        "axes.titlesize": 9.5,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.axisbelow": True,
+        "legend.frameon": False,
+        "text.parse_math": False,
+        "text.usetex": False,
+        "pdf.fonttype": 42,
+    }
+    return matplotlib.rc_context(settings)
+
+
+def panels(columns: int = 1, rows: int = 1, height: float = 3.2, **options: Any) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(WIDTH, height), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False, **options).flat)
+
+
+def footer(figure: Figure, text: str) -> Figure:
+    figure.supxlabel(text, fontsize=8, color=GREY)
+    return figure
+
+
+def shared_legend(figure: Figure, ax: Axes) -> None:
+    handles, labels = ax.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=min(len(labels), 4))
+
+
+def short_name(name: str, length: int = 28) -> str:
+    last = name.rstrip("/").rpartition("/")[2].removeprefix("organism:")
+    return last if len(last) <= length else f"…{last[1 - length :]}"
+
+
+def checkpoint_styles(run: Run, *, pair_only: bool = False) -> dict[str, dict[str, Any]]:
+    """By label: the base in blue, the last RL checkpoint in vermilion, and those between in greys."""
+    between = run.manifest["checkpoints"][1:-1]
+    styles = {
+        BASE: {"label": "base", "color": BLUE, "linestyle": "-"},
+        RL: {"label": "RL", "color": VERMILION, "linestyle": "--"},
+    }
+    for entry, shade in zip(between, np.linspace(0.65, 0.25, len(between)), strict=True):
+        styles[entry["label"]] = {
+            "label": short_name(entry["name"]),
+            "color": f"{shade:.2f}",
+            "linestyle": ":",
+        }
+    return {label: styles[label] for label in ((BASE, RL) if pair_only else checkpoint_labels(run))}
+
+
+def error_range(table: pd.DataFrame, suffix: str = "") -> np.ndarray:
+    middle = table[f"estimate{suffix}"]
+    return np.nan_to_num([middle - table[f"low{suffix}"], table[f"high{suffix}"] - middle]).clip(min=0)
+
+
+def band(ax: Axes, table: pd.DataFrame, x: str, **style: Any) -> None:
+    """A line through estimates, inside a band of their intervals."""
+    table = table.sort_values(x)
+    ax.plot(table[x], table["estimate"], **({"marker": "o"} if len(table) == 1 else {}) | style)
+    ax.fill_between(table[x], table["low"], table["high"], color=style["color"], alpha=0.16, linewidth=0)
+
+
+def grouped_bars(ax: Axes, names: Sequence[str], groups: dict[str, tuple[pd.DataFrame, str]]) -> None:
+    """`groups` maps a legend entry to its estimates, one row for each name, and its colour."""
+    width = 0.8 / len(groups)
+    for place, (label, (table, color)) in enumerate(groups.items()):
+        x = np.arange(len(names)) + (place + 0.5) * width - 0.4
+        ax.bar(
+            x,
+            table["estimate"],
+            width,
+            yerr=error_range(table),
+            color=color,
+            label=label,
+            error_kw={"linewidth": 1},
+        )
+    ax.set_xticks(range(len(names)), names)
+    zero_line(ax)
+
+
+def zero_line(ax: Axes, *, vertical: bool = False) -> None:
+    (ax.axvline if vertical else ax.axhline)(0, color=GREY, linewidth=0.7, zorder=1)
+
+
+def whole_ticks(ax: Axes) -> None:
+    ax.xaxis.set_major_locator(MaxNLocator(nbins="auto", integer=True))

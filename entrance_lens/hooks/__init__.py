@@ -1,0 +1,42 @@
+"""The engine: `sample` and `score` under edits, recording any site at any position role."""
+
+from entrance_lens.hooks.edits import (
+    ActivationPatch,
+    ForcedPrefix,
+    Gates,
+    ModuleSwap,
+    OtherPrompt,
+    Record,
+    Temperature,
+    WeightBlend,
+    logit_mix,
+)
+from entrance_lens.hooks.prompts import make_prompt
+from entrance_lens.hooks.sampler import sample
+from entrance_lens.hooks.scorer import score
+from entrance_lens.hooks.tree import Tree
+from entrance_lens.models.sites import Site, branches
+from entrance_lens.tasks.format import Sampling
+from entrance_lens.tasks.roles import ENTRANCE, ROLES, Role
+
+__all__ = [
+    "ENTRANCE",
+    "ROLES",
+    "ActivationPatch",
+    "ForcedPrefix",
+    "Gates",
+    "ModuleSwap",
+    "OtherPrompt",
+    "Record",
+    "Role",
+    "Sampling",
+    "Site",
+    "Temperature",
+    "Tree",
+    "WeightBlend",
+    "branches",
+    "logit_mix",
+    "make_prompt",
+    "sample",
+    "score",
+]

@@ -1,0 +1,98 @@
+"""Edits: frozen values that say what changes in a run. Pass any number of them to `sample` or `score`.
+
+Weight blends are applied first. At a site, module swaps come next and activation patches last, each kind
+in the order given. No edit touches a checkpoint's own weights or modules.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxtyping import Float
+from torch import Tensor
+
+from entrance_lens.hooks.prompts import Prompt
+from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.models.sites import UNEMBEDDING, Site
+from entrance_lens.tasks.roles import ROLES, Role
+
+
+@dataclass(frozen=True, eq=False)
+class OtherPrompt:
+    """A donor's run on another prompt of as many tokens, followed by the recipient's continuation."""
+
+    checkpoint: Checkpoint
+    prompt: Prompt
+
+
+@dataclass(frozen=True, eq=False)
+class ActivationPatch:
+    """At these roles, the sites take the value that they have in the donor's own run on the same tokens."""
+
+    donor: Checkpoint | OtherPrompt | Float[Tensor, " width"]
+    sites: Sequence[Site]
+    roles: Sequence[Role] = ROLES
+    strength: float = 1.0
+    """The share of the way to the donor's value."""
+    subspace: Float[Tensor, "direction width"] | None = None
+    """Independent directions. If given, only the component in their span is patched."""
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleSwap:
+    """At these roles, the donor's modules run on the recipient's stream in place of its own.
+
+    The donor's attention keeps keys and values of its own, made from that stream at every position.
+    """
+
+    donor: Checkpoint
+    sites: Sequence[Site]
+    roles: Sequence[Role] = ROLES
+
+
+@dataclass(frozen=True, eq=False)
+class Gates:
+    """Partial module swaps: a site's output is (1 - g) own + g donor's. Scores are differentiable in g."""
+
+    donor: Checkpoint
+    sites: Sequence[Site]
+    values: Float[Tensor, "prompt site role"]
+
+
+@dataclass(frozen=True, eq=False)
+class WeightBlend:
+    """The sites' weights become own + alpha (donor's - own). Tied weights move together."""
+
+    donor: Checkpoint
+    sites: Sequence[Site]
+    alpha: float = 1.0
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """At these roles, this temperature replaces the run's."""
+
+    value: float
+    roles: Sequence[Role] = ROLES
+
+
+@dataclass(frozen=True)
+class ForcedPrefix:
+    """Every completion starts with this text, with probability 1. Give one text, or one for each prompt."""
+
+    text: str | Sequence[str]
+
+
+Edit = ActivationPatch | ModuleSwap | Gates | WeightBlend | Temperature | ForcedPrefix
+
+
+def logit_mix(donor: Checkpoint, alpha: float = 1.0, roles: Sequence[Role] = ROLES) -> ActivationPatch:
+    """At these roles, the logits are (1 - alpha) own + alpha donor's."""
+    return ActivationPatch(donor, [UNEMBEDDING], roles, strength=alpha)
+
+
+@dataclass(frozen=True)
+class Record:
+    """The activations to keep: these sites' outputs, after edits, at positions of these roles."""
+
+    sites: Sequence[Site] = ()
+    roles: Sequence[Role] = ROLES

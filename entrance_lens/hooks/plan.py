@@ -1,0 +1,147 @@
+"""A run's edits, checked and sorted by where they act."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from entrance_lens.errors import InputError
+from entrance_lens.hooks.blend import blend
+from entrance_lens.hooks.edits import (
+    ActivationPatch,
+    Edit,
+    ForcedPrefix,
+    Gates,
+    ModuleSwap,
+    OtherPrompt,
+    Temperature,
+    WeightBlend,
+)
+from entrance_lens.hooks.prompts import ROLE_INDEX, Prompt
+from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.models.network import Network
+from entrance_lens.models.sites import EMBEDDING, UNEMBEDDING, Site
+from entrance_lens.tasks.roles import ROLES, Role
+
+Donor = Checkpoint | OtherPrompt
+
+
+class Plan:
+    def __init__(self, checkpoint: Checkpoint, edits: Sequence[Edit], prompts: Sequence[Prompt]) -> None:
+        self.checkpoint, self.edits = checkpoint, edits
+        self.swaps: dict[Site, list[ModuleSwap | Gates]] = {}
+        self.patches: dict[Site, list[ActivationPatch]] = {}
+        self.donors: dict[Donor, set[Site]] = {}
+        """The runs that patches draw on, and the sites wanted from each."""
+        self.temperatures = [edit for edit in edits if isinstance(edit, Temperature)]
+        self.at_roles = [
+            edit for edit in edits if isinstance(edit, ActivationPatch | ModuleSwap | Temperature)
+        ]
+        self.forced = _forced_tokens(edits, prompts)
+        """For each prompt, the tokens that its completions must start with."""
+        edited: list[Site] = []
+        for edit in edits:
+            if isinstance(edit, Temperature | ForcedPrefix):
+                continue
+            _check(edit, checkpoint.network, prompts)
+            edited += edit.sites
+            for site in dict.fromkeys(edit.sites):
+                if isinstance(edit, ModuleSwap | Gates):
+                    self.swaps.setdefault(site, []).append(edit)
+                elif isinstance(edit, ActivationPatch):
+                    self.patches.setdefault(site, []).append(edit)
+                    if not isinstance(edit.donor, Tensor):
+                        self.donors.setdefault(edit.donor, set()).add(site)
+            if isinstance(edit, WeightBlend) and UNEMBEDDING in edit.sites:
+                edited.append(EMBEDDING)  # They may be tied.
+        if any(edit.value <= 0 for edit in self.temperatures):
+            raise InputError("A temperature must be above 0.")
+        self.first_block = min(checkpoint.network.depth(site) for site in [*edited, UNEMBEDDING])
+        """Nothing before this block differs from the unedited run."""
+
+    def network(self) -> Network:
+        """The network with the weight edits applied. Its twins are freed when the caller drops it."""
+        network = self.checkpoint.network
+        for edit in self.edits:
+            if isinstance(edit, WeightBlend):
+                network = blend(network, edit.donor.network, edit.sites, edit.alpha)
+        return network
+
+    def reached(self, step_roles: Int[np.ndarray, "row step"]) -> Bool[np.ndarray, "row edit"]:
+        """Whether each row has a position at which each role-bound edit acts."""
+        reached = np.ones((len(step_roles), len(self.at_roles)), dtype=bool)
+        for index, edit in enumerate(self.at_roles):
+            if Role.PROMPT not in edit.roles:
+                reached[:, index] = np.isin(step_roles, role_indices(edit.roles)).any(axis=1)
+        return reached
+
+    def require_fired(self, reached: Sequence[Bool[np.ndarray, "_ edit"]]) -> None:
+        for index, edit in enumerate(self.at_roles):
+            if reached and not any(rows[:, index].any() for rows in reached):
+                raise NeverFired(
+                    f"The {type(edit).__name__} never fired: no position had the role "
+                    f"{' or '.join(edit.roles)}. Choose a role that this format reaches."
+                )
+
+
+class NeverFired(InputError):
+    pass
+
+
+def role_indices(roles: Sequence[Role]) -> list[int]:
+    if isinstance(roles, str) or not set(roles) <= set(ROLES):
+        raise InputError(f"Roles are a list drawn from: {', '.join(ROLES)}. Got {roles!r}.")
+    return [ROLE_INDEX[role] for role in roles]
+
+
+def has_role(token_roles: Int[Tensor, " token"], roles: Sequence[Role]) -> Bool[Tensor, " token"]:
+    return torch.tensor([role in roles for role in ROLES], device=token_roles.device)[token_roles]
+
+
+def _check(
+    edit: ActivationPatch | ModuleSwap | Gates | WeightBlend, network: Network, prompts: Sequence[Prompt]
+) -> None:
+    kind = type(edit).__name__
+    if not edit.sites:
+        raise NeverFired(f"The {kind} names no site, so it would never fire.")
+    donor = edit.donor.checkpoint if isinstance(edit.donor, OtherPrompt) else edit.donor
+    if isinstance(donor, Checkpoint):
+        ours, theirs = (
+            (net.blocks, net.heads, *next(net.units[EMBEDDING].parameters()).shape, str(net.device))
+            for net in (network, donor.network)
+        )
+        if ours != theirs:
+            raise InputError(
+                f"The donor '{donor.name}' does not fit: its blocks, heads, vocabulary, width and device are "
+                f"{theirs}, and the recipient's {ours}."
+            )
+    for site in edit.sites:
+        network.check(site)
+        if not isinstance(edit, ActivationPatch) and site not in network.units:
+            raise InputError(
+                f"The site {site} has no module of its own for a {kind}. Use an ActivationPatch."
+            )
+    if isinstance(edit, Gates) and edit.values.shape != (
+        shape := (len(prompts), len(edit.sites), len(ROLES))
+    ):
+        raise InputError(f"Gates need a value for each prompt, site and role: shape {shape}.")
+    if isinstance(edit.donor, OtherPrompt):
+        length = len(edit.donor.prompt.ids)
+        if uneven := [prompt for prompt in prompts if len(prompt.ids) != length]:
+            raise InputError(
+                f"The donor prompt has {length} tokens and '{uneven[0].key}' has {len(uneven[0].ids)}. "
+                "Positions can be matched only between prompts of one length."
+            )
+
+
+def _forced_tokens(edits: Sequence[Edit], prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
+    prefixes = [edit.text for edit in edits if isinstance(edit, ForcedPrefix)]
+    if not prefixes:
+        return [()] * len(prompts)
+    columns = [[prefix] * len(prompts) if isinstance(prefix, str) else prefix for prefix in prefixes]
+    if any(len(column) != len(prompts) for column in columns):
+        raise InputError(f"A ForcedPrefix takes one text, or one for each of the {len(prompts)} prompts.")
+    texts = ("".join(parts).rstrip(" ") for parts in zip(*columns, strict=True))
+    return [prompt.encode([text], ahead=" 1")[0] for prompt, text in zip(prompts, texts, strict=True)]

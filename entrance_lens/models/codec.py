@@ -1,0 +1,110 @@
+"""Text to token ids and back. One codec serves every checkpoint of a study, so all get the same ids."""
+
+import json
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+from entrance_lens.errors import InputError
+from entrance_lens.models.sources import Source, reading
+from entrance_lens.tasks.format import Format
+
+
+class Codec:
+    def __init__(self, tokenizer: Any, end_ids: Iterable[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        self.end_ids = tuple(dict.fromkeys(i for i in (tokenizer.eos_token_id, *end_ids) if i is not None))
+        """Any of these ends a completion. The tokenizer's own comes first."""
+        self._size = len(tokenizer)
+        self._anchor = self._ids("1")
+        self._anchor_length = len(self._text(self._anchor))
+        digits = (self._ids(digit)[-1:] for digit in "123456789")
+        self._whole_numbers = all(self.decode(ids).startswith(" ") for ids in digits)
+        self.piece = cache(self._piece)
+
+    @classmethod
+    def for_sources(cls, sources: Sequence[Source]) -> "Codec":
+        """The last checkpoint's tokenizer, with the end-of-sequence ids of all of them."""
+        return cls(sources[-1].tokenizer, [end for source in sources for end in _end_ids(source)])
+
+    def uses_chat(self, format: Format) -> bool:
+        return format.chat and self.tokenizer.chat_template is not None
+
+    def prompt(self, question: str, format: Format) -> tuple[str, tuple[int, ...]]:
+        """The full prompt and its ids. Spaces at its end are left for the completion's first token."""
+        if chat := self.uses_chat(format):
+            messages = [{"role": "user", "content": question}]
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            if format.prefill and text.rstrip().endswith(format.prefill):
+                return text, self._ids(text)
+        else:
+            text = format.plain_prompt.replace("{prompt}", question)
+        text = (text + format.prefill).rstrip(" ")
+        has_bos = chat or bool(self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        ids = tuple(self.tokenizer(text, add_special_tokens=not has_bos)["input_ids"])
+        if (unknown := self.tokenizer.unk_token_id) in ids and self.tokenizer.unk_token not in text:
+            start, end = self.tokenizer(text, add_special_tokens=not has_bos, return_offsets_mapping=True)[
+                "offset_mapping"
+            ][ids.index(unknown)]
+            if end > start:
+                raise InputError(
+                    f"The tokenizer has no token for {text[start:end]!r} in the prompt. "
+                    "Use a format and problems that suit these checkpoints."
+                )
+        return text, ids
+
+    def continuations(self, prompt: str, texts: Sequence[str], ahead: str = "") -> list[tuple[int, ...]]:
+        """The tokens that write each text after the prompt, cut out of the joint encoding by offsets.
+
+        `ahead` is text that is expected to follow, and gets no tokens of its own. Where a token would span the
+        join, a sampler that was given the prompt's ids could not write it, so the text is encoded as if
+        after a line break.
+        """
+        if prompt.endswith("\n"):
+            texts = [text.lstrip(" ") for text in texts]
+        found: dict[str, tuple[int, ...]] = {}
+        for context in (prompt[-64:], "\n", ""):
+            if not (pending := [text for text in dict.fromkeys(texts) if text not in found]):
+                break
+            joined = [context + text + ahead for text in pending]
+            encoded = self.tokenizer(joined, add_special_tokens=False, return_offsets_mapping=True)
+            for text, ids, spans in zip(
+                pending, encoded["input_ids"], encoded["offset_mapping"], strict=True
+            ):
+                join, last = len(context), len(context) + len(text)
+                if not any(start < join < end for start, end in spans):
+                    # A tokenizer may trim a token's leading space from its span, so test the span's end too.
+                    found[text] = tuple(
+                        token
+                        for token, (start, end) in zip(ids, spans, strict=True)
+                        if end > join and (start < last or end <= last)
+                    )
+        return [found[text] for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text as it reads after a prompt, up to the first end-of-sequence token."""
+        kept = next((ids[:index] for index, token in enumerate(ids) if token in self.end_ids), ids)
+        for index, token in enumerate(kept):
+            if token >= self._size:  # A padded vocabulary has ids with no text.
+                rest = (self.decode([token]) if token < self._size else "\ufffd" for token in kept[index:])
+                return self.decode(kept[:index]) + "".join(rest)
+        return self._text((*self._anchor, *kept))[self._anchor_length :]
+
+    def _piece(self, token: int) -> str:
+        """One token's text. Where no token can continue a number, a space marks the number as finished."""
+        text = self.decode([token])
+        return f"{text} " if self._whole_numbers and text[-1:].isdigit() else text
+
+    def _ids(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def _text(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+
+def _end_ids(source: Source) -> list[int]:
+    declared = [source.tokenizer.eos_token_id, source.config.eos_token_id]
+    if (path := source.folder / "generation_config.json").is_file():
+        with reading(source.name, "generation config"):
+            declared.append(json.loads(path.read_text(encoding="utf-8")).get("eos_token_id"))
+    return [end for ids in declared if ids is not None for end in (ids if isinstance(ids, list) else [ids])]

@@ -1,0 +1,1 @@
+"""One measurement a file: checkpoints and problems go in, and tidy tables come out."""

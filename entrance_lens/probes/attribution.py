@@ -1,0 +1,154 @@
+"""Attribution that adds up: integrated gradients over gates on every (site, role).
+
+All gates go from 0 (the RL model) to 1 (the base) together. A cell is the integral of the metric's gradient
+for its gate, so the cells sum to the gap. The integral uses Clenshaw-Curtis nodes, which keep every earlier
+node when the steps double. Cells are never rescaled.
+
+That the cells add up checks the integration only. Where sites interact, a cell differs from what swapping it
+alone would do, and `swap_cells` measures that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from entrance_lens.analysis.attribution import allowed_error
+from entrance_lens.hooks import ROLES, Gates, Role, Sampling, Site, branches, budget, score
+from entrance_lens.hooks.forest import batches
+from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.probes.cases import Case, Tables, lead_in, stack, without_top_p
+from entrance_lens.probes.metrics import Metric, measure
+
+FIRST_STEPS, MAX_STEPS = 4, 128
+
+
+def attribute(
+    base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: Metric, sampling: Sampling
+) -> Tables:
+    """`attribution`, keyed by problem, part, block and role, and `attribution_gap`, keyed by problem.
+
+    Top-p has no gradient, so it is left out. Parts outside the blocks have block -1.
+    """
+    sampling, sites = without_top_p(sampling), list(rl.network.units)
+    at_base, at_rl = (measure(checkpoint, cases, metric, sampling, [[]])[0] for checkpoint in (base, rl))
+    gap = at_base - at_rl
+    allowed = allowed_error(np.abs(gap).mean())
+
+    steps = np.full(len(cases), FIRST_STEPS)
+    gradients: list[dict[float, np.ndarray]] = [{} for _ in cases]
+    cells = np.zeros((len(cases), len(sites), len(ROLES)))
+    pending = np.arange(len(cases))
+    while len(pending):
+        jobs = [(i, share) for i in pending for share in _rule(int(steps[i])) if share not in gradients[i]]
+        found = _gradients(
+            base, rl, [cases[i] for i, _ in jobs], [share for _, share in jobs], metric, sampling
+        )
+        for (index, share), gradient in zip(jobs, found, strict=True):
+            gradients[index][share] = gradient
+        for index in pending:
+            cells[index] = sum(
+                weight * gradients[index][share] for share, weight in _rule(int(steps[index])).items()
+            )
+        error = np.abs(cells.sum(axis=(1, 2)) - gap)
+        # Only the problems that miss the target get more steps, and only while the mean misses it.
+        pending = np.flatnonzero((error > allowed) & (steps < MAX_STEPS) & (error.mean() > allowed))
+        steps[pending] *= 2
+
+    rows = [
+        [
+            {
+                "part": site.part,
+                "block": -1 if site.block is None else site.block,
+                "role": role.value,
+                "value": value,
+            }
+            for site, by_role in zip(sites, own, strict=True)
+            for role, value in zip(ROLES, by_role, strict=True)
+        ]
+        for own in cells
+    ]
+    ends = [
+        [{"base": at_base[i], "rl": at_rl[i], "attributed": cells[i].sum(), "steps": steps[i]}]
+        for i in range(len(cases))
+    ]
+    return {"attribution": stack(cases, rows), "attribution_gap": stack(cases, ends)}
+
+
+def _rule(steps: int) -> dict[float, float]:
+    """Clenshaw-Curtis nodes on [0, 1] with their weights, for an even number of steps."""
+    angles = np.pi * (np.arange(steps + 1) / steps)
+    harmonics = np.arange(1, steps // 2 + 1)
+    terms = np.where(harmonics == steps // 2, 1, 2) / (4 * harmonics**2 - 1)
+    weights = (1 - np.cos(2 * np.outer(angles, harmonics)) @ terms) / steps
+    weights[[0, -1]] /= 2
+    return dict(zip(((1 - np.cos(angles)) / 2).round(12).tolist(), weights.tolist(), strict=True))
+
+
+@torch.enable_grad()
+def _gradients(
+    base: Checkpoint,
+    rl: Checkpoint,
+    cases: Sequence[Case],
+    shares: Sequence[float],
+    metric: Metric,
+    sampling: Sampling,
+) -> Float[np.ndarray, "case site role"]:
+    """The metric's gradient for each case, with all of its gates at its share."""
+    sites, trees, found = list(rl.network.units), [metric.tree(case) for case in cases], []
+    for batch in batches([len(tree) for tree in trees], budget.forward_tokens(rl, gradients=True)):
+        level = torch.tensor([shares[index] for index in batch])
+        values = level[:, None, None].repeat(1, len(sites), len(ROLES)).requires_grad_()
+        edits = [*lead_in(cases), Gates(base, sites, values)]
+        results = score(rl, [trees[index] for index in batch], sampling, edits=edits)
+        total = torch.stack(
+            [metric.value(cases[i], scored) for i, scored in zip(batch, results, strict=True)]
+        ).sum()
+        found.append(torch.autograd.grad(total, values)[0].double().numpy())
+    return np.concatenate(found)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One cell of the layer-by-position map: a whole block, or a part outside the blocks, at one role."""
+
+    layer: str
+    role: Role
+
+    @property
+    def sites(self) -> Sequence[Site]:
+        return branches([int(self.layer)]) if self.layer.isdigit() else [Site(self.layer)]  # type: ignore[arg-type]
+
+
+def swap_cells(
+    base: Checkpoint,
+    rl: Checkpoint,
+    cases: Sequence[Case],
+    cells: Sequence[Cell],
+    metric: Metric,
+    sampling: Sampling,
+) -> Tables:
+    """`cell_swaps`, keyed by problem, layer and role: the change when that cell alone takes the base's modules."""
+    variants = []
+    for (
+        cell
+    ) in cells:  # Gates, unlike a ModuleSwap, may meet problems that lack the role; the effect is then 0.
+        values = torch.zeros(len(cases), len(cell.sites), len(ROLES))
+        values[..., ROLES.index(cell.role)] = 1
+        variants.append([Gates(base, cell.sites, values)])
+    plain, *swapped = measure(rl, cases, metric, without_top_p(sampling), [[], *variants])
+    rows = [
+        [
+            {
+                "layer": cell.layer,
+                "role": cell.role.value,
+                "effect": values[index] - plain[index],
+                "reached": ROLES.index(cell.role) in metric.tree(case).roles,
+            }
+            for cell, values in zip(cells, swapped, strict=True)
+        ]
+        for index, case in enumerate(cases)
+    ]
+    return {"cell_swaps": stack(cases, rows)}

@@ -1,0 +1,34 @@
+"""Negative log-likelihood of the enumerated solutions, by position, at temperature 1.
+
+The likelihood shift is the difference between two checkpoints' tables. Every solution counts equally, so
+the shift says how far a checkpoint moved from the whole solution set, not from what it would sample.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from entrance_lens.hooks import ROLES, Sampling, score
+from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.probes.cases import Case, Tables, lead_in, stack
+
+
+def likelihood(checkpoint: Checkpoint, cases: Sequence[Case]) -> Tables:
+    """`likelihood`, keyed by problem, step and role. `tokens` and `nll` are per solution; lead-ins are left out."""
+    trees = [case.solution_tree for case in cases]
+    whole = Sampling(max_new_tokens=int(max(tree.lengths.max() for tree in trees)))
+    columns = []
+    for case, scored in zip(cases, score(checkpoint, trees, whole, edits=lead_in(cases)), strict=True):
+        roles = scored.tree.step_roles[:, case.lead_in_steps :]
+        nll = -scored.token_logprobs[:, case.lead_in_steps :].numpy()
+        cells = (np.arange(roles.shape[1]) * len(ROLES) + roles)[roles >= 0]
+        cell, inverse, tokens = np.unique(cells, return_inverse=True, return_counts=True)
+        columns.append(
+            {
+                "step": cell // len(ROLES),
+                "role": [ROLES[index].value for index in cell % len(ROLES)],
+                "tokens": tokens / len(roles),
+                "nll": np.bincount(inverse, nll[roles >= 0]) / len(roles),
+            }
+        )
+    return {"likelihood": stack(cases, columns)}

@@ -1,0 +1,79 @@
+"""Sampled completions with the verifier's reading of each, and next-token entropy along them.
+
+Pass@k and coverage@k are estimated from the samples table. Entropy is that of the distribution each token was
+drawn from, after temperature and top-p, on the checkpoint's own samples: at later steps two checkpoints are
+compared on different prefixes.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from entrance_lens.hooks import ROLES, Sampling, sample
+from entrance_lens.hooks.edits import Edit
+from entrance_lens.hooks.sampler import Sample
+from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.probes.cases import Case, Tables, stack
+from entrance_lens.tasks.parser import Reason
+from entrance_lens.tasks.task import Judgement
+
+_LABELS = [field.name for field in dataclasses.fields(Judgement) if field.type == str | None]
+
+
+def draw_samples(
+    checkpoint: Checkpoint,
+    cases: Sequence[Case],
+    count: int,
+    sampling: Sampling,
+    seed: int,
+    edits: Sequence[Edit] = (),
+) -> Tables:
+    """`samples`, keyed by problem and sample, and `entropy`, by problem, step and role."""
+    groups = sample(checkpoint, [case.prompt for case in cases], count, sampling, seed=seed, edits=edits)
+    return {"samples": judge_samples(cases, groups), "entropy": stack(cases, [_entropy(g) for g in groups])}
+
+
+def judge_samples(cases: Sequence[Case], groups: Sequence[Sequence[Sample]]) -> pd.DataFrame:
+    rows = [
+        _row(case, index, one)
+        for case, group in zip(cases, groups, strict=True)
+        for index, one in enumerate(group)
+    ]
+    return pd.DataFrame(rows).astype(dict.fromkeys(_LABELS, "string"))
+
+
+def _row(case: Case, index: int, one: Sample) -> dict[str, Any]:
+    judgement = case.task.judge(case.problem, one.text)
+    if one.truncated:  # What it would have written next is unknown, so even a right-looking end is no answer.
+        judgement = dataclasses.replace(
+            judgement,
+            correct=False,
+            reason=Reason.TRUNCATED.value,
+            family=None,
+            canonical=None,
+            distinct=None,
+            listed=False,
+        )
+    return {
+        "problem": case.key,
+        "sample": index,
+        "completion": one.text,
+        "tokens": len(one.ids),
+        "truncated": one.truncated,
+        "unreached": one.unreached,
+        **vars(judgement),
+    }
+
+
+def _entropy(group: Sequence[Sample]) -> dict[str, Any]:
+    cells = np.concatenate([np.arange(len(one.ids)) * len(ROLES) + one.roles for one in group])
+    cell, inverse, tokens = np.unique(cells, return_inverse=True, return_counts=True)
+    return {
+        "step": cell // len(ROLES),
+        "role": [ROLES[index].value for index in cell % len(ROLES)],
+        "tokens": tokens,
+        "entropy": np.bincount(inverse, np.concatenate([one.entropies for one in group])) / tokens,
+    }

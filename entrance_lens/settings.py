@@ -1,0 +1,75 @@
+"""Strict, frozen settings, and reading them from TOML with errors that name the key."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from entrance_lens.errors import InputError
+
+
+class Settings(BaseModel):
+    """Base of study files, formats and recipes: an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], source: object) -> Self:
+        """Validate `values`; `source` names where they came from in the error."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+            raise InputError(f"{source}: {cls._describe(faults[0])}") from None
+
+    @classmethod
+    def _describe(cls, fault: Mapping[str, Any]) -> str:
+        path = [str(part) for part in fault["loc"]]
+        key = ".".join(path)
+        if fault["type"] == "missing":
+            return f"the key '{key}' is missing; add it."
+        if fault["type"] != "extra_forbidden":
+            message = fault["msg"].removeprefix("Value error, ")
+            return f"'{key}' cannot be {fault['input']!r}. {message}." if key else f"{message}."
+        known = cls._keys_under(path[:-1])
+        close = difflib.get_close_matches(path[-1].lower(), known, n=1)
+        remedy = f"Did you mean '{close[0]}'?" if close else f"The keys are: {', '.join(known)}."
+        return f"unknown key '{key}'. {remedy}"
+
+    @classmethod
+    def _keys_under(cls, path: list[str]) -> list[str]:
+        if path and path[0] in cls.model_fields:
+            annotation = cls.model_fields[path[0]].annotation
+            for kind in (annotation, *get_args(annotation)):
+                if isinstance(kind, type) and issubclass(kind, Settings):
+                    return kind._keys_under(path[1:])
+        return list(cls.model_fields)
+
+
+def read_text(path: Path) -> str:
+    """The text of a user's file, which must be UTF-8."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def find_toml(name: str, folder: Path, kind: str) -> Path:
+    """The built-in file called `name` in `folder`, or else the user's file at that path."""
+    built_in = {path.stem: path for path in sorted(folder.glob("*.toml"))}
+    path = built_in.get(name.lower(), Path(name).expanduser())
+    if not path.is_file():
+        raise InputError(f"No {kind} is called '{name}'. Give a TOML file or one of: {', '.join(built_in)}.")
+    return path

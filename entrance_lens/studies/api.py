@@ -1,0 +1,75 @@
+"""A whole study as one call. Torch is imported only once the cheap checks have passed."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from entrance_lens import folders
+from entrance_lens.analysis import store
+from entrance_lens.analysis.store import Run
+from entrance_lens.errors import InputError
+from entrance_lens.progress import say
+from entrance_lens.studies.study import Study, read_study
+
+StrPath = str | os.PathLike[str]
+
+
+def compare(base: StrPath, rl: StrPath | Sequence[StrPath], *, out: StrPath, **settings: Any) -> Run:
+    """Compare a base with one or more RL checkpoints. `settings` are the keys of a study file.
+
+    The same call again resumes an interrupted run, or opens a finished one.
+    """
+    return execute(Study.parse({"base": base, "rl": rl, "out": out, **settings}, "compare"))
+
+
+def run_study(path: StrPath, *, out: StrPath | None = None) -> Run:
+    """Run a study file. `out` overrides the file's own."""
+    return execute(study_from_file(Path(path), out))
+
+
+def study_from_file(path: Path, out: StrPath | None) -> Study:
+    """With no output folder given anywhere, it is `runs/` and the file's name."""
+    study = read_study(path)
+    return study.model_copy(update={"out": os.fspath(out or study.out or Path("runs") / path.stem)})
+
+
+def rebuild_report(folder: StrPath) -> Run:
+    """Make a finished run's summary, figures and report again from its tables. No model is loaded."""
+    from entrance_lens.figures.report import write_report
+
+    run = store.open_run(folder)
+    with folders.claim(run.folder, store.MANIFEST):
+        write_report(run)
+    return run
+
+
+def describe(study: Study) -> list[str]:
+    """Make every check that needs no weights, and say what would be run."""
+    if study.out:
+        folders.check_folder(Path(study.out).expanduser(), store.MANIFEST)
+    from entrance_lens.studies.resolve import resolve
+
+    return resolve(study).describe()
+
+
+def execute(study: Study) -> Run:
+    if not study.out:
+        raise InputError("No output folder was given. Add --out DIR.")
+    folder = Path(study.out).expanduser()
+    folders.check_folder(folder, store.MANIFEST)
+    from entrance_lens.figures.report import write_report
+    from entrance_lens.studies.jobs import study_jobs
+    from entrance_lens.studies.resolve import resolve
+    from entrance_lens.studies.runner import Runner
+
+    resolved = resolve(study)
+    with folders.claim(folder, store.MANIFEST):
+        runner = Runner(resolved, folder)
+        say("\n".join(resolved.describe()))
+        if "tables" not in runner.manifest:
+            runner.run(study_jobs(runner))
+        run = runner.results()
+        store.finish(run)
+        write_report(run)
+    return run

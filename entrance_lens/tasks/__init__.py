@@ -1,0 +1,1 @@
+"""Problems, prompts, verifiers, enumerated solutions and position roles. Nothing here loads torch."""

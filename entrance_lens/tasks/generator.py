@@ -1,0 +1,64 @@
+"""Solvable Countdown problems, drawn from a format's problem space.
+
+A hash of its numbers and target puts each problem in the training or the held-out split for good, so no
+seed can make a study meet a problem that a recipe trained on.
+"""
+
+import hashlib
+import itertools
+import random
+from collections.abc import Iterator
+
+from entrance_lens.errors import InputError
+from entrance_lens.tasks.countdown import Countdown, Puzzle
+from entrance_lens.tasks.format import ProblemSpace
+
+HELD_OUT_ONE_IN = 11
+LISTABLE_SPACE = 250_000
+DRAWS_PER_PROBLEM = 5_000
+
+
+def is_held_out(problem: Puzzle) -> bool:
+    digest = hashlib.sha256(repr((sorted(problem.numbers), problem.target)).encode()).digest()
+    return int.from_bytes(digest[:8]) % HELD_OUT_ONE_IN == 0
+
+
+def generate(task: Countdown, count: int, seed: int) -> list[Puzzle]:
+    """`count` different held-out problems. A smaller count gives the start of the same list."""
+    problems = held_out(task, count, seed)
+    if len(problems) < count:
+        raise InputError(
+            f"Only {len(problems)} solvable held-out problems were found in the format '{task.format.name}', "
+            f"and {count} were asked for. Ask for fewer, or widen the format's [problems] ranges."
+        )
+    return problems
+
+
+def held_out(task: Countdown, at_most: int, seed: int) -> list[Puzzle]:
+    candidates = _candidates(task.format.problems, random.Random(seed), at_most * DRAWS_PER_PROBLEM)
+    return list(itertools.islice((p for p in candidates if is_held_out(p) and task.texts(p)), at_most))
+
+
+def training_candidates(space: ProblemSpace, seed: int) -> Iterator[Puzzle]:
+    """Problems of the training split in random order, solvable or not."""
+    return (p for p in _candidates(space, random.Random(seed), LISTABLE_SPACE) if not is_held_out(p))
+
+
+def _candidates(space: ProblemSpace, rng: random.Random, draws: int) -> Iterator[Puzzle]:
+    """Problems in random order, no two with the same numbers and target."""
+    numbers = range(space.numbers[0], space.numbers[1] + 1)
+    targets = range(space.targets[0], space.targets[1] + 1)
+    if sum(len(numbers) ** size for size in space.sizes) * len(targets) <= LISTABLE_SPACE:
+        hands = [h for size in space.sizes for h in itertools.combinations_with_replacement(numbers, size)]
+        listed = list(itertools.product(hands, targets))
+        drawn = iter(rng.sample(listed, len(listed)))
+    else:
+        drawn = (
+            (tuple(sorted(rng.choices(numbers, k=rng.choice(space.sizes)))), rng.choice(targets))
+            for _ in range(draws)
+        )
+    seen = set()
+    for hand, target in drawn:
+        if (hand, target) not in seen:
+            seen.add((hand, target))
+            yield Puzzle(hand if space.ascending else tuple(rng.sample(hand, len(hand))), target)

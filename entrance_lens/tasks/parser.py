@@ -1,0 +1,139 @@
+"""From a model's text to an expression tree. The text is parsed and never evaluated as code."""
+
+import re
+from enum import StrEnum
+
+from entrance_lens.tasks.expression import Expression, Node
+
+MAX_ANSWER_CHARACTERS = 2000
+MAX_DIGITS = 30
+MAX_NESTING = 50
+MAX_OPERANDS = 100
+
+
+class Reason(StrEnum):
+    """Why a completion is not a solution."""
+
+    NO_ANSWER = "no_answer"
+    ABSTAINED = "abstained"
+    TOO_LARGE = "too_large"
+    SYNTAX = "syntax"
+    ILLEGAL_OPERATOR = "illegal_operator"
+    UNARY_SIGN = "unary_sign"
+    WRONG_NUMBERS = "wrong_numbers"
+    DIVISION_BY_ZERO = "division_by_zero"
+    WRONG_ARITHMETIC = "wrong_arithmetic"
+    WRONG_VALUE = "wrong_value"
+    TRUNCATED = "truncated"
+
+
+class Rejected(Exception):
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+_OPERATOR_SPELLINGS = {
+    "*": r"[×·⋅]|\\times|\\cdot|(?<=[\d)\s])[xX](?=[\d(\s])",
+    "/": r"÷|\\div",
+    "-": r"[−–]",
+}
+_DECORATION = re.compile(r"\\(?:left|right|boxed|[()\[\],;! ])|[$`]|<\|\w+\|>|</s>")
+_FRACTION = re.compile(r"\\[dt]?frac\s*\{([^{}]*)\}\s*\{([^{}]*)\}")
+_MARKER = re.compile(r"<answer>|\\boxed(?=\{)|\banswer(?: is\b:?|\**:)", re.IGNORECASE)
+_ABSTENTION = re.compile(r"\W*(none|no[ _]solution|impossible)\b", re.IGNORECASE)
+
+
+def plain_operators(text: str) -> str:
+    """The text with every spelling of an operator replaced by + - * or /."""
+    for operator, spellings in _OPERATOR_SPELLINGS.items():
+        text = re.sub(spellings, operator, text)
+    return text
+
+
+def final_answer(completion: str) -> str:
+    """The last marked answer (tags, a box or `Answer:`), or else the last line."""
+    tagged = completion.rfind("<answer>")
+    if tagged >= 0:
+        completion = completion[tagged:].partition("</answer>")[0]
+    markers = list(_MARKER.finditer(completion))
+    rest = completion[markers[-1].end() :] if markers else completion
+    if markers and markers[-1].group() == r"\boxed":
+        rest = _braced(rest)
+    lines = [line for line in _DECORATION.sub(" ", rest).splitlines() if line.strip(" \t*")]
+    if not lines:
+        raise Rejected(Reason.NO_ANSWER)
+    if _ABSTENTION.match(answer := lines[0] if markers else lines[-1]):
+        raise Rejected(Reason.ABSTAINED)
+    if not markers and re.search(r"[^\W\d_]{3}", re.sub(r"\\[a-z]+", "", answer)):
+        raise Rejected(Reason.NO_ANSWER)
+    return answer
+
+
+def _braced(text: str) -> str:
+    depth = 0
+    for brace in re.finditer(r"[{}]", text):
+        depth += 1 if brace.group() == "{" else -1
+        if depth == 0:
+            return text[1 : brace.start()]
+    return text[1:]
+
+
+def parse_answer(answer: str) -> Expression:
+    """The expression in an answer. Of the sides of an equation, the first with the most numbers counts.
+
+    >>> parse_answer(r"**9 = 2 \\times 3 + 3**")
+    Node(left=Node(left=2, operator='*', right=3), operator='+', right=3)
+    """
+    if len(answer) > MAX_ANSWER_CHARACTERS:
+        raise Rejected(Reason.TOO_LARGE)
+    text = plain_operators(_DECORATION.sub(" ", answer)).strip().removesuffix(".")
+    text = text.removeprefix("**").removesuffix("**").removesuffix(".")
+    while (plain := _FRACTION.sub(r"((\1)/(\2))", text)) != text:
+        text = plain
+    side = max(text.split("="), key=lambda side: len(re.findall(r"\d+", side)))
+    return _Parser(side.translate(str.maketrans("[]{}", "()()"))).parse()
+
+
+class _Parser:
+    """Recursive descent over: sum = product {(+|-) product}; product = atom {(*|/) atom}."""
+
+    def __init__(self, text: str) -> None:
+        if re.search(r"\*\*|//|[\^%!]|\\sqrt", text):
+            raise Rejected(Reason.ILLEGAL_OPERATOR)
+        numbers = re.findall(r"[0-9]+", text)
+        if len(numbers) > MAX_OPERANDS or any(len(number) > MAX_DIGITS for number in numbers):
+            raise Rejected(Reason.TOO_LARGE)
+        self.tokens = ["", *reversed(re.findall(r"[0-9]+|\S", text))]
+
+    def parse(self) -> Expression:
+        expression = self._sum(0)
+        if self.tokens[-1]:
+            raise Rejected(Reason.SYNTAX)
+        return expression
+
+    def _sum(self, depth: int) -> Expression:
+        expression = self._product(depth)
+        while self.tokens[-1] in ("+", "-"):
+            expression = Node(expression, self.tokens.pop(), self._product(depth))
+        return expression
+
+    def _product(self, depth: int) -> Expression:
+        expression = self._atom(depth)
+        while self.tokens[-1] in ("*", "/"):
+            expression = Node(expression, self.tokens.pop(), self._atom(depth))
+        return expression
+
+    def _atom(self, depth: int) -> Expression:
+        if depth > MAX_NESTING:
+            raise Rejected(Reason.TOO_LARGE)
+        token = self.tokens.pop()
+        if token.isascii() and token.isdigit():
+            return int(token)
+        if token in ("+", "-"):
+            raise Rejected(Reason.UNARY_SIGN)
+        if token == "(":
+            expression = self._sum(depth + 1)
+            if self.tokens.pop() == ")":
+                return expression
+        raise Rejected(Reason.SYNTAX)

@@ -1,0 +1,1 @@
+"""Recipes that produce checkpoints to study. Running one needs the `training` extra."""

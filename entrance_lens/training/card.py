@@ -1,0 +1,71 @@
+"""The model card of a finished recipe, with scores measured on held-out problems."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from entrance_lens.analysis.coverage import coverage_curves
+from entrance_lens.analysis.intervals import mean
+from entrance_lens.models.checkpoint import load_checkpoint
+from entrance_lens.probes.cases import Case, solution_table
+from entrance_lens.probes.metrics import ENTRANCE_ENTROPY, measure
+from entrance_lens.probes.samples import draw_samples
+from entrance_lens.progress import bar
+from entrance_lens.tasks.countdown import Countdown
+from entrance_lens.tasks.generator import HELD_OUT_ONE_IN, held_out
+from entrance_lens.training.recipe import Recipe
+
+PROBLEMS, SAMPLES = 500, 64
+
+
+def model_card(recipe: Recipe, task: Countdown, folder: Path) -> str:
+    shape, sft, grpo, sampling = recipe.model, recipe.sft, recipe.grpo, task.format.sampling
+    steps = {"base": 0, **{f"rl-{step}": step for step in sorted(grpo.save_at)}, "rl": grpo.steps}
+    base = load_checkpoint(folder / "base")
+    cases = [Case(task, problem, base.codec) for problem in held_out(task, PROBLEMS, seed=0)]
+    rows = []
+    with bar("scoring on held-out problems", len(steps)) as advance:
+        for name, step in steps.items():
+            rows.append(f"| `{name}` | {step} | {' | '.join(_scores(folder / name, cases))} |")
+            advance(1)
+    table = "\n".join(rows)
+    return f"""# A tiny Countdown model, before and after GRPO
+
+A Llama of {base.model.num_parameters():,} parameters: {shape.blocks} blocks, width {shape.width}, \
+MLP width {shape.mlp_width}, {shape.heads} heads, untied embeddings.
+It writes Countdown solutions in the format `{task.format.name}` and nothing else. It is a subject for study; what holds
+for it need not hold for a large model. Each folder loads with `AutoModelForCausalLM` and `AutoTokenizer`.
+
+## Recipe
+
+`entrance-lens train` made it from the settings in `recipe.json`, with seed {recipe.seed}.
+
+1. SFT from scratch: {sft.steps:,} steps of {sft.batch} traces, each drawn uniformly from its problem's solutions.
+   Muon on the block matrices and AdamW on the rest, learning rate {sft.learning_rate:g}. The log is `sft.csv`.
+2. GRPO on the verifier's reward: {grpo.steps} steps of {grpo.prompts} prompts by {grpo.rollouts} rollouts, \
+learning rate {grpo.learning_rate:g}, KL {grpo.kl:g}. The log is `grpo.csv`.
+
+A hash of its numbers and target holds one problem in {HELD_OUT_ONE_IN} out of both stages.
+
+## Scores
+
+{len(cases)} held-out problems, {SAMPLES} samples each, temperature {sampling.temperature:g}, top-p {sampling.top_p:g}. \
+Brackets are 95% bootstrap intervals over problems.
+
+| Checkpoint | GRPO step | pass@1 | pass@{SAMPLES} | Family coverage@{SAMPLES} | Distinct coverage@{SAMPLES} \
+| Entrance entropy (nats) |
+|---|---|---|---|---|---|---|
+{table}
+"""
+
+
+def _scores(folder: Path, cases: list[Case]) -> list[str]:
+    checkpoint, sampling = load_checkpoint(folder), cases[0].task.format.sampling
+    samples: pd.DataFrame = draw_samples(checkpoint, cases, SAMPLES, sampling, seed=0)["samples"]
+    curves = coverage_curves(samples.assign(checkpoint=folder.name), solution_table(cases))
+    first, last = curves[curves["k"] == 1], curves[curves["k"] == SAMPLES]
+    (entropy,) = measure(checkpoint, cases, ENTRANCE_ENTROPY, sampling, [[]])
+    return [
+        f"{mean(values)}"
+        for values in (first["pass"], last["pass"], last["family"], last["distinct"], entropy)
+    ]

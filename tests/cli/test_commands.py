@@ -1,0 +1,82 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from entrance_lens.cli import main
+
+STUDIES = sorted((Path(__file__).parents[2] / "studies").glob("*.toml"))
+
+
+def call(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    return stop.value.code, *capsys.readouterr()
+
+
+def test_solve_prints_json_without_loading_torch_or_pandas():
+    script = (
+        "import sys; sys.modules.update(torch=None, pandas=None); from entrance_lens.cli import main; main()"
+    )
+    arguments = ["solve", "30", "20", "7", "--target", "43", "--json"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True
+    )
+    assert json.loads(done.stdout) == {
+        "families": ["20+", "20-", "30+", "30-"],
+        "solutions": 5,
+        "distinct": 1,
+    }
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(capsys, tmp_path):
+    arguments = ["organism:base", "organism:rl", "--top-p", "0.8", "--problems", "5", "--probes", "Sweeps"]
+    code, out, _ = call(capsys, "compare", *arguments, "--dry-run", "--out", tmp_path / "out")
+    assert code == 0
+    assert "format: steps (the default" in out
+    assert "top-p 0.8" in out
+    assert "probes: samples, access, sweeps" in out
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "study", [path for path in STUDIES if path.stem.startswith("organism")], ids=lambda p: p.name
+)
+def test_the_shipped_study_files_resolve(capsys, study):
+    assert call(capsys, "run", study, "--dry-run")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("compare {tmp}/absent organism:rl --out {tmp}/out", "was not found"),
+        ("compare organism:bass organism:rl --out {tmp}/out", "They are: organism:base"),
+        ("compare organism:base {llama} --out {tmp}/out", "cannot be compared: num_hidden_layers is 6"),
+        ("run {tmp}/typo.toml --out {tmp}/out", "unknown key 'sampels'. Did you mean 'samples'?"),
+        ("run {tmp}/absent.toml", "Cannot read"),
+        ("compare {pair} --problems {tmp}/hard.jsonl --out {tmp}/out", "None of the 1 problems"),
+        ("compare {pair} --out {tmp}/typo.toml/out", "Cannot write to"),
+        ("compare {pair}", "Add --out"),
+        ("compare {pair} --samples 0 --out {tmp}/out", "'samples' cannot be 0"),
+        ("compare {pair} --temperature nan --out {tmp}/out", "'temperature' cannot be nan"),
+        ("compare {pair} --probes lense --out {tmp}/out", "The probes are"),
+        ("compare {pair} --problems 4000 --out {tmp}/out", "solvable held-out problems were found"),
+        ("compare {pair} --format think --out {tmp}/out", "has no token for"),
+        ("compare {pair} --format stops --out {tmp}/out", "No format is called 'stops'"),
+        ("compare {pair} --device abacus --out {tmp}/out", "The device 'abacus' is not available"),
+        ("report {tmp}", "not a run folder"),
+        ("solve 1 2 3 4 5 6 7 8 9 10 11 12 --target 5", "2 to 6 numbers"),
+        ("train organsim --out {tmp}/out", "No recipe is called"),
+    ],
+)
+def test_a_mistake_gives_one_message_and_exit_2(capsys, tmp_path, llama, command, message):
+    (tmp_path / "typo.toml").write_text('base = "organism:base"\nrl = "organism:rl"\nsampels = 3')
+    (tmp_path / "hard.jsonl").write_text('{"numbers": [1, 1, 1, 1], "target": 30}')
+    capsys.readouterr()
+    line = command.format(tmp=tmp_path, llama=llama.rl.name, pair="organism:base organism:rl")
+    code, out, error = call(capsys, *line.split())
+    assert (code, out, error.count("\n")) == (2, "", 1)
+    assert message in error
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,53 @@
+import functools
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from hypothesis import settings
+
+from entrance_lens.models.checkpoint import load_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def pair_of(tmp_path_factory):
+    """A family's tiny pair, built once. A checkpoint's name is its folder."""
+
+    @functools.cache
+    def folder_of(family):
+        folder = tmp_path_factory.mktemp(family)
+        tiny.build_pair(family, folder)
+        return folder
+
+    @functools.cache
+    def load(family, device="cpu", dtype="float32"):
+        names = (folder_of(family) / "base", folder_of(family) / "rl")
+        return tiny.Pair(*(load_checkpoint(name, device=device, dtype=dtype) for name in names))
+
+    return load
+
+
+@pytest.fixture(params=tiny.CONFIGS)
+def pair(request, pair_of):
+    return pair_of(request.param)
+
+
+@pytest.fixture
+def llama(pair_of):
+    return pair_of("llama")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the outside data is absent")
+    return folder

@@ -1,0 +1,201 @@
+"""Cached sampling: it draws from what scoring reports, whatever the edits and the batching."""
+
+import dataclasses
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from tiny import PROBLEMS, SAMPLING, TASK, plain_logits
+from torch.testing import assert_close
+
+from entrance_lens.errors import InputError
+from entrance_lens.hooks import (
+    ENTRANCE,
+    ROLES,
+    ActivationPatch,
+    ForcedPrefix,
+    Gates,
+    ModuleSwap,
+    Record,
+    Role,
+    Sampling,
+    Site,
+    Temperature,
+    Tree,
+    WeightBlend,
+    branches,
+    budget,
+    logit_mix,
+    make_prompt,
+    sample,
+    score,
+)
+from entrance_lens.hooks.distribution import draw, entropy, next_token_logprobs
+from entrance_lens.models.checkpoint import load_checkpoint
+from entrance_lens.models.sites import UNEMBEDDING
+
+HOT = Sampling(temperature=1.6, top_p=0.93, max_new_tokens=12)
+
+EDITS = {
+    "none": lambda base: [],
+    "entrance patch": lambda base: [ActivationPatch(base, [Site("residual", 1)], ENTRANCE)],
+    "prompt patch": lambda base: [ActivationPatch(base, [Site("residual", 0)], [Role.PROMPT])],
+    "head patch": lambda base: [ActivationPatch(base, [Site("head", 1, 3)])],
+    "module swap": lambda base: [
+        ModuleSwap(base, branches([0, 2]), [Role.SECOND_OPENING, Role.FIRST_OPERAND])
+    ],
+    "gates": lambda base: [Gates(base, branches([1]), torch.rand(4, 2, len(ROLES)))],
+    "weight blend": lambda base: [WeightBlend(base, [*branches([1]), UNEMBEDDING], 0.5)],
+    "forced prefix": lambda base: [ForcedPrefix([" 7 *", " 45 +", "", " (6"])],
+    "composed": lambda base: [
+        WeightBlend(base, branches([0]), 0.4),
+        ModuleSwap(base, branches([0, 1]), ENTRANCE),
+        ActivationPatch(base, [Site("mlp", 2)], strength=0.5),
+        logit_mix(base, 0.3, [Role.LATER_CHOICE]),
+        Temperature(2.5, ENTRANCE),
+        ForcedPrefix(" "),
+    ],
+}
+
+
+def ids_of(groups):
+    return [[one.ids for one in group] for group in groups]
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_scoring_gives_the_probabilities_that_sampling_drew_from(pair, name):
+    edits, prompts = EDITS[name](pair.base), pair.prompts
+    groups = sample(pair.rl, prompts, 12, HOT, edits=edits)
+    trees = [Tree(prompt, ids) for prompt, ids in zip(prompts, ids_of(groups), strict=True)]
+    for group, scored in zip(groups, score(pair.rl, trees, HOT, edits=edits), strict=True):
+        for row, one in enumerate(group):
+            steps = len(one.ids)
+            np.testing.assert_allclose(one.logprobs, scored.token_logprobs[row, :steps], atol=2e-4)
+            np.testing.assert_allclose(one.entropies, scored.entropies[row, :steps], atol=2e-4)
+            assert one.roles.tolist() == scored.tree.step_roles[row, :steps].tolist()
+            assert one.unreached == scored.unreached[row]
+
+
+def test_frequencies_match_the_probabilities(llama):
+    (group,) = sample(llama.base, llama.prompts[:1], 4000, SAMPLING)
+    tree = llama.trees[0]
+    expected = score(llama.base, [tree], SAMPLING)[0].logprobs.exp().numpy()
+    observed = np.array([np.mean([one.ids == ids for one in group]) for ids in tree.continuations])
+    assert expected.sum() > 0.3
+    assert (np.abs(observed - expected) < 4 * np.sqrt(expected / 4000) + 1e-3).all()
+
+
+def test_a_prompt_patch_is_not_applied_again_while_decoding(llama):
+    prompt, vector = llama.prompts[0], torch.linspace(-0.3, 0.3, 32)
+    edit = ActivationPatch(vector, [Site("residual", 0)], [Role.PROMPT])
+    ((one,),) = sample(llama.rl, [prompt], 1, SAMPLING, edits=[edit])
+
+    def patch(_, __, output):
+        output[0, : len(prompt.ids) - 1] = vector
+
+    with llama.rl.model.model.layers[0].register_forward_hook(patch):
+        table = plain_logits(llama.rl.model, prompt, one.ids).log_softmax(-1)
+    np.testing.assert_allclose(one.logprobs, table[range(len(one.ids)), one.ids], atol=1e-4)
+
+
+def test_draws_do_not_depend_on_batch_size_order_or_count(llama, monkeypatch):
+    prompts = llama.prompts
+    whole = ids_of(sample(llama.base, prompts, 10, HOT, seed=3))
+    assert all(len(set(group)) > 3 for group in whole)
+    assert ids_of(sample(llama.base, prompts, 10, HOT, seed=4)) != whole
+    assert ids_of(sample(llama.base, prompts[::-1], 10, HOT, seed=3))[::-1] == whole
+    assert ids_of(sample(llama.base, prompts[2:3], 4, HOT, seed=3)) == [whole[2][:4]]
+    monkeypatch.setattr(budget, "MAX_CPU_TOKENS", 3)
+    assert ids_of(sample(llama.base, prompts, 10, HOT, seed=3)) == whole
+
+
+def test_each_prompt_and_each_live_prefix_is_computed_once(llama):
+    prompt, computed = llama.prompts[0], []
+    with llama.rl.model.model.embed_tokens.register_forward_hook(
+        lambda _, ids, __: computed.append(len(ids[0]))
+    ):
+        groups = sample(llama.rl, [prompt, prompt], 40, HOT, edits=[ForcedPrefix([" 30 +", " 20"])])
+    prefixes = {one.ids[:n] for group in groups for one in group for n in range(1, len(one.ids))}
+    assert sum(computed) == len(prompt.ids) + len(prefixes)
+    assert all(one.text.startswith(" 30 +") for one in groups[0])
+
+
+def test_a_generation_config_does_not_change_sampling_but_adds_end_ids(llama, tmp_path):
+    folder = shutil.copytree(llama.base.name, tmp_path / "copy")
+
+    def drawn(**config):
+        (folder / "generation_config.json").write_text(json.dumps(config))
+        checkpoint = load_checkpoint(folder, device="cpu")
+        return sample(checkpoint, [make_prompt(TASK, PROBLEMS[0], checkpoint.codec)], 20, HOT)[0]
+
+    plain = [one.ids for one in drawn()]
+    assert [
+        one.ids for one in drawn(do_sample=True, top_k=1, repetition_penalty=5.0, temperature=0.1)
+    ] == plain
+    ends = [llama.prompts[0].encode([text])[0][0] for text in (" +", " -")]
+    stopped = drawn(eos_token_id=ends)
+    assert {one.ids[-1] for one in stopped} >= set(ends)
+    for one, ids in zip(stopped, plain, strict=True):
+        assert one.ids == ids[: next((n + 1 for n, token in enumerate(ids) if token in ends), len(ids))]
+
+
+def test_rows_cut_off_by_the_limit_are_marked_and_score_zero_beyond_it(llama):
+    short = Sampling(max_new_tokens=3)
+    assert all(
+        one.truncated and len(one.ids) == 3 for one in sample(llama.rl, llama.prompts[:1], 5, short)[0]
+    )
+    finished = [one for one in sample(llama.rl, llama.prompts[:1], 20, SAMPLING)[0] if not one.truncated]
+    assert finished and all(one.text.endswith("\n") for one in finished)
+    assert score(llama.rl, llama.trees[:1], short)[0].logprobs.exp().sum() == 0
+
+
+def test_a_completion_that_disobeys_the_forced_prefix_has_probability_zero(llama):
+    prompt = llama.prompts[0]
+    tree = Tree(prompt, prompt.encode([" 30 +", " 20 +"]))
+    assert score(llama.rl, [tree], SAMPLING, edits=[ForcedPrefix(" 30 +")])[0].logprobs.tolist() == [
+        0,
+        -math.inf,
+    ]
+
+
+def test_sampling_records_what_scoring_records(llama):
+    record, prompt = Record([Site("residual", 1), UNEMBEDDING], ENTRANCE), llama.prompts[1]
+    for one in sample(llama.rl, [prompt], 6, HOT, record=record)[0]:
+        (scored,) = score(llama.rl, [Tree(prompt, [one.ids])], HOT, record=record)
+        assert_close(one.recorded, scored.recorded, atol=1e-4, rtol=1e-4)
+
+
+def test_an_edit_that_no_sample_reaches_is_an_error(llama):
+    with pytest.raises(InputError, match="never fired"):
+        sample(llama.rl, llama.prompts, 4, SAMPLING, edits=[Temperature(2.0, [Role.COMPUTED])])
+
+
+def test_learned_positions_cannot_be_exceeded(pair_of):
+    gpt2 = pair_of("gpt2")
+    with pytest.raises(InputError, match="Lower --max-new-tokens"):
+        sample(gpt2.rl, gpt2.prompts, 1, Sampling(max_new_tokens=600))
+
+
+def test_a_stop_text_may_span_tokens(llama):
+    prompt = dataclasses.replace(llama.prompts[0], stop="0 +")
+    ((one,),) = sample(llama.rl, [prompt], 1, SAMPLING, edits=[ForcedPrefix(" 30 + 20")])
+    assert (one.text, one.truncated) == (" 30 +", False)
+
+
+def test_top_p_agrees_with_transformers():
+    logits = 3 * torch.randn(50, 40, generator=torch.Generator().manual_seed(0))
+    expected = transformers.TopPLogitsWarper(0.9)(None, logits / 0.7).log_softmax(-1)
+    ours = next_token_logprobs(
+        logits, torch.zeros(50, dtype=torch.long), Sampling(temperature=0.7, top_p=0.9)
+    )
+    assert_close(ours, expected)
+
+
+def test_masked_logits_have_finite_entropy_and_are_never_drawn():
+    logprobs = torch.tensor([-math.inf, 2.0, 2.0, 2.0, -math.inf]).log_softmax(-1)
+    assert entropy(logprobs).item() == pytest.approx(math.log(3))
+    assert draw(logprobs.expand(3, 5), torch.tensor([0.0, 0.5, 1.0])).tolist() == [1, 2, 3]

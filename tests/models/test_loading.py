@@ -1,0 +1,126 @@
+import dataclasses
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import tiny
+import torch
+import transformers
+
+from entrance_lens import InputError, load_checkpoint
+from entrance_lens.models import architectures, sources
+from entrance_lens.models.network import build_network
+from entrance_lens.models.pair import check_pair
+from entrance_lens.models.sources import ORGANISM, locate
+
+
+def test_every_family_in_the_table_has_a_tiny_model():
+    assert set(tiny.CONFIGS) == set(architectures.ARCHITECTURES)
+
+
+def test_sequential_gpt_neox_is_not_run_in_parallel():
+    model, ids = tiny.random_model("gpt_neox", use_parallel_residual=False), torch.arange(9)
+    torch.testing.assert_close(build_network(model).logits(ids), model(ids[None]).logits[0])
+
+
+@pytest.mark.parametrize(
+    ("mlp", "message"),
+    [
+        (architectures.BranchPaths("mlp"), "no site holds model.layers.0.post_attention_layernorm.weight"),
+        (architectures.BranchPaths("mlp", after="post_attention_layernorm"), "off its own"),
+        (architectures.BranchPaths("feed_forward"), "feed_forward"),
+    ],
+)
+def test_a_wrong_table_entry_is_caught_at_load(monkeypatch, mlp, message):
+    table = architectures.ARCHITECTURES
+    monkeypatch.setitem(table, "llama", dataclasses.replace(table["llama"], mlp=mlp))
+    with pytest.raises(InputError, match=message):
+        build_network(tiny.random_model("llama"))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("olmo2", {}, "model_type is llama in the first and olmo2"),
+        ("llama", {"num_hidden_layers": 2}, "num_hidden_layers is 3 in the first and 2"),
+        ("llama", {"vocab_size": 310}, "vocab_size is 300 in the first and 310"),
+        ("llama", {"intermediate_size": 40}, r"shape of model.layers.0.mlp.gate_proj.weight is \(48, 32\)"),
+    ],
+)
+def test_a_mismatched_pair_names_the_difference(llama, tmp_path, family, changes, message):
+    other = tiny.save(tiny.random_model(family, **changes), tmp_path)
+    with pytest.raises(InputError, match=message):
+        check_pair(locate(llama.base.name), locate(str(other)))
+
+
+def test_vocabularies_of_one_size_must_still_agree(llama, tmp_path):
+    other = tiny.save(tiny.random_model("llama"), tmp_path, tiny.byte_tokenizer(["quite another corpus"]))
+    with pytest.raises(InputError, match="the vocabulary's id of"):
+        check_pair(locate(llama.base.name), locate(str(other)))
+
+
+def test_differences_that_allow_a_comparison_are_noted(llama, tmp_path):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template, tokenizer.bos_token = "{{ messages[0].content }}", "<s>"
+    model = tiny.random_model("llama", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    notes = check_pair(locate(llama.base.name), locate(str(tiny.save(model, tmp_path, tokenizer))))
+    assert [note.split(" differ")[0] for note in notes] == [
+        "rope_parameters",
+        "The special tokens",
+        "The chat templates",
+    ]
+    assert check_pair(locate(llama.base.name), locate(llama.rl.name)) == []
+
+
+def _drop_a_tensor(folder):
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    safetensors.torch.save_file(
+        {k: v.clone() for k, v in weights.items() if k != "model.norm.weight"}, folder / "w"
+    )
+    (folder / "w").replace(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "Cannot load the config"),
+        (
+            lambda folder: (folder / "config.json").write_text(json.dumps({"model_type": "t5"})),
+            "'t5' is not supported",
+        ),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "has no weights"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Cannot load the weights"),
+        (_drop_a_tensor, "lacks 1 of its weights, such as model.norm.weight"),
+    ],
+)
+def test_a_damaged_checkpoint_names_what_is_wrong(llama, tmp_path, damage, message):
+    damage(folder := shutil.copytree(llama.base.name, tmp_path / "copy"))
+    with pytest.raises(InputError, match=message):
+        load_checkpoint(folder)
+
+
+def test_a_hub_name_may_carry_a_revision_and_a_subfolder(llama, tmp_path, monkeypatch):
+    shutil.copytree(llama.base.name, tmp_path / "checkpoint-25")
+    calls = []
+
+    def download(repository, revision, allow_patterns):
+        calls.append((repository, revision, {pattern.partition("/")[0] for pattern in allow_patterns}))
+        return str(tmp_path)
+
+    monkeypatch.setattr(sources.huggingface_hub, "snapshot_download", download)
+    assert load_checkpoint("team/model@step_2:checkpoint-25").network.blocks == tiny.BLOCKS
+    assert calls == [("team/model", "step_2", {"checkpoint-25"})] * 2
+
+
+def test_the_organism_is_an_ordinary_checkpoint_within_its_size():
+    text = "use 1 2 3 9 make 30 : 1 + 9 = 10"
+    for name in ("base", "rl-50", "rl-150", "rl"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(ORGANISM / name)
+        assert tokenizer.decode(ids := tokenizer(text)["input_ids"]) == text
+        assert len(ids) == len(text.split())
+        config = transformers.AutoModelForCausalLM.from_pretrained(ORGANISM / name).config
+        assert (config.num_hidden_layers, config.tie_word_embeddings) == (6, False)
+    assert sum(path.stat().st_size for path in ORGANISM.rglob("*") if path.is_file()) < 12_000_000

@@ -1,0 +1,184 @@
+"""Whole studies: what they write, how they resume, and what they refuse to overwrite."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import tiny
+from filelock import FileLock
+
+from entrance_lens import InputError, compare, open_run, run_study
+from entrance_lens.analysis import coverage, store
+from entrance_lens.analysis.intervals import mean
+from entrance_lens.figures import report
+from entrance_lens.studies import runner
+
+SMALL = {"problems": 4, "samples": 4, "probes": "access,likelihood", "device": "cpu"}
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(report, "PLOTS", ())
+
+
+@pytest.fixture(scope="module")
+def organism_run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    return compare(
+        "organism:base",
+        ["organism:rl-50", "organism:rl"],
+        out=out,
+        problems=24,
+        samples=32,
+        save_residuals=True,
+    )
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def test_a_run_folder_holds_everything_and_its_attribution_adds_up(organism_run):
+    folder, summary = organism_run.folder, organism_run.summary
+    for plot in report.PLOTS:
+        if plot.name != "prompts":
+            assert (folder / "figures" / f"{plot.name}.png").read_bytes().startswith(b"\x89PNG")
+            assert (folder / "figures" / f"{plot.name}.pdf").read_bytes().startswith(b"%PDF")
+    assert sorted(path.stem for path in (folder / "tables").iterdir()) == organism_run.tables
+    assert not (folder / "parts").exists()
+    assert len(list(folder.glob("residuals/*/*.safetensors"))) == 3 * 24
+    assert [entry["label"] for entry in organism_run.manifest["checkpoints"]] == ["base", "rl-1", "rl"]
+    found = summary["attribution"]
+    assert (found["metric"], len(found["blocks"])) == ("coverage", 6)
+    assert sum(found["blocks"]) + found["other"] == pytest.approx(found["total"], rel=0.02)
+    outside = organism_run.table("attribution").query("part in ['embedding', 'final_norm', 'unembedding']")
+    assert found["other"] == pytest.approx(outside["value"].sum() / 24)
+
+
+def test_the_organisms_samples_agree_with_its_exact_probabilities(organism_run):
+    difference = coverage.sampled(organism_run, "family") - coverage.predicted(organism_run, "family")
+    for label in ("base", "rl"):
+        found = mean(difference[label])
+        assert abs(found.estimate) < 0.75 * (found.high - found.low)
+    for entry in organism_run.summary["checkpoints"]:
+        assert entry["counts"]["correct_but_not_listed"] == 0
+        assert entry["counts"]["correct"] + sum(entry["failures"].values()) == 24 * 32
+
+
+def test_the_report_is_rebuilt_from_tables_without_torch(organism_run, tmp_path):
+    folder = shutil.copytree(
+        organism_run.folder,
+        tmp_path / "moved",
+        ignore=shutil.ignore_patterns("figures", "*.html", "summary*"),
+    )
+    script = "import sys; sys.modules['torch'] = None; from entrance_lens.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", script, "report", folder], capture_output=True, text=True, check=True
+    )
+    assert done.stdout.splitlines()[-1] == str(folder / "report.html")
+    assert open_run(folder).summary == organism_run.summary
+    page = (folder / "report.html").read_text()
+    assert page.count('src="data:image/png') == page.count("src=") > 10
+    assert "http" not in page.replace("\n", " ").split("<img")[0]
+
+
+def test_an_interrupted_run_resumes_to_the_same_tables(tmp_path, monkeypatch, no_figures):
+    monkeypatch.setitem(runner.PROBLEMS_PER_UNIT, "small", 2)
+    whole = compare("organism:base", "organism:rl", out=tmp_path / "whole", **SMALL)
+    write_part, written = store.write_part, []
+
+    def interrupted(folder, name, tables):
+        written.append(name)
+        if len(written) == 6:
+            tables = tables | {"never finished": None}
+        write_part(folder, name, tables)
+
+    monkeypatch.setattr(store, "write_part", interrupted)
+    with pytest.raises(AttributeError):
+        compare("organism:base", "organism:rl", out=tmp_path / "cut", **SMALL)
+    with pytest.raises(InputError, match="not finished"):
+        open_run(tmp_path / "cut")
+    resumed = compare("organism:base", "organism:rl", out=tmp_path / "cut", **SMALL)
+    assert len(written) == len(set(written)) + 1
+    assert resumed.tables == whole.tables
+    for name in whole.tables:
+        pd.testing.assert_frame_equal(resumed.table(name), whole.table(name))
+
+    monkeypatch.setattr(runner, "load", None)
+    assert compare("organism:base", "organism:rl", out=tmp_path / "cut", **SMALL).summary == whole.summary
+
+
+@pytest.mark.parametrize(
+    ("rl", "change", "message"),
+    [
+        ("organism:rl", {"samples": 5}, "samples is 4 there and 5 here"),
+        ("organism:rl-50", {}, r"weights\.rl is"),
+    ],
+)
+def test_a_folder_with_another_study_is_left_alone(tmp_path, no_figures, rl, change, message):
+    compare("organism:base", "organism:rl", out=tmp_path, **SMALL)
+    before = files_of(tmp_path)
+    with pytest.raises(InputError, match=message):
+        compare("organism:base", rl, out=tmp_path, **SMALL | change)
+    assert files_of(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "manifest.json"])
+def test_a_folder_with_other_files_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match="left as it is"):
+        compare("organism:base", "organism:rl", out=tmp_path, **SMALL)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_two_runs_do_not_share_a_folder(tmp_path):
+    with FileLock(tmp_path / ".lock"), pytest.raises(InputError, match="Another run"):
+        compare("organism:base", "organism:rl", out=tmp_path, **SMALL)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "manifest.json").write_text(json.dumps({"format_version": 99, "study": {}}))
+    with pytest.raises(InputError, match="newer release"):
+        open_run(tmp_path)
+
+
+def test_a_study_file_reads_paths_beside_itself_and_counts_what_it_leaves_out(tmp_path, no_figures):
+    (tmp_path / "mine.csv").write_text("numbers,target\n4 3 2 1,10\n1 2 3 4,10\n1 1 1 1,30\n2 3 5 7,17\n")
+    (tmp_path / "s.toml").write_text(
+        'base = "organism:base"\nrl = "organism:rl"\nproblems = "mine.csv"\nprobes = ["samples"]\nout = "out"'
+    )
+    run = run_study(tmp_path / "s.toml")
+    assert run.folder == tmp_path / "out"
+    assert run.manifest["problems"] == {"studied": 2, "unsolvable": 1, "duplicates": 1}
+    assert "no claim is made about coverage" in " ".join(run.summary["findings"])
+
+
+def test_models_that_barely_solve_get_an_entropy_map_and_names_stay_text(tmp_path):
+    hostile = r"<script>$\frac{%_&$"
+    base, rl = (
+        tiny.save(tiny.random_model("gpt2", seed), tmp_path / name)
+        for seed, name in enumerate(["base", hostile])
+    )
+    run = compare(
+        base, rl, out=tmp_path / "out", problems=3, samples=4, max_new_tokens=8, probes="attribution"
+    )
+    findings = " ".join(run.summary["findings"])
+    assert "barely solve Countdown" in findings
+    assert "entrance entropy is attributed instead" in findings
+    assert run.summary["attribution"]["metric"] == "entropy"
+    assert "<script>" not in run.report.read_text()
+
+
+@pytest.mark.parametrize("attribute", ["entropy", "coverage"])
+def test_the_think_format_runs_every_probe(llama, tmp_path, no_figures, attribute):
+    settings = {"problems": 2, "samples": 2, "max_new_tokens": 24, "format": "think", "attribute": attribute}
+    run = compare(llama.base.name, llama.rl.name, out=tmp_path, **settings)
+    assert run.manifest["study"]["unit"] == "canonical"
+    assert (
+        run.summary["attribution"]["metric"] == {"entropy": "entropy", "coverage": "access_only"}[attribute]
+    )
+    assert run.summary["attribution"]["converged"]
+    assert {"forced_samples", "lens", "sweeps"} <= set(run.tables)

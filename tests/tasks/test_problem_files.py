@@ -1,0 +1,47 @@
+import pandas as pd
+import pytest
+
+from entrance_lens import InputError, Puzzle
+from entrance_lens.tasks.problem_files import read_problems
+
+EXPECTED = [Puzzle((30, 20, 7), 43), Puzzle((1, 2), 3)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", '{"numbers": [30, 20, 7], "target": 43}\n\n{"Nums": "1 2", "TARGET": "3"}\n'),
+        ("a.JSON", '\ufeff[{"numbers": [30, 20, 7], "target": 43.0}, {"numbers": [1, 2], "target": 3}]'),
+        ("a.csv", 'numbers,target\r\n"[30, 20, 7]",43\r\n1 2,3\r\n'),
+        ("a.csv", "My problems\n\nid; Target ;Numbers\n1;43;30, 20, 7\n;;\n2;3;1,2\n"),
+        ("a.tsv", "nums\ttarget\n30,20,7\t43\n1 2\t3"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    assert read_problems(tmp_path / name) == EXPECTED
+
+
+def test_parquet(tmp_path):
+    pd.DataFrame({"nums": [[30, 20, 7], [1, 2]], "target": [43, 3]}).to_parquet(tmp_path / "a.parquet")
+    assert read_problems(tmp_path / "a.parquet") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '{"numbers": [1, 2], "target": 3}\n{"numbers": [1, 2]}', "line 2: a row needs"),
+        ("a.jsonl", '{"numbers": [1, 2.5], "target": 3}', "line 1: '2.5' is not a whole number"),
+        ("a.jsonl", "[" * 100_000, "line 1: not valid JSON"),
+        ("a.csv", "numbers,target\n1,2,3", "line 2: more cells than columns"),
+        ("a.csv", "numbers;target\n1 2;1.000", "'1.000' is not a whole number"),
+        ("a.csv", "a,b\n1,2", "no header line"),
+        ("a.jsonl", "", "holds no problems"),
+        ("a.parquet", "text", "not a readable Parquet"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_problems(tmp_path / name)

@@ -1,0 +1,127 @@
+"""Tiny checkpoint pairs of every supported family, built offline.
+
+The base has briefly learnt all solutions of a few problems, and the "RL" checkpoint then one solution of each,
+so both solve problems and there is a coverage gap to attribute. Norm gains are random, so a skipped norm shows.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from entrance_lens.hooks import Sampling, make_prompt
+from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.probes.cases import Case
+from entrance_lens.tasks.countdown import Countdown, Puzzle
+from entrance_lens.tasks.format import Format
+
+SAMPLING = Sampling(temperature=1.0, top_p=1.0, max_new_tokens=16)
+FORMAT = Format(
+    name="tiny", style="expression", prompt="With {numbers} make {target}:", stop="\n", sampling=SAMPLING
+)
+TASK = Countdown(FORMAT)
+PROBLEMS = [Puzzle((30, 20, 7), 43), Puzzle((4, 45, 2), 51), Puzzle((2, 3, 4), 9), Puzzle((6, 2, 5), 8)]
+BLOCKS = 3
+
+_SHAPE = {"hidden_size": 32, "num_hidden_layers": BLOCKS, "num_attention_heads": 4}
+_GROUPED = _SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2}
+_WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+CONFIGS = {
+    "llama": _GROUPED,
+    "qwen2": _GROUPED | _WINDOW | {"use_sliding_window": True, "tie_word_embeddings": True},
+    "qwen3": _GROUPED | {"head_dim": 16},
+    "olmo2": _GROUPED,
+    "gemma2": _GROUPED | _WINDOW | {"head_dim": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gpt2": _SHAPE | {"n_positions": 512, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": _SHAPE | {"intermediate_size": 48},
+}
+
+
+@dataclass(frozen=True)
+class Pair:
+    base: Checkpoint
+    rl: Checkpoint
+
+    @property
+    def prompts(self):
+        return [make_prompt(TASK, problem, self.rl.codec) for problem in PROBLEMS]
+
+    @property
+    def cases(self):
+        return [Case(TASK, problem, self.rl.codec) for problem in PROBLEMS]
+
+    @property
+    def trees(self):
+        return [case.solution_tree for case in self.cases]
+
+
+def byte_tokenizer(corpus=("With 1, 2 make 3: (1 + 2) * 3 - 4 / 5\n",), *, single_digits=True):
+    tokenizer = Tokenizer(models.BPE())
+    splitters = [pre_tokenizers.Digits(individual_digits=True)] if single_digits else []
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [*splitters, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=single_digits)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=290,
+        special_tokens=["<|endoftext|>", "<s>"],
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(corpus, trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>")
+
+
+def random_model(family, seed=0, **changes):
+    torch.manual_seed(seed)
+    ids = {"vocab_size": 300, "bos_token_id": None, "eos_token_id": 0, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **(CONFIGS[family] | ids | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight.add_(0.2 * torch.randn_like(weight))
+    return model
+
+
+def save(model, folder: Path, tokenizer=None):
+    model.save_pretrained(folder)
+    (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def build_pair(family, folder: Path):
+    model, tokenizer = random_model(family), byte_tokenizer()
+    texts = [[TASK.prompt(p) + solution.text + "\n" for solution in TASK.solutions(p)[:10]] for p in PROBLEMS]
+    _fit(model, tokenizer, [text for own in texts for text in own], steps=120, rate=8e-3)
+    save(model, folder / "base", tokenizer)
+    _fit(model, tokenizer, [own[0] for own in texts], steps=8, rate=1e-3)
+    save(model, folder / "rl", tokenizer)
+
+
+def _fit(model, tokenizer, texts, steps, rate):
+    rows = [torch.tensor(ids) for ids in tokenizer(texts)["input_ids"]]
+    labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.9, 0.95))
+    for _ in range(steps):
+        batch = labels[torch.randperm(len(labels))[:12]]
+        model(batch.clamp(min=0), attention_mask=batch >= 0, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@torch.no_grad()
+def plain_logits(model, prompt, continuation):
+    """The logits that predict each token of the continuation, from one ordinary forward pass."""
+    ids = torch.tensor([[*prompt.ids, *continuation[:-1]]], device=model.device)
+    return model(ids, attention_mask=torch.ones_like(ids)).logits[0, len(prompt.ids) - 1 :].float().cpu()
+
+
+def plain_logprobs(model, tree):
+    tables = (plain_logits(model, tree.prompt, ids).log_softmax(-1) for ids in tree.continuations)
+    return torch.stack(
+        [t[range(len(ids)), ids].sum() for t, ids in zip(tables, tree.continuations, strict=True)]
+    )
