@@ -2,6 +2,4 @@
 
 from jaxtyping import install_import_hook
 
-install_import_hook(
-    ["entrance_lens.hooks", "entrance_lens.models", "entrance_lens.probes"], "beartype.beartype"
-)
+install_import_hook(["entrance_lens.hooks", "entrance_lens.models", "entrance_lens.probes"], "beartype.beartype")

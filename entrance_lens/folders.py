@@ -43,9 +43,7 @@ def claim(folder: Path, marker: str) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise InputError(
-            f"Another run is writing to {folder}. Wait for it, or choose another --out."
-        ) from None
+        raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
     except OSError as error:
         raise _unwritable(folder, error) from None
     try:
@@ -57,9 +55,7 @@ def claim(folder: Path, marker: str) -> Iterator[None]:
 def require_same(folder: Path, kind: str, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuse to resume in a folder that was made with other settings."""
     if difference := _first_difference(stored, wanted):
-        raise InputError(
-            f"{folder} holds another {kind} ({difference}), and is left as it is. Choose another --out."
-        )
+        raise InputError(f"{folder} holds another {kind} ({difference}), and is left as it is. Choose another --out.")
 
 
 def _first_difference(stored: Mapping[str, Any], wanted: Mapping[str, Any], prefix: str = "") -> str | None:

@@ -18,9 +18,7 @@ from entrance_lens.tasks.countdown import Countdown, Puzzle
 from entrance_lens.tasks.format import Format
 
 SAMPLING = Sampling(temperature=1.0, top_p=1.0, max_new_tokens=16)
-FORMAT = Format(
-    name="tiny", style="expression", prompt="With {numbers} make {target}:", stop="\n", sampling=SAMPLING
-)
+FORMAT = Format(name="tiny", style="expression", prompt="With {numbers} make {target}:", stop="\n", sampling=SAMPLING)
 TASK = Countdown(FORMAT)
 PROBLEMS = [Puzzle((30, 20, 7), 43), Puzzle((4, 45, 2), 51), Puzzle((2, 3, 4), 9), Puzzle((6, 2, 5), 8)]
 BLOCKS = 3
@@ -66,10 +64,7 @@ def byte_tokenizer(corpus=("With 1, 2 make 3: (1 + 2) * 3 - 4 / 5\n",), *, singl
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=290,
-        special_tokens=["<|endoftext|>", "<s>"],
-        initial_alphabet=alphabet,
-        show_progress=False,
+        vocab_size=290, special_tokens=["<|endoftext|>", "<s>"], initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(corpus, trainer)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>")
@@ -122,6 +117,4 @@ def plain_logits(model, prompt, continuation):
 
 def plain_logprobs(model, tree):
     tables = (plain_logits(model, tree.prompt, ids).log_softmax(-1) for ids in tree.continuations)
-    return torch.stack(
-        [t[range(len(ids)), ids].sum() for t, ids in zip(tables, tree.continuations, strict=True)]
-    )
+    return torch.stack([t[range(len(ids)), ids].sum() for t, ids in zip(tables, tree.continuations, strict=True)])

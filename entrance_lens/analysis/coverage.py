@@ -28,18 +28,12 @@ def coverage_curves(samples: pd.DataFrame, solutions: pd.DataFrame, by: str = "c
         found = {unit: Counter(labels[unit][rows[correct[rows]]]) for unit in UNITS}
         hits = [[correct[rows].sum()]]
         for place, unit in enumerate(UNITS):
-            hits.append(
-                [found[unit][label] for label in sorted({own[place] for own in listed[problem]} - {""})]
-            )
+            hits.append([found[unit][label] for label in sorted({own[place] for own in listed[problem]} - {""})])
         any_order: Counter[str] = Counter()
-        for family, distinct in sorted(
-            {(family, distinct) for family, _, distinct in listed[problem] if family}
-        ):
+        for family, distinct in sorted({(family, distinct) for family, _, distinct in listed[problem] if family}):
             any_order[family] += found["distinct"][distinct]
         hits.append(list(any_order.values()))
-        curves.append(
-            np.stack([found_within(own, len(rows), len(rows)).mean(axis=0) for own in hits], axis=1)
-        )
+        curves.append(np.stack([found_within(own, len(rows), len(rows)).mean(axis=0) for own in hits], axis=1))
         keys += [(group, problem, k + 1) for k in range(len(rows))]
     values = pd.DataFrame(np.concatenate(curves), columns=MEASURES)
     return pd.concat([pd.DataFrame(keys, columns=[by, "problem", "k"]), values], axis=1)

@@ -11,33 +11,22 @@ from entrance_lens.tasks.roles import ENTRANCE, LATER_CHOICES
 @derived
 def exact_entropy(run: Run) -> pd.DataFrame:
     """[problem, checkpoint]: entropy over all well-formed openings, from teacher forcing without top-p."""
-    return (
-        run.table("access")
-        .groupby(["problem", "checkpoint"])["access_no_top_p"]
-        .agg(plug_in_entropy)
-        .unstack()
-    )
+    return run.table("access").groupby(["problem", "checkpoint"])["access_no_top_p"].agg(plug_in_entropy).unstack()
 
 
 @derived
 def label_entropy(run: Run) -> pd.DataFrame:
     """Keyed by checkpoint and problem: entropy of the samples' first calculations, and the share with none."""
     rows = []
-    for (checkpoint, problem), labels in run.table("samples").groupby(["checkpoint", "problem"])[
-        "first_calculation"
-    ]:
+    for (checkpoint, problem), labels in run.table("samples").groupby(["checkpoint", "problem"])["first_calculation"]:
         counts = labels.value_counts().to_numpy()
-        rows.append(
-            (checkpoint, problem, plug_in_entropy(counts), miller_madow_entropy(counts), labels.isna().mean())
-        )
+        rows.append((checkpoint, problem, plug_in_entropy(counts), miller_madow_entropy(counts), labels.isna().mean()))
     return pd.DataFrame(rows, columns=["checkpoint", "problem", "plug_in", "corrected", "unlabelled"])
 
 
 def entrance_mass(run: Run) -> pd.DataFrame:
     """Keyed by checkpoint and problem: the probability of a feasible opening, an infeasible one, or other text."""
-    mass = run.table("access").pivot_table(
-        "access", ["checkpoint", "problem"], "feasible", "sum", fill_value=0
-    )
+    mass = run.table("access").pivot_table("access", ["checkpoint", "problem"], "feasible", "sum", fill_value=0)
     mass = mass.reindex(columns=[True, False], fill_value=0).set_axis(["feasible", "infeasible"], axis=1)
     return mass.assign(other_text=(1 - mass.sum(axis=1)).clip(lower=0)).reset_index()
 
@@ -46,12 +35,7 @@ def entrance_mass(run: Run) -> pd.DataFrame:
 def shift(run: Run) -> pd.DataFrame:
     """Keyed by problem, step and role: tokens per solution, and RL minus base NLL summed over them."""
     table = run.table("likelihood").set_index(["checkpoint", "problem", "step", "role"]).sort_index()
-    return (
-        table.loc[RL]
-        .assign(shift=table.loc[RL, "nll"] - table.loc[BASE, "nll"])
-        .drop(columns="nll")
-        .reset_index()
-    )
+    return table.loc[RL].assign(shift=table.loc[RL, "nll"] - table.loc[BASE, "nll"]).drop(columns="nll").reset_index()
 
 
 def shift_by_group(run: Run) -> pd.DataFrame:
@@ -62,9 +46,7 @@ def shift_by_group(run: Run) -> pd.DataFrame:
         "later_choices": table["role"].isin(LATER_CHOICES),
         "all_later": ~table["role"].isin(ENTRANCE),
     }
-    sums = pd.concat(
-        {name: table[rows].groupby("problem")[["shift", "tokens"]].sum() for name, rows in groups.items()}
-    )
+    sums = pd.concat({name: table[rows].groupby("problem")[["shift", "tokens"]].sum() for name, rows in groups.items()})
     return sums.assign(per_token=sums["shift"] / sums["tokens"]).unstack(0)
 
 

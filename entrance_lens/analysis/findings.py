@@ -63,7 +63,7 @@ def _attribution(run: Run) -> Iterator[str]:
     if run.manifest["metric"] == "entropy":
         asked = run.manifest["study"]["attribute"] == "entropy"
         yield (
-            f"{'As the study asked' if asked else 'As no loss of coverage is shown'}, the change in entrance entropy is "
+            f"{'As asked' if asked else 'As no loss of coverage is shown'}, the change in entrance entropy is "
             f"attributed instead of coverage. Its gap, base minus RL, is {whole.gap:+.3f} nats."
         )
     else:
@@ -82,13 +82,11 @@ def _attribution(run: Run) -> Iterator[str]:
         layer, role = top.iloc[0][["layer", "role"]]
         here = "layer == @layer and role == @role"
         sentence = (
-            f"The largest cell is {layer_name(layer)} at the position that predicts the role '{words(role)}': "
+            f"The largest cell ({layer_name(layer)}, {words(role)}) is "
             f"{mean(attribution.cells(run).query(here)['value']):+.3f}"
         )
         if "cell_swaps" in run.tables:
-            sentence += (
-                f". Swapping that cell alone gives {mean(run.table('cell_swaps').query(here)['effect']):+.3f}"
-            )
+            sentence += f". Swapping that cell alone gives {mean(run.table('cell_swaps').query(here)['effect']):+.3f}"
         yield f"{sentence}."
 
 
@@ -102,7 +100,7 @@ def _margins(run: Run, shares: bool) -> Iterator[str]:
 
     later = roles.drop(columns=[*ENTRANCE, Role.PROMPT, Role.PREAMBLE]).sum(axis=1)
     yield (
-        f"By position, the entrance carries {part(roles[list(ENTRANCE)].sum(axis=1))} of the gap, the positions "
+        f"Of that gap, the entrance's positions carry {part(roles[list(ENTRANCE)].sum(axis=1))}, the positions "
         f"before it {part(roles[Role.PROMPT] + roles[Role.PREAMBLE])}"
         + (f", and the positions after it {part(later)}." if later.any() else ".")
     )

@@ -31,9 +31,7 @@ T = TypeVar("T")
 class Run:
     """The results of a study."""
 
-    def __init__(
-        self, folder: Path, manifest: dict[str, Any], tables: Mapping[str, pd.DataFrame] = {}
-    ) -> None:
+    def __init__(self, folder: Path, manifest: dict[str, Any], tables: Mapping[str, pd.DataFrame] = {}) -> None:
         self.folder, self.manifest = folder, manifest
         self._tables = dict(tables)
         self._derived: dict[Any, Any] = {}
@@ -89,9 +87,7 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
-        raise InputError(
-            f"{folder} is not a run folder: it has no {MANIFEST}. Name the --out folder of a run."
-        )
+        raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}. Name the --out folder of a run.")
     try:
         manifest = json.loads(read_text(folder / MANIFEST))
         version, _ = int(manifest["format_version"]), manifest["study"]
@@ -101,9 +97,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             "Choose another folder."
         ) from None
     if version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder} has format version {version}, from a newer release. Upgrade entrance-lens."
-        )
+        raise InputError(f"{folder} has format version {version}, from a newer release. Upgrade entrance-lens.")
     return manifest
 
 
@@ -137,9 +131,7 @@ def _read(path: Path) -> pd.DataFrame:
     try:
         return pd.read_parquet(path)
     except (OSError, pyarrow.ArrowException):
-        raise InputError(
-            f"{path} is missing or damaged. Restore it, or run the study in a new folder."
-        ) from None
+        raise InputError(f"{path} is missing or damaged. Restore it, or run the study in a new folder.") from None
 
 
 def _finite(value: Any) -> Any:

@@ -29,9 +29,7 @@ FORMATS_OWN = "[default: the format's]"
 
 
 @app.command()
-def demo(
-    quick: Annotated[bool, Option("--quick", help="Fewer problems and probes.")] = False, out: Out = None
-) -> None:
+def demo(quick: Annotated[bool, Option("--quick", help="Fewer problems and probes.")] = False, out: Out = None) -> None:
     """Study the built-in tiny model before and after GRPO. Needs no network."""
     from entrance_lens.studies.demo import demo_study
 
@@ -43,9 +41,7 @@ def compare(
     base: Annotated[str, Argument(help="The reference: a hub id, a folder or organism:base.")],
     rl: Annotated[list[str], Argument(help="One or more RL checkpoints, in training order.")],
     out: Out = None,
-    problems: Annotated[
-        str | None, Option(metavar="N|FILE", help="How many, or a file. [default: 100]")
-    ] = None,
+    problems: Annotated[str | None, Option(metavar="N|FILE", help="How many, or a file. [default: 100]")] = None,
     samples: Annotated[int | None, Option(help="Completions a problem. [default: 64]")] = None,
     format: Annotated[
         str | None, Option(metavar="NAME|FILE", help="steps, direct, think, think-plain or a TOML file.")
@@ -60,27 +56,21 @@ def compare(
     unit: Annotated[str | None, Option(help="What coverage counts: family, canonical or distinct.")] = None,
     attribute: Annotated[str | None, Option(help="auto, coverage or entropy. [default: auto]")] = None,
     alpha: Annotated[float | None, Option(help="Strength of the weight blends. [default: 0.5]")] = None,
-    save_residuals: Annotated[
-        bool, Option("--save-residuals", help="Save residual streams as safetensors.")
-    ] = False,
+    save_residuals: Annotated[bool, Option("--save-residuals", help="Save residual streams as safetensors.")] = False,
     seed: Annotated[int | None, Option(help="For problems and samples. [default: 0]")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1, ... [default: auto]")] = None,
     dtype: Annotated[str | None, Option(help="auto, float32, bfloat16 or float16. [default: auto]")] = None,
     dry_run: DryRun = False,
 ) -> None:
     """Compare checkpoints and write a report. Run it again to resume."""
-    given: dict[str, Any] = {
-        key: value for key, value in locals().items() if value is not None and key != "dry_run"
-    }
+    given: dict[str, Any] = {key: value for key, value in locals().items() if value is not None and key != "dry_run"}
     from entrance_lens.studies.study import Study
 
     _execute(Study.parse(given, "compare"), dry_run)
 
 
 @app.command()
-def run(
-    study: Annotated[Path, Argument(help="A TOML study file.")], out: Out = None, dry_run: DryRun = False
-) -> None:
+def run(study: Annotated[Path, Argument(help="A TOML study file.")], out: Out = None, dry_run: DryRun = False) -> None:
     """Run a study file. Run it again to resume."""
     from entrance_lens.studies.api import study_from_file
 
@@ -101,8 +91,7 @@ def solve(
     target: Annotated[int, Option(help="The number to make.")],
     as_json: Annotated[bool, Option("--json", help="Print the families and counts as JSON.")] = False,
     canonical_families: Annotated[
-        bool,
-        Option("--canonical-families", help="Take families from canonical strings only, as the paper does."),
+        bool, Option("--canonical-families", help="Take families from canonical strings only, as the paper does.")
     ] = False,
 ) -> None:
     """List a Countdown problem's solutions and entrance families."""
@@ -149,7 +138,5 @@ def _execute(study: "Study", dry_run: bool) -> None:
 
 def _print_results(results: "Run") -> None:
     for finding in results.summary["findings"]:
-        print(
-            textwrap.fill(finding, 110, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False)
-        )
+        print(textwrap.fill(finding, 110, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False))
     print(f"\n{results.report.resolve()}")

@@ -28,9 +28,7 @@ def heatmap(run: Run) -> Figure:
 
     limit = np.abs(value).max() or 1.0
     edges = (np.arange(size + 1) - 0.5 for size in (len(roles), len(layers)))
-    mesh = ax.pcolormesh(
-        *edges, value, cmap=style.DIVERGING, vmin=-limit, vmax=limit, edgecolor="white", linewidth=0.5
-    )
+    mesh = ax.pcolormesh(*edges, value, cmap=style.DIVERGING, vmin=-limit, vmax=limit, edgecolor="white", linewidth=0.5)
     digits = max(2, 1 - int(np.floor(np.log10(limit))))
     for row, column in np.argwhere((low > 0) | (high < 0)):
         if number := round(value[row, column], digits):
@@ -69,13 +67,7 @@ def swap_check(run: Run) -> Figure:
     ):
         error = style.error_range(table, suffix)
         ax.errorbar(
-            table[f"estimate{suffix}"],
-            rows + shift,
-            xerr=error,
-            fmt=marker,
-            color=color,
-            label=label,
-            markersize=4,
+            table[f"estimate{suffix}"], rows + shift, xerr=error, fmt=marker, color=color, label=label, markersize=4
         )
     ax.set_yticks(rows, [f"{layer_name(row.layer)}, {words(row.role)}" for row in table.itertuples()])
     ax.set_xlabel(f"change in {metric_name(run)}")
@@ -90,7 +82,8 @@ HEATMAP = style.Plot(
     "Where the gap sits",
     "Each cell is the part of the gap that comes back as that layer takes the base's modules at positions of that "
     "role. Orange gives back what RL lost, and purple goes the other way. The cells add up to the gap. A number is "
-    "printed where the cell's interval excludes zero, with no correction for the number of cells.",
+    "printed where the cell's interval excludes zero, with no correction for the number of cells. "
+    "Families are defined by their entrance, so family coverage favours the entrance's positions.",
     ("attribution",),
     heatmap,
 )

@@ -34,13 +34,9 @@ def against_k(run: Run) -> Figure:
 
 def trajectory(run: Run) -> Figure:
     unit, labels = run.manifest["study"]["unit"], checkpoint_labels(run)
-    first_calculation = entrances.label_entropy(run).pivot(
-        index="problem", columns="checkpoint", values="corrected"
-    )
+    first_calculation = entrances.label_entropy(run).pivot(index="problem", columns="checkpoint", values="corrected")
     series: dict[str, dict[str, pd.DataFrame]] = {
-        "coverage (share of units)": {
-            coverage_name(run, u): coverage.sampled(run, u) for u in (unit, "distinct")
-        },
+        "coverage (share of units)": {coverage_name(run, u): coverage.sampled(run, u) for u in (unit, "distinct")},
         "pass@1 (share of samples)": {"pass@1": coverage.sampled(run, "pass", 1)},
         "entropy (nats)": {"first calculation (sampled)": first_calculation},
     }
@@ -55,13 +51,7 @@ def trajectory(run: Run) -> Figure:
             means = means_by(values[labels].melt(), ["checkpoint"], "value")
             error = style.error_range(means)
             ax.errorbar(
-                range(len(labels)),
-                means["estimate"],
-                error,
-                color=color,
-                marker=marker,
-                markersize=4,
-                label=name,
+                range(len(labels)), means["estimate"], error, color=color, marker=marker, markersize=4, label=name
             )
         ax.set_xticks(range(len(labels)), names, rotation=25, ha="right", rotation_mode="anchor")
         ax.set(ylabel=quantity, xlabel="checkpoint", xlim=(-0.4, len(labels) - 0.6), ylim=(0, None))
@@ -81,7 +71,7 @@ TRAJECTORY = style.Plot(
     "trajectory",
     "Over training",
     "Checkpoints in the order given, evenly spaced. The first calculation's entropy has the Miller-Madow correction "
-    "and leaves out samples with no calculation; the entrance's is exact, over all well-formed openings, without top-p.",
+    "and leaves out samples with no calculation; the entrance's is exact, over all openings, without top-p.",
     ("samples",),
     trajectory,
 )

@@ -12,9 +12,7 @@ from entrance_lens.figures import style
 
 def _depth_axis(ax: Axes, quantity: str) -> None:
     style.whole_ticks(ax)
-    ax.xaxis.set_major_formatter(
-        FuncFormatter(lambda block, _: "embedding" if block == -1 else f"{block:.0f}")
-    )
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda block, _: "embedding" if block == -1 else f"{block:.0f}"))
     ax.set(xlabel="stream after block", ylabel=quantity)
     ax.margins(x=0.02)
 
@@ -57,8 +55,8 @@ def residuals(run: Run) -> Figure:
 LENS = style.Plot(
     "logit_lens",
     "Logit lens at the entrance",
-    "The entrance distribution that each layer would give through the final norm and unembedding. The last point is the "
-    "model's own. The lens shows where a difference becomes readable, which may be later than where it is made.",
+    "The entrance distribution that each layer would give through the final norm and unembedding. The last point "
+    "is the model's own. The lens shows where a difference becomes readable, which may be later than where it is made.",
     ("lens",),
     lens,
 )

@@ -18,25 +18,17 @@ def distributions(run: Run) -> Figure:
     access, looks = run.table("access"), style.checkpoint_styles(run, pair_only=True)
     examples = access["problem"].unique()[:EXAMPLES]
     figure = Figure(figsize=(style.WIDTH, 5.4), layout="constrained")
-    upper, lower = figure.subfigures(2)
+    upper, lower = figure.subfigures(2, squeeze=False).flat
     ranked, kinds = upper.subplots(1, 2, width_ratios=[3, 2])
 
     access["rank"] = access.groupby(["checkpoint", "problem"])["access"].rank(method="first", ascending=False)
     by_rank = means_by(access[access["rank"] <= RANKS].sort_values("rank"), ["checkpoint", "rank"], "access")
     by_kind = means_by(
-        entrances.entrance_mass(run).melt(["checkpoint", "problem"], var_name="kind"),
-        ["checkpoint", "kind"],
-        "value",
+        entrances.entrance_mass(run).melt(["checkpoint", "problem"], var_name="kind"), ["checkpoint", "kind"], "value"
     )
     ranks = [str(int(rank)) for rank in by_rank["rank"].unique()]
-    for ax, names, table in (
-        (ranked, ranks, by_rank),
-        (kinds, ["feasible", "infeasible", "other text"], by_kind),
-    ):
-        groups = {
-            look["label"]: (table[table["checkpoint"] == label], look["color"])
-            for label, look in looks.items()
-        }
+    for ax, names, table in ((ranked, ranks, by_rank), (kinds, ["feasible", "infeasible", "other text"], by_kind)):
+        groups = {look["label"]: (table[table["checkpoint"] == label], look["color"]) for label, look in looks.items()}
         style.grouped_bars(ax, names, groups)
         ax.set_ylabel("access (probability)")
     ranked.set_xlabel("entrance, by its rank in each checkpoint and problem")
@@ -51,9 +43,7 @@ def distributions(run: Run) -> Figure:
         for shift, (label, look) in zip((-0.2, 0.2), looks.items(), strict=True):
             ax.bar(np.arange(len(values)) + shift, values[label], 0.4, color=look["color"])
         feasible = set(own.index[own["feasible"]])
-        ax.set_xticks(
-            range(len(values)), [f if f in feasible else f"({f})" for f in values.index], fontsize=7.5
-        )
+        ax.set_xticks(range(len(values)), [f if f in feasible else f"({f})" for f in values.index], fontsize=7.5)
         ax.set(title=problem, xlabel="entrance (infeasible in brackets)")
     axes[0].set_ylabel("access (probability)")
     return style.footer(figure, settings_line(run))
@@ -66,7 +56,8 @@ def access_and_execution(run: Run) -> Figure:
         values = table.pivot(index=["problem", "family"], columns="checkpoint", values=column)
         floor = ACCESS_FLOOR if column == "access" else 0
         ax.scatter(
-            *(values[label].clip(lower=floor) for label in (BASE, RL)),
+            values[BASE].clip(lower=floor),
+            values[RL].clip(lower=floor),
             s=10,
             alpha=0.45,
             color=style.BLACK,

@@ -21,9 +21,7 @@ def _per_token(table: pd.DataFrame, by: str, total: str) -> pd.DataFrame:
 
 def _by_role_and_step(tables: dict[str, tuple[pd.DataFrame, str]], total: str, quantity: str) -> Figure:
     figure, (by_role, by_step) = style.panels(2, width_ratios=[4, 3], sharey=True)
-    roles = [
-        role.value for role in ROLES if any((table["role"] == role).any() for table, _ in tables.values())
-    ]
+    roles = [role.value for role in ROLES if any((table["role"] == role).any() for table, _ in tables.values())]
     bars = {}
     for label, (table, color) in tables.items():
         bars[label] = (_per_token(table, "role", total).set_index("role").reindex(roles), color)
@@ -42,9 +40,7 @@ def _by_role_and_step(tables: dict[str, tuple[pd.DataFrame, str]], total: str, q
 def entropy(run: Run) -> Figure:
     table = run.table("entropy").eval("total = entropy * tokens")
     looks = style.checkpoint_styles(run, pair_only=True)
-    tables = {
-        look["label"]: (table[table["checkpoint"] == label], look["color"]) for label, look in looks.items()
-    }
+    tables = {look["label"]: (table[table["checkpoint"] == label], look["color"]) for label, look in looks.items()}
     return style.footer(_by_role_and_step(tables, "total", "next-token entropy (nats)"), settings_line(run))
 
 
@@ -67,8 +63,8 @@ ENTROPY = style.Plot(
 SHIFT = style.Plot(
     "shift",
     "Likelihood shift by position",
-    "Above zero, RL finds the enumerated solutions less likely than the base does. Computed and other tokens are forced "
-    "by what came before and can hardly shift, so the fair comparison for the entrance is with the later choices.",
+    "Above zero, RL finds the enumerated solutions less likely than the base does. Computed and other tokens "
+    "are forced and can hardly shift, so the fair comparison for the entrance is with the later choices.",
     ("likelihood",),
     shift,
 )

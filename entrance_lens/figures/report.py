@@ -3,6 +3,7 @@
 import base64
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
@@ -45,19 +46,15 @@ def write_report(run: Run) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    templates.filters |= {
-        "words": words,
-        "interval": lambda values, spec="": format(Estimate(**values), spec),
-    }
+    templates.filters |= {"words": words, "interval": _interval}
     page = templates.get_template("report.html").render(
-        manifest=run.manifest,
-        study=run.manifest["study"],
-        summary=summary,
-        plots=plots,
-        images=images,
-        draws=DRAWS,
+        manifest=run.manifest, study=run.manifest["study"], summary=summary, plots=plots, images=images, draws=DRAWS
     )
     folders.write_text(run.report, page)
+
+
+def _interval(values: dict[str, Any], spec: str = "") -> str:
+    return format(Estimate(values["estimate"], values["low"], values["high"], values["n"]), spec)
 
 
 def _save(figure: Figure, stem: Path) -> str:

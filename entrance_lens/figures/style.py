@@ -79,11 +79,7 @@ def checkpoint_styles(run: Run, *, pair_only: bool = False) -> dict[str, dict[st
         RL: {"label": "RL", "color": VERMILION, "linestyle": "--"},
     }
     for entry, shade in zip(between, np.linspace(0.65, 0.25, len(between)), strict=True):
-        styles[entry["label"]] = {
-            "label": short_name(entry["name"]),
-            "color": f"{shade:.2f}",
-            "linestyle": ":",
-        }
+        styles[entry["label"]] = {"label": short_name(entry["name"]), "color": f"{shade:.2f}", "linestyle": ":"}
     return {label: styles[label] for label in ((BASE, RL) if pair_only else checkpoint_labels(run))}
 
 
@@ -95,7 +91,9 @@ def error_range(table: pd.DataFrame, suffix: str = "") -> np.ndarray:
 def band(ax: Axes, table: pd.DataFrame, x: str, **style: Any) -> None:
     """A line through estimates, inside a band of their intervals."""
     table = table.sort_values(x)
-    ax.plot(table[x], table["estimate"], **({"marker": "o"} if len(table) == 1 else {}) | style)
+    if len(table) == 1:
+        style.setdefault("marker", "o")
+    ax.plot(table[x], table["estimate"], **style)
     ax.fill_between(table[x], table["low"], table["high"], color=style["color"], alpha=0.16, linewidth=0)
 
 
@@ -105,13 +103,7 @@ def grouped_bars(ax: Axes, names: Sequence[str], groups: dict[str, tuple[pd.Data
     for place, (label, (table, color)) in enumerate(groups.items()):
         x = np.arange(len(names)) + (place + 0.5) * width - 0.4
         ax.bar(
-            x,
-            table["estimate"],
-            width,
-            yerr=error_range(table),
-            color=color,
-            label=label,
-            error_kw={"linewidth": 1},
+            x, table["estimate"], width, yerr=error_range(table), color=color, label=label, error_kw={"linewidth": 1}
         )
     ax.set_xticks(range(len(names)), names)
     zero_line(ax)

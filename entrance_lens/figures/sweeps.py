@@ -25,17 +25,13 @@ def curves(run: Run, span: str) -> Figure:
         for direction, look in _DIRECTIONS.items():
             style.band(ax, own[own["direction"] == direction], "first", markersize=3, **look)
         where = (
-            f"alpha {run.manifest['study']['alpha']:g}, all positions"
-            if kind == "weight_blend"
-            else "at the entrance"
+            f"alpha {run.manifest['study']['alpha']:g}, all positions" if kind == "weight_blend" else "at the entrance"
         )
         ax.set_title(f"{words(kind)}\n({where})")
         style.zero_line(ax)
         if span == "window":
             windows = own.drop_duplicates("first")
-            ax.set_xticks(
-                windows["first"], [f"{w.first}–{w.last}" for w in windows.itertuples()], fontsize=7.5
-            )
+            ax.set_xticks(windows["first"], [f"{w.first}–{w.last}" for w in windows.itertuples()], fontsize=7.5)
         else:
             style.whole_ticks(ax)
         ax.set_xlabel("block" if span == "block" else "blocks")

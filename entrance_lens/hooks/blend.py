@@ -15,9 +15,7 @@ def blend(network: Network, donor: Network, sites: Sequence[Site], alpha: float)
     return move(network, donor, sites, lambda own, theirs: torch.lerp(own, theirs, alpha))
 
 
-def move(
-    network: Network, donor: Network, sites: Sequence[Site], rule: Callable[[Tensor, Tensor], Tensor]
-) -> Network:
+def move(network: Network, donor: Network, sites: Sequence[Site], rule: Callable[[Tensor, Tensor], Tensor]) -> Network:
     """The network with each weight of these sites replaced by `rule(own, donor's)`, computed in float32.
 
     A weight that both checkpoints tie to another site's is moved once and stays tied. A site runs in
@@ -42,9 +40,7 @@ def move(
         if site.block is None or site in sites:
             named = _pairs(unit, donor.units[site])
             if any((id(own), id(theirs)) in moved for own, theirs in named.values()):
-                weights = {
-                    name: moved.get((id(own), id(theirs)), own) for name, (own, theirs) in named.items()
-                }
+                weights = {name: moved.get((id(own), id(theirs)), own) for name, (own, theirs) in named.items()}
                 dtype = max((weight.dtype for weight in weights.values()), key=lambda dtype: dtype.itemsize)
                 twins[site] = unit.with_weights({name: weight.to(dtype) for name, weight in weights.items()})
     return network.replacing(twins)

@@ -83,9 +83,7 @@ class PrefixCache:
     def _attend_to_own(self, owner: Hashable, heads: Heads) -> tuple[Tensor, Tensor]:
         count, kv_heads, width = heads.key.shape
         if owner not in self.stored:
-            self.stored[owner] = [
-                heads.key.new_empty(self.capacity, kv_heads, self.max_steps, width) for _ in "kv"
-            ]
+            self.stored[owner] = [heads.key.new_empty(self.capacity, kv_heads, self.max_steps, width) for _ in "kv"]
         key, value = (history[:count, :, : self.steps] for history in self.stored[owner])
         key[:, :, -1], value[:, :, -1] = heads.key, heads.value
         distance = torch.arange(self.steps - 1, -1, -1, device=key.device)

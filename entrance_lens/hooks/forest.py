@@ -52,9 +52,7 @@ class Forest:
 
         tile = min(len(ids), max(MIN_TILE, self.depth // 2))
         queries = np.arange(-(-len(ids) // tile) * tile).reshape(-1, tile)
-        keys = np.concatenate(
-            [_ancestors(queries[:, 0], np.where(parents < 0, -1, parents + shift)), queries], 1
-        )
+        keys = np.concatenate([_ancestors(queries[:, 0], np.where(parents < 0, -1, parents + shift)), queries], 1)
         real = (keys >= 0) & (keys < len(ids))
         queries, keys = queries.clip(max=len(ids) - 1), keys.clip(0, len(ids) - 1)
         query, key = queries[:, :, None], keys[:, None, :]
@@ -72,19 +70,12 @@ class Forest:
         visible = self._visible
         if heads.window and heads.window < self.depth:
             at = self.tokens.positions
-            visible = visible & heads.within_window(
-                at[self._queries][:, :, None] - at[self._keys][:, None, :]
-            )
+            visible = visible & heads.within_window(at[self._queries][:, :, None] - at[self._keys][:, None, :])
         if heads.softcap:
             mixed, _ = attend(heads, query, key, value, visible)
         else:
             mixed = scaled_dot_product_attention(
-                query,
-                key,
-                value,
-                visible[:, None],
-                scale=heads.scale,
-                enable_gqa=key.shape[1] != query.shape[1],
+                query, key, value, visible[:, None], scale=heads.scale, enable_gqa=key.shape[1] != query.shape[1]
             )
         return rearrange(mixed, "tile head node d -> (tile node) head d")[: len(heads.query)]
 

@@ -36,13 +36,7 @@ class Pass:
         needs_logits: bool = True,
     ) -> None:
         """`unedited` holds plain passes over the same tokens, to be used and not repeated."""
-        self.plan, self.network, self.tokens, self.attention, self.keep = (
-            plan,
-            network,
-            tokens,
-            attention,
-            keep,
-        )
+        self.plan, self.network, self.tokens, self.attention, self.keep = (plan, network, tokens, attention, keep)
         self.positions = Positions(tokens.positions)
         self.kept: dict[Site, Tensor] = {}
         unedited = unedited or {}
@@ -81,15 +75,11 @@ class Pass:
     def _call(self, unit: Unit, site: Site, given: Tensor, owner: Hashable) -> Tensor:
         def attend(heads: Heads) -> Tensor:
             mixed = self.attention((owner, site), heads)
-            wanted = {
-                s for s in (*self.plan.patches, *self.keep) if s.part == "head" and s.block == site.block
-            }
+            wanted = {s for s in (*self.plan.patches, *self.keep) if s.part == "head" and s.block == site.block}
             if not wanted or owner is not None:
                 return mixed
             sites = [Site("head", site.block, head) for head in range(mixed.shape[1])]
-            return torch.stack(
-                [self._finish(s, z) for s, z in zip(sites, mixed.unbind(1), strict=True)], dim=1
-            )
+            return torch.stack([self._finish(s, z) for s, z in zip(sites, mixed.unbind(1), strict=True)], dim=1)
 
         return unit(given, self.positions, attend)
 
@@ -103,9 +93,7 @@ class Pass:
         for patch in self.plan.patches.get(site, ()):
             value = patch.donor if isinstance(patch.donor, Tensor) else self.donors[patch.donor].kept[site]
             patched = _patched(patch, site, output.float(), value.to(output.device, torch.float32))
-            output = torch.where(
-                has_role(self.tokens.roles, patch.roles)[:, None], patched.to(output.dtype), output
-            )
+            output = torch.where(has_role(self.tokens.roles, patch.roles)[:, None], patched.to(output.dtype), output)
         if site in self.keep:
             self.kept[site] = output
         return output
@@ -135,18 +123,14 @@ def _patched(patch: ActivationPatch, site: Site, own: Tensor, value: Tensor) -> 
     if (isinstance(patch.donor, Tensor) and value.shape != (width,)) or (
         patch.subspace is not None and patch.subspace.shape[1:] != (width,)
     ):
-        raise InputError(
-            f"A patch at {site} takes a vector of {width} values, and a subspace of [k, {width}]."
-        )
+        raise InputError(f"A patch at {site} takes a vector of {width} values, and a subspace of [k, {width}].")
     if patch.subspace is None:
         return torch.lerp(own, value, patch.strength)
     basis = torch.linalg.qr(patch.subspace.to(own).T).Q
     return own + patch.strength * ((value - own) @ basis) @ basis.T
 
 
-def lens_logits(
-    checkpoint: Checkpoint, stream: Float[Tensor, "token d_model"]
-) -> Float[Tensor, "token vocabulary"]:
+def lens_logits(checkpoint: Checkpoint, stream: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocabulary"]:
     """The logits, on the CPU, that this stream would give if it were the last."""
     units = checkpoint.network.units
     return units[UNEMBEDDING](units[FINAL_NORM](stream.to(checkpoint.network.device))).float().cpu()

@@ -36,9 +36,7 @@ class Plan:
         self.donors: dict[Donor, set[Site]] = {}
         """The runs that patches draw on, and the sites wanted from each."""
         self.temperatures = [edit for edit in edits if isinstance(edit, Temperature)]
-        self.at_roles = [
-            edit for edit in edits if isinstance(edit, ActivationPatch | ModuleSwap | Temperature)
-        ]
+        self.at_roles = [edit for edit in edits if isinstance(edit, ActivationPatch | ModuleSwap | Temperature)]
         self.forced = _forced_tokens(edits, prompts)
         """For each prompt, the tokens that its completions must start with."""
         edited: list[Site] = []
@@ -120,12 +118,8 @@ def _check(
     for site in edit.sites:
         network.check(site)
         if not isinstance(edit, ActivationPatch) and site not in network.units:
-            raise InputError(
-                f"The site {site} has no module of its own for a {kind}. Use an ActivationPatch."
-            )
-    if isinstance(edit, Gates) and edit.values.shape != (
-        shape := (len(prompts), len(edit.sites), len(ROLES))
-    ):
+            raise InputError(f"The site {site} has no module of its own for a {kind}. Use an ActivationPatch.")
+    if isinstance(edit, Gates) and edit.values.shape != (shape := (len(prompts), len(edit.sites), len(ROLES))):
         raise InputError(f"Gates need a value for each prompt, site and role: shape {shape}.")
     if isinstance(edit.donor, OtherPrompt):
         length = len(edit.donor.prompt.ids)

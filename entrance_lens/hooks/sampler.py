@@ -67,9 +67,7 @@ def sample(
         checkpoint.network.check(site)
     if count < 1:
         raise InputError(f"The number of samples must be at least 1, not {count}.")
-    budget.check_length(
-        checkpoint, max((len(p.ids) for p in prompts), default=0) + sampling.max_new_tokens - 1
-    )
+    budget.check_length(checkpoint, max((len(p.ids) for p in prompts), default=0) + sampling.max_new_tokens - 1)
     plan = Plan(checkpoint, edits, prompts)
     network, capacity = plan.network(), budget.sampling_rows(plan, sampling.max_new_tokens)
 
@@ -118,13 +116,7 @@ class _Wave:
     """Rows that are decoded together."""
 
     def __init__(
-        self,
-        rows: list[_Row],
-        prompts: Sequence[Prompt],
-        plan: Plan,
-        sampling: Sampling,
-        seed: int,
-        record: Record,
+        self, rows: list[_Row], prompts: Sequence[Prompt], plan: Plan, sampling: Sampling, seed: int, record: Record
     ) -> None:
         self.rows, self.plan, self.sampling, self.record = rows, plan, sampling, record
         self.prompts = [prompts[row.place] for row in rows]
@@ -156,8 +148,7 @@ class _Wave:
             _, first, child_of = np.unique(slot_of << 32 | self.ids[live, step], True, True)
             leaders, parents = live[first], slot_of[first]
             grown = [
-                self._grow(texts[parent], row, step)
-                for parent, row in zip(parents, leaders.tolist(), strict=True)
+                self._grow(texts[parent], row, step) for parent, row in zip(parents, leaders.tolist(), strict=True)
             ]
             goes_on = np.array([text is not None for text in grown])
             self.finished[live] = ~goes_on[child_of]
@@ -169,10 +160,7 @@ class _Wave:
 
             by_slot = np.flatnonzero(goes_on)[np.argsort(slots[goes_on])]
             texts, leaders = [grown[child] or "" for child in by_slot], leaders[by_slot]
-            roles = [
-                ROLE_INDEX[self.prompts[row].role_after(text)]
-                for row, text in zip(leaders, texts, strict=True)
-            ]
+            roles = [ROLE_INDEX[self.prompts[row].role_after(text)] for row, text in zip(leaders, texts, strict=True)]
             columns = (self.ids[leaders, step], lengths[leaders] + step, roles, places[leaders])
             tokens = Tokens(*(torch.as_tensor(column, device=device) for column in columns))
             done = Pass(self.plan, prefill.network, tokens, cache.attend, self.record.sites)
@@ -217,7 +205,5 @@ class _Wave:
             logprobs=self.logprobs[row, written],
             entropies=self.entropies[row, written],
             roles=self.roles[row, written],
-            recorded={
-                site: torch.cat([self.empty[site], *parts]) for site, parts in self.recorded[row].items()
-            },
+            recorded={site: torch.cat([self.empty[site], *parts]) for site, parts in self.recorded[row].items()},
         )

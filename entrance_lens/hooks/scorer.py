@@ -74,14 +74,10 @@ def score_variants(
     shared = _shared_sites(plans) if len(plans) > 1 else {}
     only_network = plans[0].network() if len(plans) == 1 else None
 
-    for batch in batches(
-        [len(tree) for tree in trees], budget.forward_tokens(checkpoint, gradients=gradients)
-    ):
+    for batch in batches([len(tree) for tree in trees], budget.forward_tokens(checkpoint, gradients=gradients)):
         forest = Forest([trees[index] for index in batch], batch, checkpoint.network.device)
         layout = _Layout(forest, record, budget.logit_rows(checkpoint))
-        unedited = {
-            donor: plain_pass(donor, forest.tokens, forest.attend, keep) for donor, keep in shared.items()
-        }
+        unedited = {donor: plain_pass(donor, forest.tokens, forest.attend, keep) for donor, keep in shared.items()}
         for variant, plan in enumerate(plans):
             network = only_network or plan.network()
             done = Pass(plan, network, forest.tokens, forest.attend, record.sites, unedited=unedited)
@@ -96,7 +92,7 @@ def score_variants(
                         tree,
                         _constrain(logprobs[edges], tree, plan.forced[index], sampling).where(written, 0),
                         entropies[edges].where(written, 0),
-                        ~reached[variant][index].all(axis=1),
+                        np.logical_not(reached[variant][index].all(axis=1)),
                         {site: values[place] for site, values in recorded.items()},
                         layout.recorded[place],
                     ),
@@ -122,18 +118,12 @@ class _Layout:
         roles = role_indices(record.roles) if record.sites else []
         self.recorded = [np.flatnonzero(np.isin(tree.roles, roles)) for tree in forest.trees]
         placed = list(zip(forest.trees, forest.starts, strict=True))
-        self.recorded_nodes = np.concatenate(
-            [n + start for n, start in zip(self.recorded, forest.starts, strict=True)]
-        )
-        pairs = np.concatenate(
-            [((tree.predictors + start) << 32 | tree.targets).ravel() for tree, start in placed]
-        )
+        self.recorded_nodes = np.concatenate([n + start for n, start in zip(self.recorded, forest.starts, strict=True)])
+        pairs = np.concatenate([((tree.predictors + start) << 32 | tree.targets).ravel() for tree, start in placed])
         unique, inverse = np.unique(pairs, return_inverse=True)
         self.edge_nodes, self.edge_tokens = unique >> 32, unique & 0xFFFFFFFF
         parts = np.split(inverse, np.cumsum([tree.targets.size for tree in forest.trees])[:-1])
-        self.edges = [
-            torch.as_tensor(p.reshape(t.targets.shape)) for p, t in zip(parts, forest.trees, strict=True)
-        ]
+        self.edges = [torch.as_tensor(p.reshape(t.targets.shape)) for p, t in zip(parts, forest.trees, strict=True)]
         """For each tree, [continuation, step]: the index of its (node, token) pair."""
         self.readout_sites = [site for site in record.sites if site in (FINAL_NORM, UNEMBEDDING)]
         nodes = np.union1d(self.edge_nodes, self.recorded_nodes if self.readout_sites else forest.starts[:1])
@@ -146,17 +136,13 @@ class _Layout:
         for nodes in self.slices:
             rows = self._tensor(nodes)
             outputs = done.read(rows)
-            table = next_token_logprobs(
-                outputs[UNEMBEDDING], done.tokens.roles[rows], sampling, done.plan.temperatures
-            )
+            table = next_token_logprobs(outputs[UNEMBEDDING], done.tokens.roles[rows], sampling, done.plan.temperatures)
             here = np.isin(self.edge_nodes, nodes)
             row = self._tensor(np.searchsorted(nodes, self.edge_nodes[here]))
             logprobs.append(table[row, self._tensor(self.edge_tokens[here])])
             entropies.append(entropy(table.detach())[row])
             for site in self.readout_sites:
-                recorded.setdefault(site, []).append(
-                    outputs[site][self._tensor(np.isin(nodes, self.recorded_nodes))]
-                )
+                recorded.setdefault(site, []).append(outputs[site][self._tensor(np.isin(nodes, self.recorded_nodes))])
         sizes = [len(nodes) for nodes in self.recorded]
         by_tree = {site: torch.cat(parts).cpu().split(sizes) for site, parts in recorded.items()}
         return torch.cat(logprobs).cpu(), torch.cat(entropies).cpu(), dict(by_tree)

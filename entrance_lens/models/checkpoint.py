@@ -54,9 +54,7 @@ def choose_device(name: str) -> torch.device:
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError):
-        raise InputError(
-            f"The device '{name}' is not available. Use auto, cpu, or a GPU that torch sees."
-        ) from None
+        raise InputError(f"The device '{name}' is not available. Use auto, cpu, or a GPU that torch sees.") from None
 
 
 def choose_dtype(name: str, device: torch.device, source: Source) -> torch.dtype:

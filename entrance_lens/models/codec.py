@@ -68,9 +68,7 @@ class Codec:
                 break
             joined = [context + text + ahead for text in pending]
             encoded = self.tokenizer(joined, add_special_tokens=False, return_offsets_mapping=True)
-            for text, ids, spans in zip(
-                pending, encoded["input_ids"], encoded["offset_mapping"], strict=True
-            ):
+            for text, ids, spans in zip(pending, encoded["input_ids"], encoded["offset_mapping"], strict=True):
                 join, last = len(context), len(context) + len(text)
                 if not any(start < join < end for start, end in spans):
                     # A tokenizer may trim a token's leading space from its span, so test the span's end too.

@@ -60,9 +60,7 @@ class Embedding(Unit):
 
     def forward(self, ids: Tensor, positions: Positions, attend: Attend) -> Tensor:
         embedded = self.tokens(ids)
-        return (
-            embedded if self.learned_positions is None else embedded + self.learned_positions(positions.index)
-        )
+        return embedded if self.learned_positions is None else embedded + self.learned_positions(positions.index)
 
 
 class Branch(Unit):
@@ -151,9 +149,7 @@ class Network:
 
 def architecture_of(model_type: str) -> Architecture:
     if model_type not in ARCHITECTURES:
-        raise InputError(
-            f"The model type '{model_type}' is not supported. These are: {', '.join(ARCHITECTURES)}."
-        )
+        raise InputError(f"The model type '{model_type}' is not supported. These are: {', '.join(ARCHITECTURES)}.")
     return ARCHITECTURES[model_type]
 
 

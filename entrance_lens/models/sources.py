@@ -69,9 +69,7 @@ def locate(name: str) -> Source:
     """Find `organism:NAME`, a local folder, or a hub id (`id`, `id@revision`, `id@revision:subfolder`)."""
     folder = _folder(name, _DESCRIPTION_FILES)
     if not (folder / "config.json").is_file():
-        raise InputError(
-            f"'{name}' is not a checkpoint: it has no config.json. Name the folder that has one."
-        )
+        raise InputError(f"'{name}' is not a checkpoint: it has no config.json. Name the folder that has one.")
     with reading(name, "config"):
         model_type = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
         architecture_of(model_type)

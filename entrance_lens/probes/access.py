@@ -22,9 +22,7 @@ from entrance_lens.tasks.task import UNITS
 FORCED_SAMPLES = 16
 
 
-def access_and_execution(
-    checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling, seed: int
-) -> Tables:
+def access_and_execution(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling, seed: int) -> Tables:
     """`access`, keyed by problem and family; with `unit_probabilities` or, in free reasoning, `forced_samples`."""
     cut, uncut = _score_both_ways(checkpoint, cases, [case.entrance_tree for case in cases], sampling)
     columns = [
@@ -39,9 +37,7 @@ def access_and_execution(
     access = stack(cases, columns).set_index(["problem", "family"])
     if cases[0].task.format.finite:
         tables = _exact(checkpoint, cases, sampling)
-        access["execution"] = (
-            tables.pop("carried").set_index(["problem", "family"])["mass"] / access["access_no_top_p"]
-        )
+        access["execution"] = tables.pop("carried").set_index(["problem", "family"])["mass"] / access["access_no_top_p"]
         access["execution_samples"] = 0
     else:
         tables = {"forced_samples": (forced := _forced(checkpoint, cases, sampling, seed))}
@@ -56,9 +52,7 @@ def _score_both_ways(
 ) -> tuple[list[Scored], list[Scored]]:
     """With top-p, and without."""
     cut = score(checkpoint, trees, sampling, edits=lead_in(cases))
-    return cut, cut if sampling.top_p == 1 else score(
-        checkpoint, trees, without_top_p(sampling), edits=lead_in(cases)
-    )
+    return cut, cut if sampling.top_p == 1 else score(checkpoint, trees, without_top_p(sampling), edits=lead_in(cases))
 
 
 def _exact(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling) -> Tables:
@@ -75,9 +69,7 @@ def _exact(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling) ->
                 {"unit": unit, "label": label, "probability": probability}
                 for unit in UNITS
                 for label, probability in zip(
-                    case.units[unit].labels,
-                    case.units[unit].probabilities(cut.logprobs).tolist(),
-                    strict=True,
+                    case.units[unit].labels, case.units[unit].probabilities(cut.logprobs).tolist(), strict=True
                 )
             ]
         )
@@ -86,9 +78,7 @@ def _exact(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling) ->
 
 def _forced(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling, seed: int) -> pd.DataFrame:
     pairs = [(case, family) for case in cases for family in case.units["family"].labels]
-    texts = [
-        case.task.format.lead_in + case.task.entrances(case.problem)[family][0] for case, family in pairs
-    ]
+    texts = [case.task.format.lead_in + case.task.entrances(case.problem)[family][0] for case, family in pairs]
     prompts = [case.prompt for case, _ in pairs]
     groups = sample(checkpoint, prompts, FORCED_SAMPLES, sampling, seed=seed, edits=[ForcedPrefix(texts)])
     table = judge_samples([case for case, _ in pairs], groups)

@@ -17,6 +17,7 @@ from jaxtyping import Float
 
 from entrance_lens.analysis.attribution import allowed_error
 from entrance_lens.hooks import ROLES, Gates, Role, Sampling, Site, branches, budget, score
+from entrance_lens.hooks.edits import Edit
 from entrance_lens.hooks.forest import batches
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case, Tables, lead_in, stack, without_top_p
@@ -25,9 +26,7 @@ from entrance_lens.probes.metrics import Metric, measure
 FIRST_STEPS, MAX_STEPS = 4, 128
 
 
-def attribute(
-    base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: Metric, sampling: Sampling
-) -> Tables:
+def attribute(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: Metric, sampling: Sampling) -> Tables:
     """`attribution`, keyed by problem, part, block and role, and `attribution_gap`, keyed by problem.
 
     Top-p has no gradient, so it is left out. Parts outside the blocks have block -1.
@@ -42,16 +41,12 @@ def attribute(
     cells = np.zeros((len(cases), len(sites), len(ROLES)))
     pending = np.arange(len(cases))
     while len(pending):
-        jobs = [(i, share) for i in pending for share in _rule(int(steps[i])) if share not in gradients[i]]
-        found = _gradients(
-            base, rl, [cases[i] for i, _ in jobs], [share for _, share in jobs], metric, sampling
-        )
+        jobs = [(i, share) for i in pending.tolist() for share in _rule(int(steps[i])) if share not in gradients[i]]
+        found = _gradients(base, rl, [cases[i] for i, _ in jobs], [share for _, share in jobs], metric, sampling)
         for (index, share), gradient in zip(jobs, found, strict=True):
             gradients[index][share] = gradient
         for index in pending:
-            cells[index] = sum(
-                weight * gradients[index][share] for share, weight in _rule(int(steps[index])).items()
-            )
+            cells[index] = sum(weight * gradients[index][share] for share, weight in _rule(int(steps[index])).items())
         error = np.abs(cells.sum(axis=(1, 2)) - gap)
         # Only the problems that miss the target get more steps, and only while the mean misses it.
         pending = np.flatnonzero((error > allowed) & (steps < MAX_STEPS) & (error.mean() > allowed))
@@ -59,12 +54,7 @@ def attribute(
 
     rows = [
         [
-            {
-                "part": site.part,
-                "block": -1 if site.block is None else site.block,
-                "role": role.value,
-                "value": value,
-            }
+            {"part": site.part, "block": -1 if site.block is None else site.block, "role": role.value, "value": value}
             for site, by_role in zip(sites, own, strict=True)
             for role, value in zip(ROLES, by_role, strict=True)
         ]
@@ -89,23 +79,16 @@ def _rule(steps: int) -> dict[float, float]:
 
 @torch.enable_grad()
 def _gradients(
-    base: Checkpoint,
-    rl: Checkpoint,
-    cases: Sequence[Case],
-    shares: Sequence[float],
-    metric: Metric,
-    sampling: Sampling,
+    base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], shares: Sequence[float], metric: Metric, sampling: Sampling
 ) -> Float[np.ndarray, "case site role"]:
     """The metric's gradient for each case, with all of its gates at its share."""
     sites, trees, found = list(rl.network.units), [metric.tree(case) for case in cases], []
     for batch in batches([len(tree) for tree in trees], budget.forward_tokens(rl, gradients=True)):
         level = torch.tensor([shares[index] for index in batch])
         values = level[:, None, None].repeat(1, len(sites), len(ROLES)).requires_grad_()
-        edits = [*lead_in(cases), Gates(base, sites, values)]
+        edits: list[Edit] = [*lead_in(cases), Gates(base, sites, values)]
         results = score(rl, [trees[index] for index in batch], sampling, edits=edits)
-        total = torch.stack(
-            [metric.value(cases[i], scored) for i, scored in zip(batch, results, strict=True)]
-        ).sum()
+        total = torch.stack([metric.value(cases[i], scored) for i, scored in zip(batch, results, strict=True)]).sum()
         found.append(torch.autograd.grad(total, values)[0].double().numpy())
     return np.concatenate(found)
 
@@ -123,18 +106,11 @@ class Cell:
 
 
 def swap_cells(
-    base: Checkpoint,
-    rl: Checkpoint,
-    cases: Sequence[Case],
-    cells: Sequence[Cell],
-    metric: Metric,
-    sampling: Sampling,
+    base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], cells: Sequence[Cell], metric: Metric, sampling: Sampling
 ) -> Tables:
     """`cell_swaps`, keyed by problem, layer and role: the change when that cell alone takes the base's modules."""
     variants = []
-    for (
-        cell
-    ) in cells:  # Gates, unlike a ModuleSwap, may meet problems that lack the role; the effect is then 0.
+    for cell in cells:  # Gates, unlike a ModuleSwap, may meet problems that lack the role; the effect is then 0.
         values = torch.zeros(len(cases), len(cell.sites), len(ROLES))
         values[..., ROLES.index(cell.role)] = 1
         variants.append([Gates(base, cell.sites, values)])

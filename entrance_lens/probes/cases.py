@@ -32,11 +32,7 @@ class Grouping:
         """From each continuation's label. An empty one counts for nothing."""
         index = {label: place for place, label in enumerate(dict.fromkeys(filter(None, labels)))}
         members = [row for row, label in enumerate(labels) if label]
-        return cls(
-            list(index),
-            torch.tensor(members).long(),
-            torch.tensor([index[labels[m]] for m in members]).long(),
-        )
+        return cls(list(index), torch.tensor(members).long(), torch.tensor([index[labels[m]] for m in members]).long())
 
     def probabilities(self, logprobs: Float[Tensor, " continuation"]) -> Float[Tensor, " label"]:
         """In float64, where even a very unlikely solution keeps a probability above zero."""
@@ -57,9 +53,7 @@ class Case:
     def solution_tree(self) -> Tree:
         """Whole completions in a finite format. In free reasoning, the steps after the lead-in."""
         texts = [self.task.format.lead_in + solution.text for solution in self.solutions]
-        return Tree(
-            self.prompt, (self.prompt.encode_whole if self.task.format.finite else self.prompt.encode)(texts)
-        )
+        return Tree(self.prompt, (self.prompt.encode_whole if self.task.format.finite else self.prompt.encode)(texts))
 
     @cached_property
     def units(self) -> dict[str, Grouping]:
@@ -73,9 +67,7 @@ class Case:
     @cached_property
     def _spelled(self) -> dict[tuple[int, ...], str]:
         """An entrance ends with its operator, so `4` is never counted as the start of `45`."""
-        pairs = [
-            (label, text) for label, texts in self.task.entrances(self.problem).items() for text in texts
-        ]
+        pairs = [(label, text) for label, texts in self.task.entrances(self.problem).items() for text in texts]
         encoded = self.prompt.encode([self.task.format.lead_in + text for _, text in pairs], ahead=" 1")
         unknown = self.prompt.codec.tokenizer.unk_token_id
         writable = (unknown not in ids or unknown in self.prompt.codec.end_ids for ids in encoded)

@@ -53,8 +53,7 @@ def opening_entropy(access: Float[Tensor, " opening"]) -> Float[Tensor, ""]:
 
 
 ENTRANCE_ENTROPY = Metric(
-    lambda case: case.entrance_tree,
-    lambda case, scored: opening_entropy(case.entrances.probabilities(scored.logprobs)),
+    lambda case: case.entrance_tree, lambda case, scored: opening_entropy(case.entrances.probabilities(scored.logprobs))
 )
 
 

@@ -24,9 +24,7 @@ from entrance_lens.probes.cases import Case, Tables, stack
 def record_streams(checkpoint: Checkpoint, cases: Sequence[Case]) -> list[Float[Tensor, "layer _ d_model"]]:
     """For each case, the stream at its `entrance_nodes`. Layer 0 is the embedding, and layer i + 1 follows block i."""
     sites = [EMBEDDING, *(Site("residual", block) for block in range(checkpoint.network.blocks))]
-    results = score(
-        checkpoint, [case.entrance_tree for case in cases], Sampling(), record=Record(sites, ENTRANCE)
-    )
+    results = score(checkpoint, [case.entrance_tree for case in cases], Sampling(), record=Record(sites, ENTRANCE))
     return [torch.stack([scored.recorded[site] for site in sites]) for scored in results]
 
 

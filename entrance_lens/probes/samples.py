@@ -24,12 +24,7 @@ _LABELS = [field.name for field in dataclasses.fields(Judgement) if field.type =
 
 
 def draw_samples(
-    checkpoint: Checkpoint,
-    cases: Sequence[Case],
-    count: int,
-    sampling: Sampling,
-    seed: int,
-    edits: Sequence[Edit] = (),
+    checkpoint: Checkpoint, cases: Sequence[Case], count: int, sampling: Sampling, seed: int, edits: Sequence[Edit] = ()
 ) -> Tables:
     """`samples`, keyed by problem and sample, and `entropy`, by problem, step and role."""
     groups = sample(checkpoint, [case.prompt for case in cases], count, sampling, seed=seed, edits=edits)
@@ -38,9 +33,7 @@ def draw_samples(
 
 def judge_samples(cases: Sequence[Case], groups: Sequence[Sequence[Sample]]) -> pd.DataFrame:
     rows = [
-        _row(case, index, one)
-        for case, group in zip(cases, groups, strict=True)
-        for index, one in enumerate(group)
+        _row(case, index, one) for case, group in zip(cases, groups, strict=True) for index, one in enumerate(group)
     ]
     return pd.DataFrame(rows).astype(dict.fromkeys(_LABELS, "string"))
 

@@ -18,9 +18,7 @@ Intervention = Callable[[Checkpoint, range], Edit]
 def interventions(alpha: float) -> dict[str, Intervention]:
     """Patches and swaps act at the entrance. A blend acts at every position."""
     return {
-        "residual_patch": lambda donor, blocks: ActivationPatch(
-            donor, [Site("residual", b) for b in blocks], ENTRANCE
-        ),
+        "residual_patch": lambda donor, blocks: ActivationPatch(donor, [Site("residual", b) for b in blocks], ENTRANCE),
         "output_patch": lambda donor, blocks: ActivationPatch(donor, branches(blocks), ENTRANCE),
         "module_swap": lambda donor, blocks: ModuleSwap(donor, branches(blocks), ENTRANCE),
         "weight_blend": lambda donor, blocks: WeightBlend(donor, branches(blocks), alpha),
@@ -59,22 +57,14 @@ def sweep(
     `induce` (RL into base) takes away. As in the attribution, top-p is left out.
     """
     count = rl.network.blocks
-    spans = [("block", range(b, b + 1)) for b in range(count)] + [
-        ("window", w) for w in sliding_windows(count)
-    ]
+    spans = [("block", range(b, b + 1)) for b in range(count)] + [("window", w) for w in sliding_windows(count)]
     cells = [(kind, span, blocks) for kind in kinds for span, blocks in spans]
     rows: list[list[dict[str, object]]] = [[] for _ in cases]
     for direction, recipient, donor, sign in (("restore", rl, base, 1), ("induce", base, rl, -1)):
         variants = [[kinds[kind](donor, blocks)] for kind, _, blocks in cells]
         plain, *edited = measure(recipient, cases, metric, without_top_p(sampling), [[], *variants])
         for (kind, span, blocks), values in zip(cells, edited, strict=True):
-            keys = {
-                "direction": direction,
-                "intervention": kind,
-                "span": span,
-                "first": blocks[0],
-                "last": blocks[-1],
-            }
+            keys = {"direction": direction, "intervention": kind, "span": span, "first": blocks[0], "last": blocks[-1]}
             for own, before, after in zip(rows, plain, values, strict=True):
                 own.append(keys | {"unedited": before, "effect": sign * (after - before)})
     return {"sweeps": stack(cases, rows)}

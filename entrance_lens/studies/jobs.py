@@ -33,9 +33,7 @@ def study_jobs(runner: Runner) -> Iterator[Job]:
 
 
 def _problem_tables(cases: Sequence[Case]) -> Tables:
-    problems = pd.DataFrame(
-        [{"problem": case.key, **vars(case.problem), "prompt": case.prompt.text} for case in cases]
-    )
+    problems = pd.DataFrame([{"problem": case.key, **vars(case.problem), "prompt": case.prompt.text} for case in cases])
     return {"problems": problems, "solutions": solution_table(cases)}
 
 
@@ -63,9 +61,7 @@ def _checkpoint_jobs(runner: Runner, label: str) -> Iterator[Job]:
 
 def choose_metric(runner: Runner) -> metrics.Metric:
     study, results = runner.resolved.study, runner.results()
-    if study.attribute == "entropy" or (
-        study.attribute == "auto" and coverage.loss(results).status != "shown"
-    ):
+    if study.attribute == "entropy" or (study.attribute == "auto" and coverage.loss(results).status != "shown"):
         runner.note(metric="entropy")
         return metrics.ENTRANCE_ENTROPY
     if runner.resolved.task.format.finite:
@@ -83,8 +79,7 @@ def _layer_jobs(runner: Runner, metric: metrics.Metric) -> Iterator[Job]:
         top = attribution_map.top_cells(runner.results())
         if cells := [Cell(layer, Role(role)) for layer, role in zip(top["layer"], top["role"], strict=True)]:
             yield Job(
-                "exact swaps of the top cells",
-                lambda cases: swap_cells(*runner.pair, cases, cells, metric, sampling),
+                "exact swaps of the top cells", lambda cases: swap_cells(*runner.pair, cases, cells, metric, sampling)
             )
     if "sweeps" in runner.resolved.probes:
         kinds = interventions(runner.resolved.study.alpha)

@@ -66,23 +66,16 @@ class Resolved:
 
     def manifest(self) -> dict[str, Any]:
         """`study` holds all that decides the results. A run resumes only if it is unchanged."""
-        given = self.study.model_dump(
-            mode="json", exclude={"base", "rl", "out", "device", *Sampling.model_fields}
-        )
+        given = self.study.model_dump(mode="json", exclude={"base", "rl", "out", "device", *Sampling.model_fields})
         keys = "\n".join(problem.key for problem in self.problems)
         fingerprints = {label: source.fingerprint for label, source in self.sources.items()}
-        same = ["The base and the RL checkpoint have identical weights."] * (
-            fingerprints[BASE] == fingerprints[RL]
-        )
+        same = ["The base and the RL checkpoint have identical weights."] * (fingerprints[BASE] == fingerprints[RL])
         return {
             "format_version": FORMAT_VERSION,
             "study": given
             | {
                 "format": self.task.format.model_dump(mode="json", exclude={"sampling"}),
-                "problems": {
-                    "count": len(self.problems),
-                    "sha256": hashlib.sha256(keys.encode()).hexdigest(),
-                },
+                "problems": {"count": len(self.problems), "sha256": hashlib.sha256(keys.encode()).hexdigest()},
                 "sampling": self.sampling.model_dump(),
                 "probes": list(self.probes),
                 "unit": self.unit,
@@ -159,9 +152,7 @@ def _problems(task: Countdown, study: Study) -> tuple[list[Puzzle], dict[str, in
     for problem in given:
         unique.setdefault((*sorted(problem.numbers), problem.target), problem)
     if len(unique) > MAX_PROBLEMS:
-        raise InputError(
-            f"{study.problems} has {len(unique):,} problems. A study takes at most {MAX_PROBLEMS:,}."
-        )
+        raise InputError(f"{study.problems} has {len(unique):,} problems. A study takes at most {MAX_PROBLEMS:,}.")
     solvable = [problem for problem in unique.values() if any(s.family for s in task.solutions(problem))]
     if not solvable:
         raise InputError(

@@ -49,9 +49,7 @@ class Runner:
         """At most two checkpoints are held: the base and one other."""
         if label not in self._loaded:
             self._loaded = {held: model for held, model in self._loaded.items() if BASE in (held, label)}
-            self._loaded[label] = load(
-                self.resolved.sources[label], self.resolved.device, self.resolved.dtype
-            )
+            self._loaded[label] = load(self.resolved.sources[label], self.resolved.device, self.resolved.dtype)
         return self._loaded[label]
 
     @property
@@ -67,9 +65,7 @@ class Runner:
         size = self.manifest["problems_per_unit"]
         for number, job in enumerate(jobs):
             cases = self.cases if job.cases is None else job.cases
-            units = {
-                f"{number:03}-{start:05}": cases[start : start + size] for start in range(0, len(cases), size)
-            }
+            units = {f"{number:03}-{start:05}": cases[start : start + size] for start in range(0, len(cases), size)}
             pending = {name: unit for name, unit in units.items() if not store.has_part(self.folder, name)}
             title = f"{job.name} ({job.checkpoint})" if job.checkpoint else job.name
             with bar(title, len(cases), len(cases) - sum(map(len, pending.values()))) as advance:

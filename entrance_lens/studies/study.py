@@ -89,9 +89,7 @@ def read_study(path: Path) -> Study:
     """Paths in the file are taken from the file's own folder."""
 
     def beside(name: Any) -> Any:
-        return (
-            str(path.parent / name) if isinstance(name, str) and os.path.exists(path.parent / name) else name
-        )
+        return str(path.parent / name) if isinstance(name, str) and (path.parent / name).exists() else name
 
     study = Study.parse(read_toml(path), path)
     found = {key: beside(getattr(study, key)) for key in ("base", "format", "problems")}

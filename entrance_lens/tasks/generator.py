@@ -54,8 +54,7 @@ def _candidates(space: ProblemSpace, rng: random.Random, draws: int) -> Iterator
         drawn = iter(rng.sample(listed, len(listed)))
     else:
         drawn = (
-            (tuple(sorted(rng.choices(numbers, k=rng.choice(space.sizes)))), rng.choice(targets))
-            for _ in range(draws)
+            (tuple(sorted(rng.choices(numbers, k=rng.choice(space.sizes)))), rng.choice(targets)) for _ in range(draws)
         )
     seen = set()
     for hand, target in drawn:

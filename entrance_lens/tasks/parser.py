@@ -33,11 +33,7 @@ class Rejected(Exception):
         self.reason = reason
 
 
-_OPERATOR_SPELLINGS = {
-    "*": r"[×·⋅]|\\times|\\cdot|(?<=[\d)\s])[xX](?=[\d(\s])",
-    "/": r"÷|\\div",
-    "-": r"[−–]",
-}
+_OPERATOR_SPELLINGS = {"*": r"[×·⋅]|\\times|\\cdot|(?<=[\d)\s])[xX](?=[\d(\s])", "/": r"÷|\\div", "-": r"[−–]"}
 _DECORATION = re.compile(r"\\(?:left|right|boxed|[()\[\],;! ])|[$`]|<\|\w+\|>|</s>")
 _FRACTION = re.compile(r"\\[dt]?frac\s*\{([^{}]*)\}\s*\{([^{}]*)\}")
 _MARKER = re.compile(r"<answer>|\\boxed(?=\{)|\banswer(?: is\b:?|\**:)", re.IGNORECASE)

@@ -32,17 +32,11 @@ def read_problems(path: Path) -> list[Puzzle]:
         ".parquet": _parquet,
     }
     if not path.is_file():
-        raise InputError(
-            f"The problem file {path} was not found. Give a number of problems, or a file's path."
-        )
+        raise InputError(f"The problem file {path} was not found. Give a number of problems, or a file's path.")
     if path.suffix.lower() not in readers:
-        raise InputError(
-            f"Cannot tell how to read {path}. Its name must end in one of: {', '.join(readers)}."
-        )
+        raise InputError(f"Cannot tell how to read {path}. Its name must end in one of: {', '.join(readers)}.")
     if path.stat().st_size > MAX_BYTES:
-        raise InputError(
-            f"{path} is over {MAX_BYTES // 10**6} MB. Save the problems to study in a smaller file."
-        )
+        raise InputError(f"{path} is over {MAX_BYTES // 10**6} MB. Save the problems to study in a smaller file.")
     problems = []
     for place, row in readers[path.suffix.lower()](path):
         try:
@@ -91,9 +85,7 @@ def _json_lines(path: Path) -> Rows:
 
 def _json(path: Path) -> Rows:
     rows = _decode(read_text(path), path)
-    return (
-        (f"item {number}", row) for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1)
-    )
+    return ((f"item {number}", row) for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1))
 
 
 def _csv(path: Path) -> Rows:
@@ -107,9 +99,7 @@ def _csv(path: Path) -> Rows:
                 if "target" in names and set(names) & set(_NUMBER_COLUMNS):
                     header = names
                 elif header and any(names[len(header) :]):
-                    raise InputError(
-                        f"{path}, line {reader.line_num}: more cells than columns. Quote the numbers."
-                    )
+                    raise InputError(f"{path}, line {reader.line_num}: more cells than columns. Quote the numbers.")
                 elif header and any(names):
                     yield f"line {reader.line_num}", dict(zip(header, cells, strict=False))
             if header:

@@ -29,9 +29,7 @@ ENTRANCE = (Role.FIRST_OPERAND, Role.BOUNDARY, Role.FIRST_OPERATOR)
 LATER_CHOICES = (Role.SECOND_OPENING, Role.LATER_CHOICE)
 
 _VALUE = rf"[0-9]{{1,{MAX_DIGITS}}}|\([-0-9/]*\)?"
-_PARTIAL_STEP = re.compile(
-    rf"\s*(?:({_VALUE})\s*(?:([-+*/])\s*(?:({_VALUE})\s*(?:(=)\s*(?:({_VALUE})\s*)?)?)?)?)?"
-)
+_PARTIAL_STEP = re.compile(rf"\s*(?:({_VALUE})\s*(?:([-+*/])\s*(?:({_VALUE})\s*(?:(=)\s*(?:({_VALUE})\s*)?)?)?)?)?")
 
 
 def step_role(text: str, numbers: Sequence[int], separator: str) -> Role:
@@ -80,6 +78,4 @@ def _may_grow(text: str, written: str, candidates: Sequence[object]) -> bool:
     """Whether the text stops inside a number that more digits would turn into one of the candidates."""
     if written.startswith("("):
         return not written.endswith(")")
-    return text.endswith(written) and any(
-        c != written and c.startswith(written) for c in map(str, candidates)
-    )
+    return text.endswith(written) and any(c != written and c.startswith(written) for c in map(str, candidates))

@@ -61,9 +61,7 @@ def solve(numbers: Sequence[int], target: int, *, canonical_families: bool = Fal
     for tree, form in found.items():
         classes.setdefault(labels[form], []).append(write(tree))
     shortest = (min(texts, key=lambda text: (len(text), text)) for texts in classes.values())
-    return Solved(
-        tuple(sorted(set(openings), key=family_order)), tuple(sorted(forms)), tuple(sorted(shortest))
-    )
+    return Solved(tuple(sorted(set(openings), key=family_order)), tuple(sorted(forms)), tuple(sorted(shortest)))
 
 
 def canonical_opening(form: str) -> str:

@@ -49,7 +49,8 @@ A hash of its numbers and target holds one problem in {HELD_OUT_ONE_IN} out of b
 
 ## Scores
 
-{len(cases)} held-out problems, {SAMPLES} samples each, temperature {sampling.temperature:g}, top-p {sampling.top_p:g}. \
+{len(cases)} held-out problems, {SAMPLES} samples each, temperature {sampling.temperature:g}, \
+top-p {sampling.top_p:g}.
 Brackets are 95% bootstrap intervals over problems.
 
 | Checkpoint | GRPO step | pass@1 | pass@{SAMPLES} | Family coverage@{SAMPLES} | Distinct coverage@{SAMPLES} \
@@ -65,7 +66,4 @@ def _scores(folder: Path, cases: list[Case]) -> list[str]:
     curves = coverage_curves(samples.assign(checkpoint=folder.name), solution_table(cases))
     first, last = curves[curves["k"] == 1], curves[curves["k"] == SAMPLES]
     (entropy,) = measure(checkpoint, cases, ENTRANCE_ENTROPY, sampling, [[]])
-    return [
-        f"{mean(values)}"
-        for values in (first["pass"], last["pass"], last["family"], last["distinct"], entropy)
-    ]
+    return [f"{mean(values)}" for values in (first["pass"], last["pass"], last["family"], last["distinct"], entropy)]

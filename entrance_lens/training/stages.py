@@ -64,18 +64,10 @@ def sft(
 
 
 def grpo(
-    model: Any,
-    tokenizer: Any,
-    task: Countdown,
-    problems: Sequence[Puzzle],
-    settings: Grpo,
-    seed: int,
-    on_step: OnStep,
+    model: Any, tokenizer: Any, task: Countdown, problems: Sequence[Puzzle], settings: Grpo, seed: int, on_step: OnStep
 ) -> Log:
     def verifier(completions: list[str], index: list[int], **_: Any) -> list[float]:
-        return [
-            float(task.judge(problems[i], text).correct) for i, text in zip(index, completions, strict=True)
-        ]
+        return [float(task.judge(problems[i], text).correct) for i, text in zip(index, completions, strict=True)]
 
     data = {"prompt": [task.prompt(problem) for problem in problems], "index": list(range(len(problems)))}
     sampling = task.format.sampling
@@ -121,9 +113,7 @@ def _train(trainer: Any, on_step: OnStep) -> Log:
 
         def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
             if not math.isfinite(logs.get("loss", 0.0)):
-                raise InputError(
-                    f"The loss is not finite at step {state.global_step}. Lower the learning rate."
-                )
+                raise InputError(f"The loss is not finite at step {state.global_step}. Lower the learning rate.")
 
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(Watch())

@@ -26,9 +26,7 @@ def test_coverage_is_the_mean_over_every_subset_of_the_samples():
     samples["correct"] = samples["family"].notna()
     curves = coverage_curves(samples, solutions).set_index("k")
     for k, (unit, units) in itertools.product(range(1, 7), {"family": 4, "canonical": 3}.items()):
-        found = [
-            len({x for x in subset if pd.notna(x)}) for subset in itertools.combinations(samples[unit], k)
-        ]
+        found = [len({x for x in subset if pd.notna(x)}) for subset in itertools.combinations(samples[unit], k)]
         assert curves.loc[k, unit] == pytest.approx(np.mean(found) / units)
     assert curves.loc[1, "pass"] == pytest.approx(4 / 6)
     assert curves.loc[6, ["family", "any_order"]].tolist() == [0.5, 0.75]

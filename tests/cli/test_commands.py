@@ -17,18 +17,10 @@ def call(capsys, *arguments):
 
 
 def test_solve_prints_json_without_loading_torch_or_pandas():
-    script = (
-        "import sys; sys.modules.update(torch=None, pandas=None); from entrance_lens.cli import main; main()"
-    )
+    script = "import sys; sys.modules.update(torch=None, pandas=None); from entrance_lens.cli import main; main()"
     arguments = ["solve", "30", "20", "7", "--target", "43", "--json"]
-    done = subprocess.run(
-        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True
-    )
-    assert json.loads(done.stdout) == {
-        "families": ["20+", "20-", "30+", "30-"],
-        "solutions": 5,
-        "distinct": 1,
-    }
+    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout) == {"families": ["20+", "20-", "30+", "30-"], "solutions": 5, "distinct": 1}
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(capsys, tmp_path):
@@ -41,9 +33,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(capsys, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(
-    "study", [path for path in STUDIES if path.stem.startswith("organism")], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("study", [path for path in STUDIES if path.stem.startswith("organism")], ids=lambda p: p.name)
 def test_the_shipped_study_files_resolve(capsys, study):
     assert call(capsys, "run", study, "--dry-run")[0] == 0
 

@@ -27,16 +27,12 @@ def test_tied_embeddings_stay_tied_and_are_blended_once(pair_of, sites):
     pair = pair_of("qwen2")
     units = blend(pair.rl.network, pair.base.network, sites, 0.5).units
     assert units[EMBEDDING].tokens.weight.data_ptr() == units[UNEMBEDDING].module.weight.data_ptr()
-    assert_close(
-        units[EMBEDDING].tokens.weight, (pair.rl.model.lm_head.weight + pair.base.model.lm_head.weight) / 2
-    )
+    assert_close(units[EMBEDDING].tokens.weight, (pair.rl.model.lm_head.weight + pair.base.model.lm_head.weight) / 2)
 
 
 def test_bfloat16_sites_run_in_float32_only_where_rounding_would_distort_the_blend(pair_of):
     pair, site = pair_of("llama", dtype="bfloat16"), Site("mlp", 1)
-    own, theirs = (
-        checkpoint.network.units[site].module.up_proj.weight.float() for checkpoint in (pair.rl, pair.base)
-    )
+    own, theirs = (checkpoint.network.units[site].module.up_proj.weight.float() for checkpoint in (pair.rl, pair.base))
     slight = blend(pair.rl.network, pair.base.network, [site], 0.02).units[site]
     assert slight.dtype == torch.float32
     assert_close(slight.module.up_proj.weight - own, 0.02 * (theirs - own), atol=1e-7, rtol=1e-3)
@@ -47,10 +43,7 @@ def test_bfloat16_sites_run_in_float32_only_where_rounding_would_distort_the_ble
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_runs_under_edits_and_stays_near_float32(pair_of, dtype):
     def scores(pair):
-        edits = [
-            WeightBlend(pair.base, list(pair.rl.network.units), 0.02),
-            ModuleSwap(pair.base, branches([1])),
-        ]
+        edits = [WeightBlend(pair.base, list(pair.rl.network.units), 0.02), ModuleSwap(pair.base, branches([1]))]
         assert len(sample(pair.rl, pair.prompts[:1], 3, SAMPLING, edits=edits)[0]) == 3
         return score(pair.rl, pair.trees[:1], SAMPLING, edits=edits)[0].logprobs
 
@@ -82,9 +75,7 @@ def test_a_failure_or_nested_use_leaves_only_the_users_hooks(llama, failure):
         with pytest.raises(failure):
             score(llama.rl, [tree], SAMPLING, edits=edits)
         modules = [*llama.rl.model.modules(), *llama.base.model.modules()]
-        hooks = [
-            hook for m in modules for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
-        ]
+        hooks = [hook for m in modules for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
         assert [hook for hook in hooks if not hook.__module__.startswith("transformers")] == [users_hook]
     assert_close(nested[1], expected, atol=2e-4, rtol=1e-4)
     assert torch.equal(plain_logprobs(llama.rl.model, tree), expected)

@@ -7,17 +7,7 @@ import torch
 from tiny import SAMPLING
 
 from entrance_lens import compare
-from entrance_lens.hooks import (
-    ENTRANCE,
-    ActivationPatch,
-    ModuleSwap,
-    Site,
-    Tree,
-    WeightBlend,
-    branches,
-    sample,
-    score,
-)
+from entrance_lens.hooks import ENTRANCE, ActivationPatch, ModuleSwap, Site, Tree, WeightBlend, branches, sample, score
 
 pytestmark = pytest.mark.gpu
 
@@ -34,9 +24,7 @@ def edits(pair):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.25)])
 def test_gpu_samples_have_the_probabilities_that_the_cpu_gives_them(pair_of, family, dtype, tolerance):
     gpu, cpu = pair_of(family, "cuda", dtype), pair_of(family)
-    for prompt, group in zip(
-        gpu.prompts, sample(gpu.rl, gpu.prompts, 16, SAMPLING, edits=edits(gpu)), strict=True
-    ):
+    for prompt, group in zip(gpu.prompts, sample(gpu.rl, gpu.prompts, 16, SAMPLING, edits=edits(gpu)), strict=True):
         tree = Tree(prompt, [one.ids for one in group])
         drawn = torch.as_tensor(np.concatenate([one.logprobs for one in group]))
         for pair in (gpu, cpu):
@@ -47,9 +35,7 @@ def test_gpu_samples_have_the_probabilities_that_the_cpu_gives_them(pair_of, fam
 def test_a_study_gives_the_same_attribution_on_both_devices(tmp_path):
     settings = {"problems": 24, "samples": 32, "attribute": "coverage", "save_residuals": True}
     gpu, cpu = (
-        compare("organism:base", "organism:rl", out=tmp_path / device, device=device, **settings).summary[
-            "attribution"
-        ]
+        compare("organism:base", "organism:rl", out=tmp_path / device, device=device, **settings).summary["attribution"]
         for device in ("cuda", "cpu")
     )
     assert gpu["blocks"] == pytest.approx(cpu["blocks"], abs=1e-4)

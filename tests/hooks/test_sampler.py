@@ -45,9 +45,7 @@ EDITS = {
     "entrance patch": lambda base: [ActivationPatch(base, [Site("residual", 1)], ENTRANCE)],
     "prompt patch": lambda base: [ActivationPatch(base, [Site("residual", 0)], [Role.PROMPT])],
     "head patch": lambda base: [ActivationPatch(base, [Site("head", 1, 3)])],
-    "module swap": lambda base: [
-        ModuleSwap(base, branches([0, 2]), [Role.SECOND_OPENING, Role.FIRST_OPERAND])
-    ],
+    "module swap": lambda base: [ModuleSwap(base, branches([0, 2]), [Role.SECOND_OPENING, Role.FIRST_OPERAND])],
     "gates": lambda base: [Gates(base, branches([1]), torch.rand(4, 2, len(ROLES)))],
     "weight blend": lambda base: [WeightBlend(base, [*branches([1]), UNEMBEDDING], 0.5)],
     "forced prefix": lambda base: [ForcedPrefix([" 7 *", " 45 +", "", " (6"])],
@@ -115,9 +113,7 @@ def test_draws_do_not_depend_on_batch_size_order_or_count(llama, monkeypatch):
 
 def test_each_prompt_and_each_live_prefix_is_computed_once(llama):
     prompt, computed = llama.prompts[0], []
-    with llama.rl.model.model.embed_tokens.register_forward_hook(
-        lambda _, ids, __: computed.append(len(ids[0]))
-    ):
+    with llama.rl.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: computed.append(len(ids[0]))):
         groups = sample(llama.rl, [prompt, prompt], 40, HOT, edits=[ForcedPrefix([" 30 +", " 20"])])
     prefixes = {one.ids[:n] for group in groups for one in group for n in range(1, len(one.ids))}
     assert sum(computed) == len(prompt.ids) + len(prefixes)
@@ -133,9 +129,7 @@ def test_a_generation_config_does_not_change_sampling_but_adds_end_ids(llama, tm
         return sample(checkpoint, [make_prompt(TASK, PROBLEMS[0], checkpoint.codec)], 20, HOT)[0]
 
     plain = [one.ids for one in drawn()]
-    assert [
-        one.ids for one in drawn(do_sample=True, top_k=1, repetition_penalty=5.0, temperature=0.1)
-    ] == plain
+    assert [one.ids for one in drawn(do_sample=True, top_k=1, repetition_penalty=5.0, temperature=0.1)] == plain
     ends = [llama.prompts[0].encode([text])[0][0] for text in (" +", " -")]
     stopped = drawn(eos_token_id=ends)
     assert {one.ids[-1] for one in stopped} >= set(ends)
@@ -145,9 +139,7 @@ def test_a_generation_config_does_not_change_sampling_but_adds_end_ids(llama, tm
 
 def test_rows_cut_off_by_the_limit_are_marked_and_score_zero_beyond_it(llama):
     short = Sampling(max_new_tokens=3)
-    assert all(
-        one.truncated and len(one.ids) == 3 for one in sample(llama.rl, llama.prompts[:1], 5, short)[0]
-    )
+    assert all(one.truncated and len(one.ids) == 3 for one in sample(llama.rl, llama.prompts[:1], 5, short)[0])
     finished = [one for one in sample(llama.rl, llama.prompts[:1], 20, SAMPLING)[0] if not one.truncated]
     assert finished and all(one.text.endswith("\n") for one in finished)
     assert score(llama.rl, llama.trees[:1], short)[0].logprobs.exp().sum() == 0
@@ -156,10 +148,7 @@ def test_rows_cut_off_by_the_limit_are_marked_and_score_zero_beyond_it(llama):
 def test_a_completion_that_disobeys_the_forced_prefix_has_probability_zero(llama):
     prompt = llama.prompts[0]
     tree = Tree(prompt, prompt.encode([" 30 +", " 20 +"]))
-    assert score(llama.rl, [tree], SAMPLING, edits=[ForcedPrefix(" 30 +")])[0].logprobs.tolist() == [
-        0,
-        -math.inf,
-    ]
+    assert score(llama.rl, [tree], SAMPLING, edits=[ForcedPrefix(" 30 +")])[0].logprobs.tolist() == [0, -math.inf]
 
 
 def test_sampling_records_what_scoring_records(llama):
@@ -189,9 +178,7 @@ def test_a_stop_text_may_span_tokens(llama):
 def test_top_p_agrees_with_transformers():
     logits = 3 * torch.randn(50, 40, generator=torch.Generator().manual_seed(0))
     expected = transformers.TopPLogitsWarper(0.9)(None, logits / 0.7).log_softmax(-1)
-    ours = next_token_logprobs(
-        logits, torch.zeros(50, dtype=torch.long), Sampling(temperature=0.7, top_p=0.9)
-    )
+    ours = next_token_logprobs(logits, torch.zeros(50, dtype=torch.long), Sampling(temperature=0.7, top_p=0.9))
     assert_close(ours, expected)
 
 

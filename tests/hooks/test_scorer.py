@@ -71,11 +71,7 @@ def test_editing_a_model_with_itself_changes_nothing(pair):
     units = list(pair.rl.network.units)
     anywhere = [*units, Site("residual", 1), Site("head", 1, 2)]
     before = logprobs(pair.rl, pair.trees)
-    for edit in (
-        ActivationPatch(pair.rl, anywhere),
-        ModuleSwap(pair.rl, units),
-        WeightBlend(pair.rl, units, 0.3),
-    ):
+    for edit in (ActivationPatch(pair.rl, anywhere), ModuleSwap(pair.rl, units), WeightBlend(pair.rl, units, 0.3)):
         assert_close(logprobs(pair.rl, pair.trees, edit), before, atol=1e-5, rtol=1e-6)
 
 
@@ -163,9 +159,7 @@ def test_a_subspace_patch_moves_only_that_subspace(llama):
     directions[0, 3], directions[1, 3], directions[1, 7] = 2.0, 1.0, -5.0
 
     def recorded(checkpoint, *edits):
-        return score(checkpoint, llama.trees[:1], SAMPLING, edits=edits, record=Record([site]))[0].recorded[
-            site
-        ]
+        return score(checkpoint, llama.trees[:1], SAMPLING, edits=edits, record=Record([site]))[0].recorded[site]
 
     expected = recorded(llama.rl).clone()
     expected[:, [3, 7]] = recorded(llama.base)[:, [3, 7]]

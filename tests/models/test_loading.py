@@ -75,9 +75,7 @@ def test_differences_that_allow_a_comparison_are_noted(llama, tmp_path):
 
 def _drop_a_tensor(folder):
     weights = safetensors.torch.load_file(folder / "model.safetensors")
-    safetensors.torch.save_file(
-        {k: v.clone() for k, v in weights.items() if k != "model.norm.weight"}, folder / "w"
-    )
+    safetensors.torch.save_file({k: v.clone() for k, v in weights.items() if k != "model.norm.weight"}, folder / "w")
     (folder / "w").replace(folder / "model.safetensors")
 
 
@@ -86,10 +84,7 @@ def _drop_a_tensor(folder):
     [
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "Cannot load the config"),
-        (
-            lambda folder: (folder / "config.json").write_text(json.dumps({"model_type": "t5"})),
-            "'t5' is not supported",
-        ),
+        (lambda folder: (folder / "config.json").write_text(json.dumps({"model_type": "t5"})), "'t5' is not supported"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no weights"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Cannot load the weights"),

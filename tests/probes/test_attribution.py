@@ -30,9 +30,7 @@ def test_predicted_coverage_equals_the_formula_on_plain_probabilities(llama):
     probabilities = tiny.plain_logprobs(llama.rl.model, case.solution_tree).exp().numpy()
     families = np.array([solution.family for solution in case.solutions])
     expected = np.mean([1 - (1 - probabilities[families == family].sum()) ** 16 for family in set(families)])
-    assert metrics.measure(llama.rl, [case], COVERAGE, SAMPLING, [[]])[0, 0] == pytest.approx(
-        expected, abs=1e-5
-    )
+    assert metrics.measure(llama.rl, [case], COVERAGE, SAMPLING, [[]])[0, 0] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.fixture
@@ -54,25 +52,17 @@ def test_sweeps_find_the_block_in_both_directions_and_the_residual_patch_is_cumu
     cases = llama.cases
     base, rl = (metrics.measure(model, cases, COVERAGE, SAMPLING, [[]])[0] for model in (llama.base, planted))
     table = sweep(llama.base, planted, cases, COVERAGE, SAMPLING, interventions(alpha=1.0))["sweeps"]
-    effects = (
-        table.query("span == 'block'")
-        .groupby(["intervention", "direction", "first"])["effect"]
-        .apply(np.array)
-    )
+    effects = table.query("span == 'block'").groupby(["intervention", "direction", "first"])["effect"].apply(np.array)
     for direction in ("restore", "induce"):
         np.testing.assert_allclose(effects["weight_blend", direction, 1], base - rl, atol=1e-6)
         for kind in ("weight_blend", "module_swap"):
-            np.testing.assert_allclose(
-                [effects[kind, direction, 0], effects[kind, direction, 2]], 0, atol=1e-6
-            )
+            np.testing.assert_allclose([effects[kind, direction, 0], effects[kind, direction, 2]], 0, atol=1e-6)
         assert np.abs(effects["residual_patch", direction, 2]).max() > 1e-3
 
 
 def test_a_cell_swap_is_a_module_swap_and_counts_problems_without_the_role(llama):
     cases, edit = llama.cases, ModuleSwap(llama.base, branches([2]), [Role.BOUNDARY])
-    table = swap_cells(llama.base, llama.rl, cases, [Cell("2", Role.BOUNDARY)], COVERAGE, SAMPLING)[
-        "cell_swaps"
-    ]
+    table = swap_cells(llama.base, llama.rl, cases, [Cell("2", Role.BOUNDARY)], COVERAGE, SAMPLING)["cell_swaps"]
     before, after = metrics.measure(llama.rl, cases, COVERAGE, SAMPLING, [[], [edit]])
     np.testing.assert_allclose(table["effect"], after - before, atol=1e-7)
     assert table["reached"].tolist() == (table["effect"].abs() > 1e-7).tolist() == [False, True, False, False]

@@ -44,12 +44,8 @@ def test_access_and_execution_match_free_and_forced_samples(llama):
     cases = llama.cases[:1]
     tables = access_and_execution(llama.base, cases, SAMPLING, seed=0)
     access = tables["access"].set_index("family")
-    opened = (
-        draw_samples(llama.base, cases, 2000, SAMPLING, seed=0)["samples"]["entrance"].value_counts() / 2000
-    )
-    np.testing.assert_allclose(
-        access["access"], opened.reindex(access.index, fill_value=0).astype(float), atol=0.04
-    )
+    opened = draw_samples(llama.base, cases, 2000, SAMPLING, seed=0)["samples"]["entrance"].value_counts() / 2000
+    np.testing.assert_allclose(access["access"], opened.reindex(access.index, fill_value=0).astype(float), atol=0.04)
     success = tables["unit_probabilities"].query("unit == 'family'").set_index("label")["probability"]
     np.testing.assert_allclose((access["access"] * access["execution"])[success.index], success, rtol=1e-6)
     assert access["execution"].notna().tolist() == access["feasible"].tolist()
@@ -64,8 +60,7 @@ def test_access_and_execution_match_free_and_forced_samples(llama):
     )
     opening = Tree(tree.prompt, tree.prompt.encode([" 30 -"]))
     expected = (
-        tiny.plain_logprobs(llama.base.model, tree).exp().sum()
-        / tiny.plain_logprobs(llama.base.model, opening).exp()
+        tiny.plain_logprobs(llama.base.model, tree).exp().sum() / tiny.plain_logprobs(llama.base.model, opening).exp()
     )
     forced = draw_samples(llama.base, cases, 2000, SAMPLING, 0, [ForcedPrefix(" 30 -")])["samples"]
     assert forced["listed"].mean() == pytest.approx(float(expected), abs=0.04)
@@ -73,9 +68,7 @@ def test_access_and_execution_match_free_and_forced_samples(llama):
 
 def test_a_family_that_top_p_cuts_off_has_no_access_but_still_an_execution(llama):
     narrow = Sampling(top_p=0.3, max_new_tokens=16)
-    table = access_and_execution(llama.rl, llama.cases, narrow, seed=0)["access"].query(
-        "feasible and access == 0"
-    )
+    table = access_and_execution(llama.rl, llama.cases, narrow, seed=0)["access"].query("feasible and access == 0")
     assert (table["access_no_top_p"] > 0).all()
     assert table["execution"].between(0, 1 + 1e-6).all()
     assert table["execution"].max() > 0.2
@@ -85,9 +78,7 @@ def test_in_free_reasoning_the_lead_in_is_no_part_of_access_and_execution_is_sam
     case = Case(Countdown(load_format("think-plain")), tiny.PROBLEMS[0], llama.rl.codec)
     tables = access_and_execution(llama.rl, [case], SAMPLING, seed=0)
     texts = [" Let me try:", " Let me try: 30 +", " Let me try: 30+"]
-    lead_in, *spelled = tiny.plain_logprobs(
-        llama.rl.model, Tree(case.prompt, case.prompt.encode(texts))
-    ).double()
+    lead_in, *spelled = tiny.plain_logprobs(llama.rl.model, Tree(case.prompt, case.prompt.encode(texts))).double()
     access = tables["access"].set_index("family")
     assert access.loc["30+", "access"] == pytest.approx(sum(math.exp(x - lead_in) for x in spelled), rel=1e-3)
     forced = tables["forced_samples"].query("forced == '30+'")
@@ -136,9 +127,7 @@ def test_the_lens_at_each_layer_is_the_model_cut_off_there(pair):
         for skip in skips:
             skip.remove()
         assert lens.loc[layer, "entrance_entropy"] == pytest.approx(plug_in_entropy(access), abs=1e-3)
-        assert lens.loc[layer, "feasible_access"] == pytest.approx(
-            float(access[case.feasible].sum()), rel=1e-3
-        )
+        assert lens.loc[layer, "feasible_access"] == pytest.approx(float(access[case.feasible].sum()), rel=1e-3)
 
 
 def test_saved_residuals_are_the_models_hidden_states(llama, tmp_path):
@@ -154,9 +143,7 @@ def test_saved_residuals_are_the_models_hidden_states(llama, tmp_path):
 
 
 def test_a_stream_compared_with_itself_is_unchanged(llama):
-    same, other = (
-        compare_streams(model, llama.rl, llama.cases)["residuals"] for model in (llama.rl, llama.base)
-    )
+    same, other = (compare_streams(model, llama.rl, llama.cases)["residuals"] for model in (llama.rl, llama.base))
     pd.testing.assert_series_equal(
         same[["cosine", "distance", "norm_ratio"]].mean().round(5),
         pd.Series({"cosine": 1.0, "distance": 0, "norm_ratio": 1}),

@@ -28,12 +28,7 @@ def no_figures(monkeypatch):
 def organism_run(tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     return compare(
-        "organism:base",
-        ["organism:rl-50", "organism:rl"],
-        out=out,
-        problems=24,
-        samples=32,
-        save_residuals=True,
+        "organism:base", ["organism:rl-50", "organism:rl"], out=out, problems=24, samples=32, save_residuals=True
     )
 
 
@@ -70,14 +65,10 @@ def test_the_organisms_samples_agree_with_its_exact_probabilities(organism_run):
 
 def test_the_report_is_rebuilt_from_tables_without_torch(organism_run, tmp_path):
     folder = shutil.copytree(
-        organism_run.folder,
-        tmp_path / "moved",
-        ignore=shutil.ignore_patterns("figures", "*.html", "summary*"),
+        organism_run.folder, tmp_path / "moved", ignore=shutil.ignore_patterns("figures", "*.html", "summary*")
     )
     script = "import sys; sys.modules['torch'] = None; from entrance_lens.cli import main; main()"
-    done = subprocess.run(
-        [sys.executable, "-c", script, "report", folder], capture_output=True, text=True, check=True
-    )
+    done = subprocess.run([sys.executable, "-c", script, "report", folder], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == str(folder / "report.html")
     assert open_run(folder).summary == organism_run.summary
     page = (folder / "report.html").read_text()
@@ -113,10 +104,7 @@ def test_an_interrupted_run_resumes_to_the_same_tables(tmp_path, monkeypatch, no
 
 @pytest.mark.parametrize(
     ("rl", "change", "message"),
-    [
-        ("organism:rl", {"samples": 5}, "samples is 4 there and 5 here"),
-        ("organism:rl-50", {}, r"weights\.rl is"),
-    ],
+    [("organism:rl", {"samples": 5}, "samples is 4 there and 5 here"), ("organism:rl-50", {}, r"weights\.rl is")],
 )
 def test_a_folder_with_another_study_is_left_alone(tmp_path, no_figures, rl, change, message):
     compare("organism:base", "organism:rl", out=tmp_path, **SMALL)
@@ -159,12 +147,9 @@ def test_a_study_file_reads_paths_beside_itself_and_counts_what_it_leaves_out(tm
 def test_models_that_barely_solve_get_an_entropy_map_and_names_stay_text(tmp_path):
     hostile = r"<script>$\frac{%_&$"
     base, rl = (
-        tiny.save(tiny.random_model("gpt2", seed), tmp_path / name)
-        for seed, name in enumerate(["base", hostile])
+        tiny.save(tiny.random_model("gpt2", seed), tmp_path / name) for seed, name in enumerate(["base", hostile])
     )
-    run = compare(
-        base, rl, out=tmp_path / "out", problems=3, samples=4, max_new_tokens=8, probes="attribution"
-    )
+    run = compare(base, rl, out=tmp_path / "out", problems=3, samples=4, max_new_tokens=8, probes="attribution")
     findings = " ".join(run.summary["findings"])
     assert "barely solve Countdown" in findings
     assert "entrance entropy is attributed instead" in findings
@@ -177,8 +162,6 @@ def test_the_think_format_runs_every_probe(llama, tmp_path, no_figures, attribut
     settings = {"problems": 2, "samples": 2, "max_new_tokens": 24, "format": "think", "attribute": attribute}
     run = compare(llama.base.name, llama.rl.name, out=tmp_path, **settings)
     assert run.manifest["study"]["unit"] == "canonical"
-    assert (
-        run.summary["attribution"]["metric"] == {"entropy": "entropy", "coverage": "access_only"}[attribute]
-    )
+    assert run.summary["attribution"]["metric"] == {"entropy": "entropy", "coverage": "access_only"}[attribute]
     assert run.summary["attribution"]["converged"]
     assert {"forced_samples", "lens", "sweeps"} <= set(run.tables)

@@ -82,10 +82,7 @@ def test_model_text_is_never_run(tmp_path):
 
 
 @given(
-    st.lists(
-        st.sampled_from([*"0234+-*/()= ;\n.{}٣²", "<answer>", r"\frac", r"\boxed", " Let me try:"]),
-        max_size=25,
-    )
+    st.lists(st.sampled_from([*"0234+-*/()= ;\n.{}٣²", "<answer>", r"\frac", r"\boxed", " Let me try:"]), max_size=25)
 )
 def test_any_text_gets_a_reason_and_a_role(pieces):
     problem, text = Puzzle((2, 3, 4), 9), "".join(pieces)
@@ -144,8 +141,7 @@ def test_the_step_format_lists_exactly_the_traces_within_its_limits():
                 for operator, c in {"+": a + b, "-": a - b, "*": a * b, "/": a / b}.items():
                     if i != j and c == int(c) and 1 <= c <= 60:
                         yield from (
-                            (f" {a} {operator} {b} = {int(c)}", *more)
-                            for more in traces([*rest, int(c)], target)
+                            (f" {a} {operator} {b} = {int(c)}", *more) for more in traces([*rest, int(c)], target)
                         )
 
     for problem in generate(STEPS, 15, seed=2):
@@ -162,9 +158,7 @@ def test_roles_name_the_slot_that_is_predicted():
         *("second_opening", "second_opening", "second_opening", "later_choice", "later_choice", "other"),
     ]
     assert DIRECT.role(Puzzle((4, 45, 12), 61), " 1") == "first_operand"
-    assert roles(
-        STEPS, Puzzle((2, 3, 9), 21), " 2", " *", " 9", " =", " 1", "8", " ;", " 3", " +", " 18 = 21"
-    ) == [
+    assert roles(STEPS, Puzzle((2, 3, 9), 21), " 2", " *", " 9", " =", " 1", "8", " ;", " 3", " +", " 18 = 21") == [
         *("first_operand", "first_operator", "later_choice", "other", "computed", "computed", "other"),
         *("second_opening", "second_opening", "later_choice", "other"),
     ]
@@ -184,9 +178,7 @@ def test_evaluation_problems_are_disjoint_from_training_problems():
 
 def test_a_format_file_extends_a_built_in_one_and_its_faults_are_named(tmp_path):
     path = tmp_path / "mine.toml"
-    path.write_text(
-        'extends = "think"\nprompt = "{numbers} to {target} in \\\\boxed{}"\n[sampling]\ntop_p = 1'
-    )
+    path.write_text('extends = "think"\nprompt = "{numbers} to {target} in \\\\boxed{}"\n[sampling]\ntop_p = 1')
     format = load_format(str(path))
     assert (format.name, format.sampling.top_p, format.sampling.temperature) == ("mine", 1, 0.7)
     assert Countdown(format).prompt(Puzzle((1, 2), 3)) == r"1, 2 to 3 in \boxed{}"
@@ -200,7 +192,5 @@ def test_a_format_file_extends_a_built_in_one_and_its_faults_are_named(tmp_path)
 
 def test_the_verifier_agrees_with_the_recorded_game_of_24_labels(shared_data):
     rows = list(map(json.loads, (shared_data / "game24" / "gpt4-completions.jsonl").read_text().splitlines()))
-    ours = [
-        THINK.judge(Puzzle(tuple(row["numbers"]), row["target"]), row["completion"]).correct for row in rows
-    ]
+    ours = [THINK.judge(Puzzle(tuple(row["numbers"]), row["target"]), row["completion"]).correct for row in rows]
     assert ours == [row["recorded_correct"] for row in rows]

@@ -25,9 +25,7 @@ def brute_force(numbers, target):
                 values = {"+": a + b, "-": a - b, "*": a * b} | ({"/": a / b} if b else {})
                 yield from (((left, operator, right), value) for operator, value in values.items())
 
-    return {
-        tree for row in set(itertools.permutations(numbers)) for tree, value in build(row) if value == target
-    }
+    return {tree for row in set(itertools.permutations(numbers)) for tree, value in build(row) if value == target}
 
 
 @given(st.lists(st.integers(0, 9), min_size=2, max_size=4), st.integers(-6, 24))
@@ -39,11 +37,7 @@ def test_the_solver_agrees_with_brute_force(numbers, target):
 
 def test_worked_examples():
     solved = solve([30, 20, 7], 43)
-    assert (solved.families, len(solved.canonical), len(solved.distinct)) == (
-        ("20+", "20-", "30+", "30-"),
-        5,
-        1,
-    )
+    assert (solved.families, len(solved.canonical), len(solved.distinct)) == (("20+", "20-", "30+", "30-"), 5, 1)
     solved = solve([11, 5, 39, 27], 60)
     assert (len(solved.families), len(solved.distinct)) == (6, 1)
     assert solve([3, 3, 8, 8], 24).distinct == ("8 / (3 - 8 / 3)",)
