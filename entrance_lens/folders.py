@@ -15,7 +15,7 @@ LOCK = ".lock"
 PARTIAL = ".partial"
 
 
-def check_folder(folder: Path, marker: str) -> None:
+def check_folder(folder: Path, marker: str | None) -> None:
     """Refuse, before any work, a folder that cannot be written or holds files but not our `marker`."""
     try:
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -26,7 +26,7 @@ def check_folder(folder: Path, marker: str) -> None:
         held = {path.name for path in folder.iterdir()} if existing == folder else set()
     except OSError as error:
         raise _unwritable(folder, error) from None
-    others = sorted(held - {LOCK, _partial(folder / marker).name})
+    others = sorted(held - {LOCK, _partial(folder / marker).name} if marker else held)
     if others and marker not in held:
         raise InputError(
             f"{folder} holds other files (such as {others[0]}), and is left as it is. "
@@ -54,16 +54,16 @@ def claim(folder: Path, marker: str) -> Iterator[None]:
 
 def require_same(folder: Path, kind: str, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuse to resume in a folder that was made with other settings."""
-    if difference := _first_difference(stored, wanted):
+    if difference := first_difference(stored, wanted):
         raise InputError(f"{folder} holds another {kind} ({difference}), and is left as it is. Choose another --out.")
 
 
-def _first_difference(stored: Mapping[str, Any], wanted: Mapping[str, Any], prefix: str = "") -> str | None:
+def first_difference(stored: Mapping[str, Any], wanted: Mapping[str, Any], prefix: str = "") -> str | None:
     for key in {**wanted, **stored}:
         there, here = stored.get(key), wanted.get(key)
         if there != here:
             if isinstance(there, Mapping) and isinstance(here, Mapping):
-                return _first_difference(there, here, f"{prefix}{key}.")
+                return first_difference(there, here, f"{prefix}{key}.")
             return f"{prefix}{key} is {there!r} there and {here!r} here"
     return None
 

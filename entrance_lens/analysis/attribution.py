@@ -68,3 +68,36 @@ def completeness(run: Run) -> Completeness:
         bool(error <= allowed_error(size)),
         int(table["steps"].max()),
     )
+
+
+def shapley_check(run: Run) -> pd.DataFrame:
+    """For each group: its Shapley value, the map's sum over it (`_map`), and whether they disagree.
+
+    They disagree if the interval of their difference excludes zero and the difference is over 5% of the gap.
+    """
+    table, gap, rows = run.table("attribution"), completeness(run).gap.estimate, []
+    for (first, last), own in run.table("shapley").groupby(["first", "last"], sort=False):
+        exact = own.set_index("problem")["value"]
+        summed = table[table["block"].between(first, last)].groupby("problem")["value"].sum()
+        difference = mean(exact - summed)
+        rows.append(
+            {
+                "group": "outside the blocks"
+                if first < 0
+                else f"blocks {first}–{last}"
+                if last > first
+                else f"block {first}"
+            }
+            | vars(mean(exact))
+            | {f"{key}_map": value for key, value in vars(mean(summed)).items()}
+            | {"disagree": difference.excludes_zero and abs(difference.estimate) > 0.05 * abs(gap)}
+        )
+    return pd.DataFrame(rows)
+
+
+def sharpening(run: Run) -> float | None:
+    """The factor, if the unembedding carries most of the gap and nine tenths of its change is a plain rescaling."""
+    layers = by_problem(run, "layer").mean()
+    tensor = run.table("weights").query("part == 'unembedding'").iloc[0]
+    dominant = completeness(run).gap.low > 0 and layers["unembedding"] > layers.sum() / 2
+    return float(tensor["scale"]) if dominant and tensor["rescaling_share"] > 0.9 and tensor["scale"] > 1 else None

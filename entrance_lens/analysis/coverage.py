@@ -84,3 +84,20 @@ def loss(run: Run) -> Loss:
     if lost.n < MIN_PROBLEMS:
         return Loss(lost, "too_few_problems", twice)
     return Loss(lost, "shown" if lost.low > 0 else "gain" if lost.high < 0 else "not_shown", twice)
+
+
+@derived
+def always_solved(run: Run) -> pd.DataFrame:
+    """[problem, checkpoint]: coverage on the problems that every checkpoint solves.
+
+    They are chosen on the even-numbered samples and judged on the odd ones, so this is coverage at half the samples.
+    """
+    samples = run.table("samples")
+    chooses = samples["sample"] % 2 == 0
+    solved = samples[chooses].groupby(["problem", "checkpoint"])["correct"].any().groupby("problem").all()
+    judges = samples[~chooses & samples["problem"].map(solved)]
+    if judges.empty:
+        return pd.DataFrame(columns=samples["checkpoint"].unique(), dtype=float)
+    table = coverage_curves(judges, run.table("solutions"))
+    last = table[table["k"] == table["k"].max()]
+    return last.pivot(index="problem", columns="checkpoint", values=run.manifest["study"]["unit"])

@@ -17,6 +17,7 @@ def findings(run: Run) -> list[str]:
         found.append(_change("Entrance entropy (nats)", entrances.exact_entropy(run)))
     if "attribution" in run.tables:
         found += _attribution(run)
+        found += _checks_on_the_map(run)
     if "likelihood" in run.tables:
         found.append(_shift(run))
     return found
@@ -24,7 +25,7 @@ def findings(run: Run) -> list[str]:
 
 def _change(name: str, values: pd.DataFrame) -> str:
     change = mean(-coverage.gap(values))
-    clear = change.n >= MIN_PROBLEMS and (change.low > 0 or change.high < 0)
+    clear = change.n >= MIN_PROBLEMS and change.excludes_zero
     verb = "goes" if not clear else "rises" if change.estimate > 0 else "falls"
     return (
         f"{name[0].upper()}{name[1:]} {verb} from {values[BASE].mean():.3f} in the base to {values[RL].mean():.3f} "
@@ -78,7 +79,7 @@ def _attribution(run: Run) -> Iterator[str]:
             f"{whole.relative_error:.1%} per problem. Treat the map as rough."
         )
     if not (top := attribution.top_cells(run)).empty:
-        yield from _margins(run, shares=whole.gap.low > 0 or whole.gap.high < 0)
+        yield from _margins(run, shares=whole.gap.excludes_zero)
         layer, role = top.iloc[0][["layer", "role"]]
         here = "layer == @layer and role == @role"
         sentence = (
@@ -110,6 +111,22 @@ def _margins(run: Run, shares: bool) -> Iterator[str]:
         f"By layer, the largest parts are {', '.join(f'{part(blocks[b])} in block {b}' for b in largest)}. "
         f"The embedding, final norm and unembedding carry {part(total - blocks.sum(axis=1))}."
     )
+
+
+def _checks_on_the_map(run: Run) -> Iterator[str]:
+    if "weights" in run.tables and (factor := attribution.sharpening(run)):
+        yield f"This is sharpening in the unembedding: its weights are the base's, rescaled by {factor:.2f}."
+    if "shapley" in run.tables:
+        table = attribution.shapley_check(run)
+        differences = [
+            f"{row.group} ({row.estimate:+.3f} against the map's {row.estimate_map:+.3f})"
+            for row in table[table["disagree"]].itertuples()
+        ]
+        yield (
+            f"Exact Shapley values disagree with the map on {', '.join(differences)}."
+            if differences
+            else f"Exact Shapley values over {len(table)} groups of layers show no clear disagreement with the map."
+        )
 
 
 def _shift(run: Run) -> str:

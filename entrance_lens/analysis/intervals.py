@@ -1,13 +1,15 @@
 """95% intervals from a bootstrap over problems.
 
 One set of resamples serves every estimate of a given size, so differences between columns are paired. The
-percentiles are widened by Student's t (the expanded percentile interval), since a plain percentile interval
-is too narrow for few problems.
+percentiles are widened by Student's t and, for a mean, shifted for its skew (BCa), since a plain percentile
+interval is too narrow for few problems and errs to one side for skewed ones.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,6 +29,16 @@ class Estimate:
     n: int
     """The number of problems behind it."""
 
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Estimate":
+        """From its entry in a summary, where an undefined number is null."""
+        estimate, low, high = (math.nan if values[key] is None else values[key] for key in ("estimate", "low", "high"))
+        return cls(estimate, low, high, values["n"])
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low > 0 or self.high < 0
+
     def __format__(self, spec: str) -> str:
         spec = spec or ".3f"
         if math.isnan(self.estimate):
@@ -36,13 +48,19 @@ class Estimate:
         return f"{self.estimate:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 
 
+UNDEFINED = Estimate(math.nan, math.nan, math.nan, 0)
+
+
 def mean(values: ArrayLike) -> Estimate:
     """The mean over problems. Those with no value are left out, and `n` says how many remain."""
     values = np.asarray(values, dtype=float)
     values = values[~np.isnan(values)]
     if not len(values):
-        return Estimate(math.nan, math.nan, math.nan, 0)
-    return _interval(values.mean(), _resampled_means(values), len(values))
+        return UNDEFINED
+    centred = values - values.mean()
+    spread = (centred**2).sum() ** 1.5
+    acceleration = (centred**3).sum() / (6 * spread) if spread else 0.0
+    return _interval(values.mean(), _resampled_means(values), len(values), acceleration)
 
 
 def ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
@@ -52,10 +70,20 @@ def ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
     top, bottom = top[known], bottom[known]
     under = mean(bottom)
     value = top.mean() / under.estimate if len(top) and under.estimate else math.nan
-    if not (under.low > 0 or under.high < 0):
+    if not under.excludes_zero:
         return Estimate(float(value), math.nan, math.nan, len(top))
     with np.errstate(divide="ignore", invalid="ignore"):
         return _interval(value, _resampled_means(top) / _resampled_means(bottom), len(top))
+
+
+def across_seeds(values: ArrayLike) -> Estimate:
+    """The mean of a few independent runs, with a Student's t interval. Here `n` counts the runs."""
+    values = np.asarray(values, dtype=float)
+    values = values[~np.isnan(values)]
+    if len(values) < 2:
+        return mean(values)
+    reach = special.stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / math.sqrt(len(values))
+    return Estimate(float(values.mean()), float(values.mean() - reach), float(values.mean() + reach), len(values))
 
 
 def means_by(table: pd.DataFrame, keys: list[str], column: str) -> pd.DataFrame:
@@ -65,11 +93,13 @@ def means_by(table: pd.DataFrame, keys: list[str], column: str) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*keys, "estimate", "low", "high", "n"])
 
 
-def _interval(estimate: float, resampled: np.ndarray, n: int) -> Estimate:
+def _interval(estimate: float, resampled: np.ndarray, n: int, acceleration: float = 0.0) -> Estimate:
     if n < 2:
         return Estimate(float(estimate), math.nan, math.nan, n)
-    tail = special.ndtr(math.sqrt(n / (n - 1)) * special.stdtrit(n - 1, 0.025))
-    low, high = np.quantile(resampled[np.isfinite(resampled)], [tail, 1 - tail])
+    # For a mean, BCa's bias correction equals its acceleration to first order.
+    z = acceleration + math.sqrt(n / (n - 1)) * special.stdtrit(n - 1, [0.025, 0.975])
+    levels = special.ndtr(acceleration + z / np.maximum(1 - acceleration * z, 1e-9))
+    low, high = np.quantile(resampled[np.isfinite(resampled)], levels)
     return Estimate(float(estimate), float(min(low, estimate)), float(max(high, estimate)), n)
 
 

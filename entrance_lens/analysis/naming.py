@@ -32,11 +32,11 @@ def words(key: str) -> str:
     return key.replace("_", " ")
 
 
-def settings_line(run: Run, *, top_p: bool = True) -> str:
+def settings_line(run: Run, *, top_p: bool = True, samples: int | None = None) -> str:
     study = run.manifest["study"]
     sampling = study["sampling"]
     cut = f"top-p {sampling['top_p']:g}" if top_p else "no top-p"
     return (
-        f"{run.manifest['problems']['studied']} problems, n = {study['samples']}, "
+        f"{run.manifest['problems']['studied']} problems, n = {samples or study['samples']}, "
         f"temperature {sampling['temperature']:g}, {cut}"
     )

@@ -3,6 +3,8 @@
 from typing import Any
 
 from entrance_lens.analysis import attribution, coverage, entrances
+from entrance_lens.analysis.beside import beside
+from entrance_lens.analysis.claims import CLAIMS, verdicts
 from entrance_lens.analysis.findings import findings
 from entrance_lens.analysis.intervals import mean
 from entrance_lens.analysis.store import FORMAT_VERSION, Run
@@ -13,6 +15,7 @@ def summarise(run: Run) -> dict[str, Any]:
     loss = coverage.loss(run)
     summary = {
         "format_version": FORMAT_VERSION,
+        "claims": {name: _claim(run, name) for name in CLAIMS},
         "findings": findings(run),
         "coverage_loss": {"unit": run.manifest["study"]["unit"], "status": loss.status, **vars(loss.gap)},
         "checkpoints": [entry | _checkpoint(run, entry["label"]) for entry in run.manifest["checkpoints"]],
@@ -21,6 +24,22 @@ def summarise(run: Run) -> dict[str, Any]:
     if "likelihood" in run.tables:
         summary["shift_ratios"] = {name: vars(value) for name, value in entrances.shift_ratios(run).items()}
     return summary
+
+
+def _claim(run: Run, name: str) -> dict[str, Any]:
+    found = verdicts(run)[name]
+    shown = beside(run).get(name, {}) if found.contrasts else {}
+    return {
+        "verdict": found.verdict,
+        **vars(found.effect),
+        "contrast": found.contrast,
+        "rule": CLAIMS[name].rule.format(**run.manifest["study"]),
+        "reason": found.reason,
+        "problems_to_settle": found.problems_to_settle,
+        "figure": f"figures/{CLAIMS[name].figure}.png" if found.contrasts else None,
+        "contrasts": {label: vars(estimate) for label, estimate in found.contrasts.items()},
+        "beside": {label: vars(estimate) for label, estimate in shown.items()},
+    }
 
 
 def _checkpoint(run: Run, label: str) -> dict[str, Any]:

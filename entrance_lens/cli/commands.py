@@ -1,7 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `solve` stay quick."""
 
 import json
-import textwrap
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from entrance_lens.cli import options
 from entrance_lens.errors import InputError
 
 if TYPE_CHECKING:
-    from entrance_lens.analysis.store import Run
     from entrance_lens.studies.study import Study
 
 app = typer.Typer(
@@ -23,13 +22,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Out = Annotated[Path | None, Option(metavar="DIR", help="The folder for the results.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Check the inputs and print the plan; load no weights.")]
-FORMATS_OWN = "[default: the format's]"
-
 
 @app.command()
-def demo(quick: Annotated[bool, Option("--quick", help="Fewer problems and probes.")] = False, out: Out = None) -> None:
+def demo(
+    quick: Annotated[bool, Option("--quick", help="Fewer problems and probes.")] = False, out: options.Out = None
+) -> None:
     """Study the built-in tiny model before and after GRPO. Needs no network."""
     from entrance_lens.studies.demo import demo_study
 
@@ -38,39 +35,37 @@ def demo(quick: Annotated[bool, Option("--quick", help="Fewer problems and probe
 
 @app.command()
 def compare(
-    base: Annotated[str, Argument(help="The reference: a hub id, a folder or organism:base.")],
+    base: options.Base,
     rl: Annotated[list[str], Argument(help="One or more RL checkpoints, in training order.")],
-    out: Out = None,
+    out: options.Out = None,
     problems: Annotated[str | None, Option(metavar="N|FILE", help="How many, or a file. [default: 100]")] = None,
-    samples: Annotated[int | None, Option(help="Completions a problem. [default: 64]")] = None,
-    format: Annotated[
-        str | None, Option(metavar="NAME|FILE", help="steps, direct, think, think-plain or a TOML file.")
-    ] = None,
+    samples: options.Samples = None,
+    format: options.Format = None,
     task: Annotated[str | None, Option(help="[default: countdown]")] = None,
-    temperature: Annotated[float | None, Option(help=FORMATS_OWN)] = None,
-    top_p: Annotated[float | None, Option(help=FORMATS_OWN)] = None,
-    max_new_tokens: Annotated[int | None, Option(help=FORMATS_OWN)] = None,
-    probes: Annotated[
-        str | None, Option(metavar="A,B", help="Probe names, default or all; e.g. default,sweeps.")
-    ] = None,
-    unit: Annotated[str | None, Option(help="What coverage counts: family, canonical or distinct.")] = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    max_new_tokens: options.MaxNewTokens = None,
+    probes: Annotated[str | None, Option(metavar="A,B", help="Probes, default or all; e.g. default,sweeps.")] = None,
+    unit: options.Unit = None,
     attribute: Annotated[str | None, Option(help="auto, coverage or entropy. [default: auto]")] = None,
     alpha: Annotated[float | None, Option(help="Strength of the weight blends. [default: 0.5]")] = None,
+    margin: options.Margin = None,
     save_residuals: Annotated[bool, Option("--save-residuals", help="Save residual streams as safetensors.")] = False,
-    seed: Annotated[int | None, Option(help="For problems and samples. [default: 0]")] = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1, ... [default: auto]")] = None,
-    dtype: Annotated[str | None, Option(help="auto, float32, bfloat16 or float16. [default: auto]")] = None,
-    dry_run: DryRun = False,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    dry_run: options.DryRun = False,
 ) -> None:
     """Compare checkpoints and write a report. Run it again to resume."""
-    given: dict[str, Any] = {key: value for key, value in locals().items() if value is not None and key != "dry_run"}
-    from entrance_lens.studies.study import Study
-
-    _execute(Study.parse(given, "compare"), dry_run)
+    _execute(_study("compare", locals()), dry_run)
 
 
 @app.command()
-def run(study: Annotated[Path, Argument(help="A TOML study file.")], out: Out = None, dry_run: DryRun = False) -> None:
+def run(
+    study: Annotated[Path, Argument(help="A TOML study file.")],
+    out: options.Out = None,
+    dry_run: options.DryRun = False,
+) -> None:
     """Run a study file. Run it again to resume."""
     from entrance_lens.studies.api import study_from_file
 
@@ -80,9 +75,68 @@ def run(study: Annotated[Path, Argument(help="A TOML study file.")], out: Out = 
 @app.command()
 def report(folder: Annotated[Path, Argument(help="A finished run's folder.")]) -> None:
     """Rebuild a run's figures, summary and report from its tables."""
+    from entrance_lens.cli.printing import print_run
     from entrance_lens.studies.api import rebuild_report
 
-    _print_results(rebuild_report(folder))
+    print_run(rebuild_report(folder))
+
+
+@app.command()
+def seeds(
+    runs: Annotated[list[Path], Argument(help="Finished runs of one study, one for each training seed.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the report.")],
+) -> None:
+    """Set runs from several training seeds side by side, with a t interval across them."""
+    from entrance_lens.cli.printing import print_seeds
+    from entrance_lens.studies.api import report_seeds
+
+    print_seeds(report_seeds(runs, out))
+    print(f"\n{(out / 'report.html').resolve()}")
+
+
+@app.command()
+def repair(
+    base: options.Base,
+    rl: Annotated[str, Argument(help="The RL checkpoint.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the repaired checkpoint.")],
+    problems: Annotated[str, Option(metavar="N|FILE", help="A third select, and the others confirm.")] = "600",
+    margin: options.Margin = None,
+    samples: options.Samples = None,
+    format: options.Format = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    max_new_tokens: options.MaxNewTokens = None,
+    unit: options.Unit = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+) -> None:
+    """Find the blend with the most coverage, confirm it and save it. Exits 1, saving nothing, if none holds."""
+    study = _study("repair", locals())
+    from entrance_lens.studies.repair import repair as find_repair
+
+    result = find_repair(study)
+    print(result.card)
+    print(out.resolve() if result.confirmed else "No blend was confirmed, and nothing was saved.")
+    raise typer.Exit(0 if result.confirmed else 1)
+
+
+@app.command()
+def validate(
+    quick: Annotated[bool, Option("--quick", help="One seed, and four smaller pairs.")] = False,
+    out: options.Out = None,
+    seed: Annotated[int | None, Option(min=0, help="Run this seed alone. [default: 0, 1 and 2]")] = None,
+) -> None:
+    """Plant causes in the built-in model and check that the study recovers them. Exits 1 if one is missed."""
+    from entrance_lens.cli.printing import print_validation
+    from entrance_lens.studies import validate as known
+
+    chosen = range(3) if seed is None and not quick else range(seed or 0, (seed or 0) + 1)
+    outcomes = known.validate(
+        out or Path("runs/validate-quick" if quick else "runs/validate"), quick=quick, seeds=chosen
+    )
+    print_validation(outcomes)
+    raise typer.Exit(0 if known.passed(outcomes) else 1)
 
 
 @app.command()
@@ -128,15 +182,18 @@ def train(
 
 
 def _execute(study: "Study", dry_run: bool) -> None:
+    from entrance_lens.cli.printing import print_run
     from entrance_lens.studies import api
 
     if dry_run:
         print(*api.describe(study), sep="\n")
     else:
-        _print_results(api.execute(study))
+        print_run(api.execute(study))
 
 
-def _print_results(results: "Run") -> None:
-    for finding in results.summary["findings"]:
-        print(textwrap.fill(finding, 110, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False))
-    print(f"\n{results.report.resolve()}")
+def _study(command: str, arguments: dict[str, Any]) -> "Study":
+    """A command's arguments are named as a study file's keys are."""
+    from entrance_lens.studies.study import Study
+
+    given = {key: value for key, value in arguments.items() if value is not None and key != "dry_run"}
+    return Study.parse(given, command)

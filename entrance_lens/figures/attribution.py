@@ -1,6 +1,5 @@
 """The layer-by-position map, and its check against exact swaps."""
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from entrance_lens.analysis import attribution
@@ -26,14 +25,7 @@ def heatmap(run: Run) -> Figure:
     )
     corner.remove()
 
-    limit = np.abs(value).max() or 1.0
-    edges = (np.arange(size + 1) - 0.5 for size in (len(roles), len(layers)))
-    mesh = ax.pcolormesh(*edges, value, cmap=style.DIVERGING, vmin=-limit, vmax=limit, edgecolor="white", linewidth=0.5)
-    digits = max(2, 1 - int(np.floor(np.log10(limit))))
-    for row, column in np.argwhere((low > 0) | (high < 0)):
-        if number := round(value[row, column], digits):
-            color = "white" if abs(number) > 0.6 * limit else style.BLACK
-            ax.text(column, row, f"{number:+.{digits}f}", ha="center", va="center", fontsize=8, color=color)
+    mesh = style.signed_grid(ax, value, (low > 0) | (high < 0))
     ax.set_xticks(range(len(roles)), [role.replace("_", "\n") for role in roles])
     ax.set_yticks(range(len(layers)), list(map(layer_name, layers)))
     ax.set_xlabel("position, by the role that it predicts (bold: the entrance)")
@@ -59,27 +51,14 @@ def heatmap(run: Run) -> Figure:
 
 def swap_check(run: Run) -> Figure:
     table = attribution.swap_check(run)
-    figure, (ax,) = style.panels(height=1.3 + 0.28 * len(table))
-    rows = np.arange(len(table))
-    for suffix, shift, label, marker, color in (
-        ("_map", -0.14, "the map's cell", "o", style.BLACK),
-        ("", 0.14, "exact swap of that cell alone", "s", style.ORANGE),
-    ):
-        error = style.error_range(table, suffix)
-        ax.errorbar(
-            table[f"estimate{suffix}"], rows + shift, xerr=error, fmt=marker, color=color, label=label, markersize=4
-        )
-    ax.set_yticks(rows, [f"{layer_name(row.layer)}, {words(row.role)}" for row in table.itertuples()])
-    ax.set_xlabel(f"change in {metric_name(run)}")
-    ax.invert_yaxis()
-    style.zero_line(ax, vertical=True)
-    style.shared_legend(figure, ax)
+    names = [f"{layer_name(row.layer)}, {words(row.role)}" for row in table.itertuples()]
+    figure = style.map_against_exact(table, names, "exact swap of that cell alone", f"change in {metric_name(run)}")
     return style.footer(figure, settings_line(run, top_p=False))
 
 
 HEATMAP = style.Plot(
     "attribution",
-    "Where the gap sits",
+    "By layer and position",
     "Each cell is the part of the gap that comes back as that layer takes the base's modules at positions of that "
     "role. Orange gives back what RL lost, and purple goes the other way. The cells add up to the gap. A number is "
     "printed where the cell's interval excludes zero, with no correction for the number of cells. "

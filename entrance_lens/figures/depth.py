@@ -21,7 +21,7 @@ def lens(run: Run) -> Figure:
     table = run.table("lens").eval("block = layer - 1")
     quantities = {
         "entrance_entropy": "entrance entropy (nats)",
-        "feasible_access": "access to feasible entrances (probability)",
+        "feasible_access": "feasible access (probability)",
     }
     figure, axes = style.panels(2)
     for ax, (column, quantity) in zip(axes, quantities.items(), strict=True):

@@ -9,9 +9,11 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from entrance_lens.analysis.intervals import Estimate
 from entrance_lens.analysis.naming import checkpoint_labels
 from entrance_lens.analysis.store import BASE, RL, Run
 
@@ -30,8 +32,8 @@ class Plot:
     name: str
     title: str
     caption: str
-    tables: tuple[str, ...]
-    """It is drawn if the run has all of these."""
+    needs: tuple[str, ...]
+    """It is drawn if the run has all of these tables and kinds of arm."""
     draw: Callable[[Run], Figure]
 
 
@@ -107,6 +109,46 @@ def grouped_bars(ax: Axes, names: Sequence[str], groups: dict[str, tuple[pd.Data
         )
     ax.set_xticks(range(len(names)), names)
     zero_line(ax)
+
+
+def interval_rows(ax: Axes, rows: dict[str, Estimate], stress: str | None = None) -> None:
+    """One estimate a line, from the top down."""
+    for place, (name, value) in enumerate(rows.items()):
+        color = VERMILION if name == stress else BLACK
+        ax.plot([value.low, value.high], [place, place], color=color)
+        ax.plot(value.estimate, place, "o", color=color, markersize=4.5)
+    ax.set_yticks(range(len(rows)), list(rows))
+    ax.set_ylim(len(rows) - 0.5, -0.5)
+    ax.locator_params(axis="x", nbins=5)
+    zero_line(ax, vertical=True)
+
+
+def map_against_exact(table: pd.DataFrame, names: list[str], exact: str, quantity: str) -> Figure:
+    """Each row's exact estimate under the attribution map's, whose columns end in `_map`."""
+    figure, (ax,) = panels(height=1.3 + 0.28 * len(table))
+    rows = np.arange(len(table))
+    for suffix, y, label, marker, color in (("_map", -0.14, "the map", "o", BLACK), ("", 0.14, exact, "s", ORANGE)):
+        error = error_range(table, suffix)
+        ax.errorbar(table[f"estimate{suffix}"], rows + y, xerr=error, fmt=marker, color=color, label=label, ms=4)
+    ax.set_yticks(rows, names)
+    ax.set(xlabel=quantity, ylim=(len(table) - 0.5, -0.5))
+    zero_line(ax, vertical=True)
+    shared_legend(figure, ax)
+    return figure
+
+
+def signed_grid(ax: Axes, values: np.ndarray, clear: np.ndarray) -> QuadMesh:
+    """A heatmap centred on zero. Where `clear`, a cell shows its value, or a dot if there is no room for that."""
+    limit = np.abs(values).max() or 1.0
+    edges = (np.arange(size + 1) - 0.5 for size in values.shape[::-1])
+    mesh = ax.pcolormesh(*edges, values, cmap=DIVERGING, vmin=-limit, vmax=limit, edgecolor="white", linewidth=0.5)
+    digits = max(2, 1 - int(np.floor(np.log10(limit))))
+    for row, column in np.argwhere(clear):
+        if number := round(values[row, column], digits):
+            text = f"{number:+.{digits}f}" if values.shape[1] <= 12 else "•"
+            color = "white" if abs(number) > 0.55 * limit else BLACK
+            ax.text(column, row, text, ha="center", va="center", fontsize=8, color=color)
+    return mesh
 
 
 def zero_line(ax: Axes, *, vertical: bool = False) -> None:

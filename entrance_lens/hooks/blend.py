@@ -15,6 +15,16 @@ def blend(network: Network, donor: Network, sites: Sequence[Site], alpha: float)
     return move(network, donor, sites, lambda own, theirs: torch.lerp(own, theirs, alpha))
 
 
+def shift_at_random(network: Network, donor: Network, sites: Sequence[Site], alpha: float, seed: int) -> Network:
+    generator = torch.Generator().manual_seed(seed)  # On the CPU, so that every device gets the same direction.
+
+    def shifted(own: Tensor, theirs: Tensor) -> Tensor:
+        direction = torch.randn(own.shape, generator=generator).to(own.device)
+        return own + direction * (alpha * (theirs - own).norm() / direction.norm())
+
+    return move(network, donor, sites, shifted)
+
+
 def move(network: Network, donor: Network, sites: Sequence[Site], rule: Callable[[Tensor, Tensor], Tensor]) -> Network:
     """The network with each weight of these sites replaced by `rule(own, donor's)`, computed in float32.
 

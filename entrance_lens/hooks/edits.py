@@ -67,6 +67,16 @@ class WeightBlend:
     alpha: float = 1.0
 
 
+@dataclass(frozen=True, eq=False)
+class RandomShift:
+    """A blend's control: each weight tensor moves as far as that `WeightBlend` would move it, in a random direction."""
+
+    donor: Checkpoint
+    sites: Sequence[Site]
+    alpha: float = 1.0
+    seed: int = 0
+
+
 @dataclass(frozen=True)
 class Temperature:
     """At these roles, this temperature replaces the run's."""
@@ -82,7 +92,8 @@ class ForcedPrefix:
     text: str | Sequence[str]
 
 
-Edit = ActivationPatch | ModuleSwap | Gates | WeightBlend | Temperature | ForcedPrefix
+SiteEdit = ActivationPatch | ModuleSwap | Gates | WeightBlend | RandomShift
+Edit = SiteEdit | Temperature | ForcedPrefix
 
 
 def logit_mix(donor: Checkpoint, alpha: float = 1.0, roles: Sequence[Role] = ROLES) -> ActivationPatch:

@@ -13,7 +13,6 @@ from entrance_lens.hooks.edits import ActivationPatch, Gates, ModuleSwap, OtherP
 from entrance_lens.hooks.forest import Tokens
 from entrance_lens.hooks.plan import Donor, Plan, has_role
 from entrance_lens.models.attention import Heads
-from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.network import Network, Positions, Unit
 from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site
 
@@ -128,9 +127,3 @@ def _patched(patch: ActivationPatch, site: Site, own: Tensor, value: Tensor) -> 
         return torch.lerp(own, value, patch.strength)
     basis = torch.linalg.qr(patch.subspace.to(own).T).Q
     return own + patch.strength * ((value - own) @ basis) @ basis.T
-
-
-def lens_logits(checkpoint: Checkpoint, stream: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocabulary"]:
-    """The logits, on the CPU, that this stream would give if it were the last."""
-    units = checkpoint.network.units
-    return units[UNEMBEDDING](units[FINAL_NORM](stream.to(checkpoint.network.device))).float().cpu()

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from entrance_lens.errors import InputError
-from entrance_lens.hooks.blend import blend
+from entrance_lens.hooks.blend import blend, shift_at_random
 from entrance_lens.hooks.edits import (
     ActivationPatch,
     Edit,
@@ -16,12 +16,14 @@ from entrance_lens.hooks.edits import (
     Gates,
     ModuleSwap,
     OtherPrompt,
+    RandomShift,
+    SiteEdit,
     Temperature,
     WeightBlend,
 )
 from entrance_lens.hooks.prompts import ROLE_INDEX, Prompt
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.network import Network
+from entrance_lens.models.network import Network, Unit
 from entrance_lens.models.sites import EMBEDDING, UNEMBEDDING, Site
 from entrance_lens.tasks.roles import ROLES, Role
 
@@ -32,6 +34,8 @@ class Plan:
     def __init__(self, checkpoint: Checkpoint, edits: Sequence[Edit], prompts: Sequence[Prompt]) -> None:
         self.checkpoint, self.edits = checkpoint, edits
         self.swaps: dict[Site, list[ModuleSwap | Gates]] = {}
+        self.replaced: dict[Site, Unit] = {}
+        """Where a swap covers every role, the recipient's module need not run at all."""
         self.patches: dict[Site, list[ActivationPatch]] = {}
         self.donors: dict[Donor, set[Site]] = {}
         """The runs that patches draw on, and the sites wanted from each."""
@@ -46,13 +50,16 @@ class Plan:
             _check(edit, checkpoint.network, prompts)
             edited += edit.sites
             for site in dict.fromkeys(edit.sites):
-                if isinstance(edit, ModuleSwap | Gates):
+                if isinstance(edit, ModuleSwap) and set(edit.roles) == set(ROLES):
+                    self.replaced[site] = edit.donor.network.units[site]
+                    self.swaps.pop(site, None)
+                elif isinstance(edit, ModuleSwap | Gates):
                     self.swaps.setdefault(site, []).append(edit)
                 elif isinstance(edit, ActivationPatch):
                     self.patches.setdefault(site, []).append(edit)
                     if not isinstance(edit.donor, Tensor):
                         self.donors.setdefault(edit.donor, set()).add(site)
-            if isinstance(edit, WeightBlend) and UNEMBEDDING in edit.sites:
+            if isinstance(edit, WeightBlend | RandomShift) and UNEMBEDDING in edit.sites:
                 edited.append(EMBEDDING)  # They may be tied.
         if any(edit.value <= 0 for edit in self.temperatures):
             raise InputError("A temperature must be above 0.")
@@ -65,7 +72,9 @@ class Plan:
         for edit in self.edits:
             if isinstance(edit, WeightBlend):
                 network = blend(network, edit.donor.network, edit.sites, edit.alpha)
-        return network
+            elif isinstance(edit, RandomShift):
+                network = shift_at_random(network, edit.donor.network, edit.sites, edit.alpha, edit.seed)
+        return network.replacing(self.replaced)
 
     def reached(self, step_roles: Int[np.ndarray, "row step"]) -> Bool[np.ndarray, "row edit"]:
         """Whether each row has a position at which each role-bound edit acts."""
@@ -98,9 +107,7 @@ def has_role(token_roles: Int[Tensor, " token"], roles: Sequence[Role]) -> Bool[
     return torch.tensor([role in roles for role in ROLES], device=token_roles.device)[token_roles]
 
 
-def _check(
-    edit: ActivationPatch | ModuleSwap | Gates | WeightBlend, network: Network, prompts: Sequence[Prompt]
-) -> None:
+def _check(edit: SiteEdit, network: Network, prompts: Sequence[Prompt]) -> None:
     kind = type(edit).__name__
     if not edit.sites:
         raise NeverFired(f"The {kind} names no site, so it would never fire.")

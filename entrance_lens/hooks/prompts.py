@@ -35,7 +35,7 @@ class Prompt:
         return [(*ids, self.codec.end_ids[0]) for ids in self.encode(texts)]
 
 
-def make_prompt(task: Task, problem: Problem, codec: Codec) -> Prompt:
-    """Render and tokenize a problem. Give the same prompt to both checkpoints."""
-    text, ids = codec.prompt(task.prompt(problem), task.format)
+def make_prompt(task: Task, problem: Problem, codec: Codec, instruction: str = "") -> Prompt:
+    """Render and tokenize a problem, after a line of instruction if any. Give the same prompt to both checkpoints."""
+    text, ids = codec.prompt("\n".join(filter(None, (instruction, task.prompt(problem)))), task.format)
     return Prompt(problem.key, text, ids, task.format.stop, codec, partial(task.role, problem))

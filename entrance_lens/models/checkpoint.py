@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import transformers
 from entrance_lens.errors import InputError
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.network import Network, build_network
-from entrance_lens.models.sources import Source, locate, reading
+from entrance_lens.models.sources import Source, locate, quiet, reading
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,3 +65,10 @@ def choose_dtype(name: str, device: torch.device, source: Source) -> torch.dtype
     if name not in ("float32", "bfloat16", "float16"):
         raise InputError(f"The dtype '{name}' is not supported. Use auto, float32, bfloat16 or float16.")
     return getattr(torch, name)
+
+
+def save(model: Any, tokenizer: Any, folder: Path) -> None:
+    """As an ordinary Hugging Face checkpoint."""
+    with quiet():
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)

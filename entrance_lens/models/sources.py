@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -96,10 +96,10 @@ def _folder(name: str, files: tuple[str, ...]) -> Path:
         raise InputError(f"The checkpoint '{name}' was not found: there is no such folder. Check the path.")
     inside = f"{hub['subfolder'].strip('/')}/" if hub["subfolder"] else ""
     try:
-        patterns = [inside + file for file in files]
-        snapshot = huggingface_hub.snapshot_download(
-            hub["id"], revision=hub["revision"] or None, allow_patterns=patterns
-        )
+        with nullcontext() if files[0] in _WEIGHT_FILES else quiet():  # Only weights are worth a download bar.
+            snapshot = huggingface_hub.snapshot_download(
+                hub["id"], revision=hub["revision"] or None, allow_patterns=[inside + file for file in files]
+            )
     except Exception as error:  # The hub client raises its own errors and those of its HTTP library.
         raise InputError(
             f"The checkpoint '{name}' was not found: it is no local folder, and the Hugging Face hub did not "
@@ -109,19 +109,27 @@ def _folder(name: str, files: tuple[str, ...]) -> Path:
 
 
 @contextmanager
-def reading(name: str, what: str) -> Iterator[None]:
-    """Keep transformers quiet, and turn whatever a damaged file makes it raise into one message."""
+def quiet() -> Iterator[None]:
+    """Keep the bars and notices of transformers out of our own progress."""
     verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if bars:
+            transformers.logging.enable_progress_bar()
+
+
+@contextmanager
+def reading(name: str, what: str) -> Iterator[None]:
+    """Turn whatever a damaged file makes transformers raise into one message."""
+    try:
+        with quiet():
+            yield
     except (InputError, MemoryError):
         raise
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise InputError(f"Cannot load the {what} of '{name}': {cause}. Check its files.") from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-        if bars:
-            transformers.logging.enable_progress_bar()

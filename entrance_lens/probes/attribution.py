@@ -10,6 +10,7 @@ alone would do, and `swap_cells` measures that.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from entrance_lens.hooks import ROLES, Gates, Role, Sampling, Site, branches, bu
 from entrance_lens.hooks.edits import Edit
 from entrance_lens.hooks.forest import batches
 from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.models.sites import Part
 from entrance_lens.probes.cases import Case, Tables, lead_in, stack, without_top_p
 from entrance_lens.probes.metrics import Metric, measure
 
@@ -42,7 +44,8 @@ def attribute(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: M
     pending = np.arange(len(cases))
     while len(pending):
         jobs = [(i, share) for i in pending.tolist() for share in _rule(int(steps[i])) if share not in gradients[i]]
-        found = _gradients(base, rl, [cases[i] for i, _ in jobs], [share for _, share in jobs], metric, sampling)
+        levels = np.array([[share] for _, share in jobs])
+        (found,) = gate_gradients(base, rl, [cases[i] for i, _ in jobs], levels, [metric], sampling)
         for (index, share), gradient in zip(jobs, found, strict=True):
             gradients[index][share] = gradient
         for index in pending:
@@ -78,19 +81,25 @@ def _rule(steps: int) -> dict[float, float]:
 
 
 @torch.enable_grad()
-def _gradients(
-    base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], shares: Sequence[float], metric: Metric, sampling: Sampling
-) -> Float[np.ndarray, "case site role"]:
-    """The metric's gradient for each case, with all of its gates at its share."""
-    sites, trees, found = list(rl.network.units), [metric.tree(case) for case in cases], []
+def gate_gradients(
+    base: Checkpoint,
+    rl: Checkpoint,
+    cases: Sequence[Case],
+    levels: Float[np.ndarray, "#case #site"],
+    metrics: Sequence[Metric],
+    sampling: Sampling,
+) -> Float[np.ndarray, "metric case site role"]:
+    """Each metric's gradient with the gates at these levels. The metrics must read the same trees."""
+    sites, trees, found = list(rl.network.units), [metrics[0].tree(case) for case in cases], []
+    gates = torch.tensor(levels, dtype=torch.float32)[..., None].expand(len(cases), len(sites), len(ROLES))
     for batch in batches([len(tree) for tree in trees], budget.forward_tokens(rl, gradients=True)):
-        level = torch.tensor([shares[index] for index in batch])
-        values = level[:, None, None].repeat(1, len(sites), len(ROLES)).requires_grad_()
+        values = gates[batch.start : batch.stop].clone().requires_grad_()
         edits: list[Edit] = [*lead_in(cases), Gates(base, sites, values)]
-        results = score(rl, [trees[index] for index in batch], sampling, edits=edits)
-        total = torch.stack([metric.value(cases[i], scored) for i, scored in zip(batch, results, strict=True)]).sum()
-        found.append(torch.autograd.grad(total, values)[0].double().numpy())
-    return np.concatenate(found)
+        results = list(zip(batch, score(rl, [trees[index] for index in batch], sampling, edits=edits), strict=True))
+        totals = ([metric.value(cases[index], scored) for index, scored in results] for metric in metrics)
+        found.append([torch.autograd.grad(total, values, retain_graph=True)[0].double().numpy() for total in totals])
+        del results
+    return np.concatenate(found, axis=1)
 
 
 @dataclass(frozen=True)
@@ -102,7 +111,12 @@ class Cell:
 
     @property
     def sites(self) -> Sequence[Site]:
-        return branches([int(self.layer)]) if self.layer.isdigit() else [Site(self.layer)]  # type: ignore[arg-type]
+        return layer_sites(self.layer)
+
+
+def layer_sites(layer: str) -> Sequence[Site]:
+    """A layer is a block's number as text, or a part outside the blocks."""
+    return branches([int(layer)]) if layer.isdigit() else [Site(cast(Part, layer))]
 
 
 def swap_cells(

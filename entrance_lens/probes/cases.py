@@ -41,9 +41,9 @@ class Grouping:
 
 
 class Case:
-    def __init__(self, task: Task, problem: Problem, codec: Codec) -> None:
+    def __init__(self, task: Task, problem: Problem, codec: Codec, instruction: str = "") -> None:
         self.task, self.problem, self.key = task, problem, problem.key
-        self.prompt: Prompt = make_prompt(task, problem, codec)
+        self.prompt: Prompt = make_prompt(task, problem, codec, instruction)
 
     @cached_property
     def solutions(self) -> Sequence[Solution]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from entrance_lens.hooks import Sampling
-from entrance_lens.hooks.forward import lens_logits
+from entrance_lens.hooks.readout import lens_logits
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case, Tables, stack
 from entrance_lens.probes.metrics import opening_entropy

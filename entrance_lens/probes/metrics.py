@@ -35,6 +35,9 @@ def coverage(unit: str, samples: int) -> Metric:
     )
 
 
+PASS_AT_1 = Metric(lambda case: case.solution_tree, lambda _, scored: scored.logprobs.double().exp().sum())
+
+
 def access_only_coverage(execution: Mapping[tuple[str, str], float], samples: int) -> Metric:
     """Predicted family coverage with the execution of each (problem, family) held fixed."""
 

@@ -6,11 +6,14 @@ change sits, and a patch of a block's own output leans late too. Module swaps an
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, ModuleSwap, Sampling, Site, WeightBlend, branches
 from entrance_lens.hooks.edits import Edit
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case, Tables, stack, without_top_p
 from entrance_lens.probes.metrics import Metric, measure
+from entrance_lens.probes.windows import sliding_windows
 
 Intervention = Callable[[Checkpoint, range], Edit]
 
@@ -23,24 +26,6 @@ def interventions(alpha: float) -> dict[str, Intervention]:
         "module_swap": lambda donor, blocks: ModuleSwap(donor, branches(blocks), ENTRANCE),
         "weight_blend": lambda donor, blocks: WeightBlend(donor, branches(blocks), alpha),
     }
-
-
-def thirds(blocks: int) -> dict[str, range]:
-    """Early, middle and late windows of equal size.
-
-    >>> thirds(28)
-    {'early': range(0, 9), 'middle': range(9, 18), 'late': range(19, 28)}
-    """
-    size = max(1, round(blocks / 3))
-    starts = {"early": 0, "middle": (blocks - size) // 2, "late": blocks - size}
-    return {name: range(start, start + size) for name, start in starts.items()}
-
-
-def sliding_windows(blocks: int) -> list[range]:
-    """The thirds, and the windows of their size that lie halfway between them."""
-    early, middle, late = thirds(blocks).values()
-    starts = {0, middle.start // 2, middle.start, (middle.start + late.start + 1) // 2, late.start}
-    return [range(start, start + len(early)) for start in sorted(starts)]
 
 
 def sweep(
@@ -68,3 +53,12 @@ def sweep(
             for own, before, after in zip(rows, plain, values, strict=True):
                 own.append(keys | {"unedited": before, "effect": sign * (after - before)})
     return {"sweeps": stack(cases, rows)}
+
+
+def sweep_heads(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: Metric, sampling: Sampling) -> Tables:
+    """`heads`, keyed by problem, block and head: what patching one query head from the base at the entrance restores."""
+    sites = [Site("head", block, head) for block in range(rl.network.blocks) for head in range(rl.network.heads)]
+    variants = [[ActivationPatch(base, [site], ENTRANCE)] for site in sites]
+    plain, *patched = measure(rl, cases, metric, without_top_p(sampling), [[], *variants])
+    keys = {"block": [site.block for site in sites], "head": [site.head for site in sites]}
+    return {"heads": stack(cases, [keys | {"effect": effects} for effects in (np.array(patched) - plain).T])}

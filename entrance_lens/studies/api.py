@@ -44,6 +44,18 @@ def rebuild_report(folder: StrPath) -> Run:
     return run
 
 
+def report_seeds(runs: Sequence[StrPath], out: Path) -> dict[str, Any]:
+    """Write seeds.json, figures and a report on runs of one study over several training seeds."""
+    from entrance_lens.analysis.seeds import summarise_seeds
+    from entrance_lens.figures.seeds import write_seeds_report
+
+    summary = summarise_seeds(list(map(store.open_run, runs)))
+    with folders.claim(out, "seeds.json"):
+        store.write_json(out / "seeds.json", summary)
+        write_seeds_report(summary, out)
+    return summary
+
+
 def describe(study: Study) -> list[str]:
     """Make every check that needs no weights, and say what would be run."""
     if study.out:
@@ -53,11 +65,11 @@ def describe(study: Study) -> list[str]:
     return resolve(study).describe()
 
 
-def execute(study: Study) -> Run:
-    if not study.out:
-        raise InputError("No output folder was given. Add --out DIR.")
-    folder = Path(study.out).expanduser()
+def execute(study: Study, *, figures: bool = True) -> Run:
+    folder = output_folder(study)
     folders.check_folder(folder, store.MANIFEST)
+    if (folder / store.MANIFEST).exists():
+        store.read_manifest(folder)  # Another program's is refused before anything is written.
     from entrance_lens.figures.report import write_report
     from entrance_lens.studies.jobs import study_jobs
     from entrance_lens.studies.resolve import resolve
@@ -71,5 +83,12 @@ def execute(study: Study) -> Run:
             runner.run(study_jobs(runner))
         run = runner.results()
         store.finish(run)
-        write_report(run)
+        if figures:
+            write_report(run)
     return run
+
+
+def output_folder(study: Study) -> Path:
+    if not study.out:
+        raise InputError("No output folder was given. Add --out DIR.")
+    return Path(study.out).expanduser()

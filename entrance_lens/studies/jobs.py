@@ -1,6 +1,7 @@
 """Which probes a study runs, in which order, and with what settings."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -9,32 +10,58 @@ from entrance_lens.analysis import attribution as attribution_map
 from entrance_lens.analysis import coverage
 from entrance_lens.analysis.store import BASE, RL
 from entrance_lens.hooks import Role
-from entrance_lens.probes import metrics
+from entrance_lens.probes import metrics, protocol
 from entrance_lens.probes.access import access_and_execution
+from entrance_lens.probes.arms import Arm, measure_arms
 from entrance_lens.probes.attribution import Cell, attribute, swap_cells
-from entrance_lens.probes.cases import Case, Tables, solution_table
+from entrance_lens.probes.cases import Case, Tables, solution_table, stack
+from entrance_lens.probes.direct import direct_attribution
 from entrance_lens.probes.first_token import first_token
 from entrance_lens.probes.lens import logit_lens
 from entrance_lens.probes.likelihood import likelihood
 from entrance_lens.probes.residuals import compare_streams, save_streams
 from entrance_lens.probes.samples import draw_samples
-from entrance_lens.probes.sweeps import interventions, sweep
+from entrance_lens.probes.shapley import shapley
+from entrance_lens.probes.staircase import staircase
+from entrance_lens.probes.sweeps import interventions, sweep, sweep_heads
+from entrance_lens.probes.weights import weight_change
+from entrance_lens.progress import say
 from entrance_lens.studies.runner import Job, Runner
 
 
 def study_jobs(runner: Runner) -> Iterator[Job]:
-    yield Job("problems", _problem_tables)
+    probes, sampling = runner.resolved.probes, runner.resolved.sampling
+    yield Job("problems", partial(_problem_tables, runner.resolved.selection))
     for label in runner.resolved.sources:
         yield from _checkpoint_jobs(runner, label)
-    if "residuals" in runner.resolved.probes:
+    if "residuals" in probes:
         yield Job("residuals", lambda cases: compare_streams(*runner.pair, cases))
-    if {"attribution", "sweeps"} & set(runner.resolved.probes):
+    if "weights" in probes:
+        yield Job("weights", lambda _: weight_change(*runner.pair), cases=runner.cases[:1])
+    if "direct" in probes:
+        yield Job("direct logit attribution", lambda cases: direct_attribution(*runner.pair, cases, sampling))
+    if {"attribution", "sweeps", "heads", "shapley"} & set(probes):
         yield from _layer_jobs(runner, choose_metric(runner))
+    if {"blends", "prompts"} & set(probes):
+        if coverage.loss(runner.results()).status == "barely_solved":
+            say("Blends, controls and prompts are skipped: there are too few correct samples to measure coverage.")
+        else:
+            yield Job("interventions", partial(_arms, runner))
 
 
-def _problem_tables(cases: Sequence[Case]) -> Tables:
-    problems = pd.DataFrame([{"problem": case.key, **vars(case.problem), "prompt": case.prompt.text} for case in cases])
-    return {"problems": problems, "solutions": solution_table(cases)}
+def _problem_tables(selection: set[str], cases: Sequence[Case]) -> Tables:
+    problems = [
+        {"problem": case.key, **vars(case.problem), "prompt": case.prompt.text, "selection": case.key in selection}
+        for case in cases
+    ]
+    families = [
+        [
+            {"family": family, "chance": case.task.chance(case.problem, case.task.entrances(case.problem)[family][0])}
+            for family in case.units["family"].labels
+        ]
+        for case in cases
+    ]
+    return {"problems": pd.DataFrame(problems), "solutions": solution_table(cases), "families": stack(cases, families)}
 
 
 def _checkpoint_jobs(runner: Runner, label: str) -> Iterator[Job]:
@@ -49,6 +76,7 @@ def _checkpoint_jobs(runner: Runner, label: str) -> Iterator[Job]:
             "first_token": lambda cases: first_token(model(label), cases, sampling),
             "likelihood": lambda cases: likelihood(model(label), cases),
             "lens": lambda cases: logit_lens(model(label), cases, sampling),
+            "staircase": lambda cases: staircase(model(label), cases, sampling, study.seed),
         }
     yield from (Job(name, probe, label) for name, probe in probes.items() if name in runner.resolved.probes)
 
@@ -84,3 +112,24 @@ def _layer_jobs(runner: Runner, metric: metrics.Metric) -> Iterator[Job]:
     if "sweeps" in runner.resolved.probes:
         kinds = interventions(runner.resolved.study.alpha)
         yield Job("sweeps", lambda cases: sweep(*runner.pair, cases, metric, sampling, kinds))
+    if "heads" in runner.resolved.probes:
+        yield Job("heads", lambda cases: sweep_heads(*runner.pair, cases, metric, sampling))
+    if "shapley" in runner.resolved.probes:
+        yield Job("Shapley values", lambda cases: shapley(*runner.pair, cases, metric, sampling))
+
+
+def _arms(runner: Runner, cases: Sequence[Case]) -> Tables:
+    resolved, (base, rl) = runner.resolved, runner.pair
+    study, format = resolved.study, resolved.task.format
+    at_roles = format.finite and all(len(problem.numbers) > 2 for problem in resolved.problems)
+    arms = protocol.unedited(base, rl)
+    if "blends" in resolved.probes:
+        arms += protocol.verdict_arms(base, rl, study.alpha, study.seed, at_roles=at_roles)
+    if "controls" in resolved.probes:
+        arms += protocol.control_arms(base, rl, study.alpha, resolved.sampling.temperature, at_roles=at_roles)
+    groups = [(arms, cases)]
+    for number, instruction in enumerate(format.diversity_prompts if "prompts" in resolved.probes else (), 1):
+        instructed = [Case(case.task, case.problem, resolved.codec, instruction) for case in cases]
+        groups.append(([Arm("prompt", f"prompt {number}", 0.0, rl)], instructed))
+    parts = [measure_arms(*group, study.samples, resolved.sampling, study.seed) for group in groups]
+    return {name: pd.concat([part[name] for part in parts], ignore_index=True) for name in parts[0]}

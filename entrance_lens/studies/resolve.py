@@ -15,7 +15,7 @@ from entrance_lens.models.codec import Codec
 from entrance_lens.models.pair import check_pair
 from entrance_lens.models.sources import Source, locate
 from entrance_lens.probes.cases import Case
-from entrance_lens.studies.study import MAX_PROBLEMS, PROBES, SMALL_MODELS_ONLY, Study
+from entrance_lens.studies.study import MAX_PROBLEMS, NEEDS, PROBES, SAMPLED_IN_FREE_REASONING, SMALL_MODELS_ONLY, Study
 from entrance_lens.tasks.countdown import Countdown, Puzzle
 from entrance_lens.tasks.format import Format, Sampling, load_format
 from entrance_lens.tasks.generator import generate
@@ -49,6 +49,11 @@ class Resolved:
     def cases(self) -> list[Case]:
         return [Case(self.task, problem, self.codec) for problem in self.problems]
 
+    @property
+    def selection(self) -> set[str]:
+        """Every third problem. Whatever is chosen from data is chosen on these, and judged on the others."""
+        return {problem.key for problem in self.problems[::3]}
+
     def describe(self) -> list[str]:
         study, format, counts = self.study, self.task.format, self.problem_counts
         chat = ", through the chat template" if self.codec.uses_chat(format) else ""
@@ -60,7 +65,8 @@ class Resolved:
             f"problems: {counts['studied']}{left_out if counts['unsolvable'] or counts['duplicates'] else ''}",
             f"samples: {study.samples} a problem, temperature {self.sampling.temperature:g}, top-p "
             f"{self.sampling.top_p:g}, up to {self.sampling.max_new_tokens} tokens, seed {study.seed}",
-            f"probes: {', '.join(self.probes)}; coverage unit: {self.unit}; blend alpha {study.alpha:g}",
+            f"probes: {', '.join(self.probes)}",
+            f"verdicts: coverage unit {self.unit}, blend alpha {study.alpha:g}, pass@1 margin {study.margin:g}",
             *(f"note: {note}" for note in self.notes),
         ]
 
@@ -118,7 +124,7 @@ def resolve(study: Study) -> Resolved:
         problems,
         counts,
         format.sampling.model_copy(update=overrides),
-        _probes(study.probes, small=parameters < SMALL_PARAMETERS),
+        _probes(study.probes, small=parameters < SMALL_PARAMETERS, finite=format.finite),
         study.unit or ("family" if format.finite else "canonical"),
         device,
         choose_dtype(study.dtype, device, sources[RL]),
@@ -131,13 +137,12 @@ def _default_format(rl: Source, parameters: int) -> Format:
     return load_format(trained_on or ("direct" if parameters < THINKING_PARAMETERS else "think"))
 
 
-def _probes(names: tuple[str, ...], small: bool) -> tuple[str, ...]:
-    """Every study draws samples, and whatever compares layers needs access."""
+def _probes(names: tuple[str, ...], small: bool, finite: bool) -> tuple[str, ...]:
     wanted = {"samples", *(PROBES if "all" in names else names)}
     if "default" in names:
-        wanted |= {name for name in PROBES if small or name not in SMALL_MODELS_ONLY}
-    if wanted & {"attribution", "sweeps"}:
-        wanted.add("access")
+        costly = () if small else SMALL_MODELS_ONLY if finite else SMALL_MODELS_ONLY + SAMPLED_IN_FREE_REASONING
+        wanted |= set(PROBES) - set(costly)
+    wanted |= {NEEDS[name] for name in wanted if name in NEEDS}
     return tuple(name for name in PROBES if name in wanted)
 
 

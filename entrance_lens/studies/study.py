@@ -10,9 +10,15 @@ from entrance_lens.settings import Settings, read_toml
 
 FORMAT_VERSION = 1
 MAX_PROBLEMS = 5_000
-PROBES = ("samples", "first_token", "access", "likelihood", "lens", "residuals", "attribution", "sweeps")
-SMALL_MODELS_ONLY = ("sweeps",)
+PROBES = (
+    *("samples", "first_token", "access", "likelihood", "lens", "staircase", "residuals", "weights", "direct"),
+    *("attribution", "sweeps", "heads", "shapley", "blends", "controls", "prompts"),
+)
+SMALL_MODELS_ONLY = ("staircase", "sweeps", "heads", "shapley", "controls")
 """Left out of the default on a larger model."""
+SAMPLED_IN_FREE_REASONING = ("blends", "prompts")
+"""Left out of the default on a larger model too, where every arm must be sampled."""
+NEEDS = {"attribution": "access", "sweeps": "access", "heads": "access", "shapley": "access", "controls": "blends"}
 
 
 class Study(Settings):
@@ -37,6 +43,8 @@ class Study(Settings):
     attribute: Literal["auto", "coverage", "entropy"] = "auto"
     """`auto` is coverage if the samples show a loss of it, and entrance entropy otherwise."""
     alpha: float = Field(default=0.5, gt=0, le=1)
+    margin: float = Field(default=0.02, ge=0, le=1)
+    """How much pass@1 a repair may cost."""
     save_residuals: bool = False
     seed: int = Field(default=0, ge=0)
     device: str = "auto"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from entrance_lens.tasks import expression as ex
-from entrance_lens.tasks import solver
+from entrance_lens.tasks import solver, staircase
 from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.parser import Rejected, final_answer, parse_answer, plain_operators
 from entrance_lens.tasks.roles import Role, expression_role, step_role
@@ -60,6 +60,15 @@ class Countdown:
             for number in sorted(set(problem.numbers))
             for operator in ex.OPERATORS
         }
+
+    def stairs(self, solution: Solution) -> dict[str, str]:
+        return staircase.stairs(solution.text, steps=self.format.style != "expression")
+
+    def chance(self, problem: Puzzle, prefix: str) -> float:
+        if self.format.style == "expression":
+            return staircase.expression_chance(prefix, problem.numbers, set(self.texts(problem).values()))
+        traces = (solution.text for solution in self.solutions(problem) if solution.text.startswith(prefix))
+        return staircase.step_chance(prefix, problem.numbers, traces)
 
     def texts(self, problem: Puzzle) -> dict[str, ex.Node]:
         """Each correct text that the format declares, with a tree that it writes."""

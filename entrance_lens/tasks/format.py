@@ -54,6 +54,8 @@ class Format(Settings):
     """Text that ends a completion. End-of-sequence tokens always do."""
     whole_intermediates: tuple[int, int] | None = None
     """If set, the format can write only solutions whose intermediates are whole and in this range."""
+    diversity_prompts: tuple[str, ...] = ()
+    """Instructions that ask for varied solutions. Each is tried in front of the prompt."""
     problems: ProblemSpace = ProblemSpace()
     sampling: Sampling = Sampling()
 

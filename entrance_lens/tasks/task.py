@@ -64,3 +64,9 @@ class Task(Protocol):
 
     def entrances(self, problem: Any) -> Mapping[str, Sequence[str]]:
         """Every opening, feasible or not, with its spellings after the lead-in. The usual one comes first."""
+
+    def stairs(self, solution: Solution) -> Mapping[str, str]:
+        """Ever longer starts of a solution, by name."""
+
+    def chance(self, problem: Any, prefix: str) -> float:
+        """The probability that blind play turns the start of a solution into a correct one."""

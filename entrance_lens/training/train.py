@@ -10,6 +10,7 @@ import transformers
 
 from entrance_lens import folders
 from entrance_lens.errors import InputError
+from entrance_lens.models import checkpoint
 from entrance_lens.progress import bar, say
 from entrance_lens.tasks.countdown import Countdown
 from entrance_lens.tasks.format import load_format
@@ -49,8 +50,7 @@ def _run_stages(recipe: Recipe, task: Countdown, tokenizer: Any, out: Path) -> N
         if not (out / name).exists():
             model.config.use_cache = True
             with folders.atomic(out / name) as partial:
-                model.save_pretrained(partial)
-                tokenizer.save_pretrained(partial)
+                checkpoint.save(model, tokenizer, partial)
 
     if not (out / "base").exists():
         transformers.set_seed(recipe.seed)

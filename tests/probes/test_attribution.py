@@ -10,7 +10,8 @@ from entrance_lens import load_checkpoint
 from entrance_lens.hooks import ModuleSwap, Role, branches
 from entrance_lens.probes import attribution, metrics
 from entrance_lens.probes.attribution import Cell, attribute, swap_cells
-from entrance_lens.probes.sweeps import interventions, sliding_windows, sweep
+from entrance_lens.probes.sweeps import interventions, sweep
+from entrance_lens.probes.windows import sliding_windows
 
 COVERAGE = metrics.coverage("family", 16)
 

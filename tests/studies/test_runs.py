@@ -21,7 +21,7 @@ SMALL = {"problems": 4, "samples": 4, "probes": "access,likelihood", "device": "
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr(report, "PLOTS", ())
+    monkeypatch.setattr(report, "SECTIONS", {})
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def files_of(folder):
 
 def test_a_run_folder_holds_everything_and_its_attribution_adds_up(organism_run):
     folder, summary = organism_run.folder, organism_run.summary
-    for plot in report.PLOTS:
+    for plot in (plot for plots in report.SECTIONS.values() for plot in plots):
         if plot.name != "prompts":
             assert (folder / "figures" / f"{plot.name}.png").read_bytes().startswith(b"\x89PNG")
             assert (folder / "figures" / f"{plot.name}.pdf").read_bytes().startswith(b"%PDF")

@@ -1,0 +1,100 @@
+"""The arms table: changes against the unedited RL model, pooled samples, and choices made on other problems."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from entrance_lens.analysis.coverage import coverage_curves
+from entrance_lens.analysis.store import BASE, RL, Run, derived
+from entrance_lens.tasks.task import UNITS
+
+KEYS = ["kind", "window", "value"]
+POOLED_SHARES = (0.25, 0.5, 0.75)
+Z_95, Z_POWER_80 = 1.96, 0.84
+
+
+@derived
+def measured(run: Run, measure: str) -> pd.DataFrame:
+    """[problem, (kind, window, value)]: `pass_at_1`, or coverage in a unit."""
+    table = run.table("arms")
+    if "logit_mix" in set(table["kind"]):
+        table = pd.concat([table, *(_pooled(run, share) for share in POOLED_SHARES)]).drop_duplicates(
+            [*KEYS, "problem"]
+        )
+    return table.pivot(index="problem", columns=KEYS, values=measure).sort_index(axis=1)
+
+
+@derived
+def change(run: Run, measure: str) -> pd.DataFrame:
+    """As `measured`, less the unedited RL model's value."""
+    table = measured(run, measure)
+    return table.sub(table[RL, "", 0.0], axis=0)
+
+
+def kinds(run: Run) -> set[str]:
+    return set(measured(run, "pass_at_1").columns.get_level_values("kind")) if "arms" in run.tables else set()
+
+
+def _pooled(run: Run, share: float) -> pd.DataFrame:
+    """A fixed share of each problem's samples from the base, and the rest from RL."""
+    count = run.manifest["study"]["samples"]
+    from_base = round(share * count)
+    if "unit_probabilities" in run.tables:
+        p = run.table("unit_probabilities").pivot(index=["problem", "unit", "label"], columns="checkpoint")[
+            "probability"
+        ]
+        missed = (1 - p[BASE]).clip(lower=0) ** from_base * (1 - p[RL]).clip(lower=0) ** (count - from_base)
+        table = (1 - missed).groupby(["problem", "unit"]).mean().unstack()
+        solved = p.xs("canonical", level="unit").groupby("problem").sum()
+        table["pass_at_1"] = (from_base * solved[BASE] + (count - from_base) * solved[RL]) / count
+    else:
+        samples = run.table("samples")
+        samples = samples[samples["checkpoint"] == np.where(samples["sample"] < from_base, BASE, RL)]
+        curves = coverage_curves(samples.assign(checkpoint=""), run.table("solutions")).set_index(["k", "problem"])
+        table = curves.loc[count, list(UNITS)].assign(pass_at_1=curves.loc[1, "pass"])
+    return table.reset_index().assign(kind="pooled", window="", value=from_base / count)
+
+
+def split(run: Run, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The rows of the selection problems, on which things are chosen, and of the others, which judge them."""
+    selects = run.table("problems").set_index("problem")["selection"].reindex(table.index)
+    return table[selects], table[~selects]
+
+
+def projected_low(changes: np.ndarray, judges: int) -> float:
+    """A value that the lower end of the interval on `judges` new problems will exceed four times in five."""
+    if len(changes) < 2:
+        return -math.inf
+    noise = Z_95 / math.sqrt(max(judges, 1)) + Z_POWER_80 * math.sqrt(1 / max(judges, 1) + 1 / len(changes))
+    return float(changes.mean() - noise * changes.std(ddof=1))
+
+
+@derived
+def best_blend(run: Run) -> tuple[str, float]:
+    """The window and alpha with the most coverage among those likely to stay inside the pass@1 margin.
+
+    If none is likely to, the one that comes closest.
+    """
+    study = run.manifest["study"]
+    gains, _ = split(run, change(run, study["unit"])["blend"])
+    costs, judges = split(run, change(run, "pass_at_1")["blend"])
+    room = pd.Series([projected_low(own, len(judges)) for own in costs.to_numpy().T], costs.columns) + study["margin"]
+    return gains.mean()[room > 0].idxmax() if (room > 0).any() else room.idxmax()
+
+
+def best_prompt(run: Run) -> tuple[str, float]:
+    return split(run, change(run, run.manifest["study"]["unit"])["prompt"])[0].mean().idxmax()
+
+
+def matched(run: Run, candidates: list[tuple[str, str, float]]) -> tuple[str, str, float]:
+    """The candidate whose pass@1 on the selection problems is closest to the late blend's."""
+    accuracy = split(run, measured(run, "pass_at_1"))[0].mean()
+    return (accuracy[candidates] - accuracy["blend", "late", run.manifest["study"]["alpha"]]).abs().idxmin()
+
+
+def frontier(accuracy: np.ndarray, coverage: np.ndarray) -> np.ndarray:
+    """Which points no other point beats on both measures."""
+    at_least = (accuracy[:, None] <= accuracy) & (coverage[:, None] <= coverage)
+    better = (accuracy[:, None] < accuracy) | (coverage[:, None] < coverage)
+    return np.logical_not((at_least & better).any(axis=1))

@@ -1,0 +1,55 @@
+"""What is shown beside a verdict and does not decide it: subsets, other directions, and matched baselines."""
+
+import pandas as pd
+
+from entrance_lens.analysis import arms, claims, coverage, families
+from entrance_lens.analysis.intervals import Estimate, mean
+from entrance_lens.analysis.store import BASE, Run, derived
+
+
+@derived
+def beside(run: Run) -> dict[str, dict[str, Estimate]]:
+    """By claim."""
+    rows = {
+        "coverage_falls": {
+            "distinct solutions, base minus RL": coverage.gap(coverage.sampled(run, "distinct")),
+            "always-solved problems, at half the samples": coverage.gap(coverage.always_solved(run)),
+        }
+    }
+    if "access" in run.tables:
+        rates, parts = families.low_access(run), families.loss_split(run)
+        rows["access_not_execution"] = {f"{name}'s part of the loss": parts[name] for name in parts}
+        rows["open_inside"] = {
+            "RL, not forced": rates["rl_free"],
+            "RL, forced": rates["rl_forced"],
+            "base, forced": rates["base_forced"],
+            "chance": rates["chance"],
+        }
+    if {"blend", "induce"} <= arms.kinds(run):
+        rows["late_layers"] = _late_layer_rivals(run)
+    return {claim: {name: mean(values) for name, values in own.items()} for claim, own in rows.items()}
+
+
+def _late_layer_rivals(run: Run) -> dict[str, pd.Series]:
+    study = run.manifest["study"]
+    gains, costs = arms.change(run, study["unit"]), arms.change(run, "pass_at_1")
+    late = ("blend", "late", study["alpha"])
+    rows = claims.paper_window(run)
+    for (window, alpha), rival in gains.get("equal_distance", pd.DataFrame()).items():
+        rows[f"late minus {window} third at equal weight distance (alpha {alpha:.2f})"] = gains[late] - rival
+    taken = gains["induce"].droplevel("value", axis=1).rsub(gains[BASE, "", 0.0], axis=0)
+    rows |= {f"induce: late minus {window} third": taken["late"] - taken[window] for window in ("early", "middle")}
+
+    rivals = {
+        "the all-layers blend at alpha": [key for key in gains if key[:2] == ("blend", "all")],
+        "RL at temperature": [key for key in gains if key[0] == "rl_hotter"],
+        "RL with the entrance at temperature": [key for key in gains if key[0] == "entrance_hotter"],
+        "the base at temperature": [key for key in gains if key[0] == "base_colder"],
+    }
+    (_, gains), (_, costs) = arms.split(run, gains), arms.split(run, costs)
+    for name, candidates in rivals.items():
+        if candidates:
+            rival = arms.matched(run, candidates)
+            rows[f"late minus {name} {rival[2]:g}, the nearest in pass@1: coverage"] = gains[late] - gains[rival]
+            rows[f"late minus {name} {rival[2]:g}: pass@1"] = costs[late] - costs[rival]
+    return rows

@@ -1,0 +1,164 @@
+"""The eight claims. Each is a rule and its contrasts: per-problem values that are positive if the claim is true."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from entrance_lens.analysis import arms, coverage, entrances, families
+from entrance_lens.analysis.store import BASE, Run, derived
+from entrance_lens.analysis.verdicts import Verdict, decide
+
+Contrasts = dict[str, pd.Series]
+
+
+@dataclass(frozen=True)
+class Claim:
+    contrasts: Callable[[Run], Contrasts]
+    rule: str
+    """With `{alpha}` and `{margin}` to be filled in."""
+    probe: str
+    figure: str
+
+
+def coverage_falls(run: Run) -> Contrasts:
+    return {"coverage, base minus RL": coverage.gap(coverage.sampled(run, run.manifest["study"]["unit"]))}
+
+
+def access_not_execution(run: Run) -> Contrasts:
+    parts = families.loss_split(run)
+    return {"access's part minus execution's": parts["access"] - parts["execution"]}
+
+
+def entrance_shift(run: Run) -> Contrasts:
+    shift = entrances.shift_by_group(run)["per_token"]
+    return {"nats a token, entrance minus later choices": shift["entrance"] - shift["later_choices"]}
+
+
+def open_inside(run: Run) -> Contrasts:
+    rates = families.low_access(run)
+    return {
+        "forced execution minus chance": rates["rl_forced"] - rates["chance"],
+        "forced execution minus half the base's": rates["rl_forced"] - rates["base_forced"] / 2,
+    }
+
+
+def prompting_fails(run: Run) -> Contrasts:
+    _, gains = arms.split(run, arms.change(run, run.manifest["study"]["unit"]))
+    name, value = arms.best_prompt(run)
+    return {
+        f"a quarter of the loss minus the best gain ({name})": gains[BASE, "", 0.0] / 4 - gains["prompt", name, value]
+    }
+
+
+def late_layers(run: Run) -> Contrasts:
+    study = run.manifest["study"]
+    gains = arms.change(run, study["unit"])
+    blends = gains["blend"].xs(study["alpha"], axis=1, level="value")
+    return {
+        "coverage restored by the late third": blends["late"],
+        "late minus early third": blends["late"] - blends["early"],
+        "late minus middle third": blends["late"] - blends["middle"],
+        "late minus random direction": blends["late"] - gains["random"].mean(axis=1),
+    }
+
+
+def paper_window(run: Run) -> Contrasts:
+    """`late_layers` for the paper's own window. It is shown beside the claim, and is not one of the eight."""
+    study = run.manifest["study"]
+    gains = arms.change(run, study["unit"])
+    own = gains["blend", "paper", study["alpha"]]
+    others = {
+        f"paper's window minus the {name} window": own - rival for (name, _), rival in gains["paper_control"].items()
+    }
+    return {"coverage restored by the paper's window": own, **others}
+
+
+def entrance_beats_midway(run: Run) -> Contrasts:
+    gains = arms.change(run, whole_solution_unit(run))["base_logits"]
+    return {"entrance minus second opening": gains["entrance", 1.0] - gains["second opening", 1.0]}
+
+
+def whole_solution_unit(run: Run) -> str:
+    """Family coverage would favour the entrance by construction."""
+    return "distinct" if run.manifest["study"]["unit"] == "distinct" else "canonical"
+
+
+def free_repair(run: Run) -> Contrasts:
+    study = run.manifest["study"]
+    window, alpha = arms.best_blend(run)
+    gain, cost = (
+        arms.split(run, arms.change(run, name))[1]["blend", window, alpha] for name in (study["unit"], "pass_at_1")
+    )
+    blend = f"blend '{window}' at {alpha:g}"
+    return {f"coverage gained ({blend})": gain, f"pass@1 change plus the margin ({blend})": cost + study["margin"]}
+
+
+CLAIMS = {
+    "coverage_falls": Claim(coverage_falls, "RL's sampled coverage is below the base's.", "samples", "coverage"),
+    "access_not_execution": Claim(
+        access_not_execution, "Access carries more of the lost family coverage than execution.", "access", "split"
+    ),
+    "entrance_shift": Claim(
+        entrance_shift,
+        "The likelihood shift per token is larger at the entrance than at later choices.",
+        "likelihood",
+        "shift",
+    ),
+    "open_inside": Claim(
+        open_inside,
+        "In low-access families, RL's forced execution is above chance and above half the base's.",
+        "access",
+        "split",
+    ),
+    "prompting_fails": Claim(
+        prompting_fails,
+        "The best diversity prompt, chosen on other problems, recovers under a quarter of the loss.",
+        "prompts",
+        "prompts",
+    ),
+    "late_layers": Claim(
+        late_layers,
+        "Blending the last third of the blocks at alpha {alpha:g} restores coverage, and more than the first third, "
+        "the middle third or a random direction of the same norm.",
+        "blends",
+        "late_layers",
+    ),
+    "entrance_beats_midway": Claim(
+        entrance_beats_midway,
+        "The base's logits restore more coverage of whole solutions at the entrance alone than at the second opening.",
+        "blends",
+        "entrance_or_midway",
+    ),
+    "free_repair": Claim(
+        free_repair,
+        "A blend, chosen on other problems, raises coverage and costs less than {margin:g} of pass@1.",
+        "blends",
+        "blend_grid",
+    ),
+}
+
+
+@derived
+def verdicts(run: Run) -> dict[str, Verdict]:
+    studied = run.manifest["problems"]["studied"]
+    return {name: _excuse(run, name) or decide(claim.contrasts(run), studied) for name, claim in CLAIMS.items()}
+
+
+def _excuse(run: Run, name: str) -> Verdict | None:
+    """Why a claim is not put to its contrasts, if it is not."""
+    status, study = coverage.loss(run).status, run.manifest["study"]
+    if status == "barely_solved":
+        outcome = "inconclusive" if name == "coverage_falls" else "not_applicable"
+        return Verdict(outcome, reason="There are too few correct samples to measure coverage.")
+    if name != "coverage_falls" and status in ("gain", "not_shown"):
+        return Verdict("not_applicable", reason="No loss of coverage is shown.")
+    if name == "prompting_fails" and not study["format"]["diversity_prompts"]:
+        return Verdict("not_applicable", reason="The format has no natural-language prompts to try.")
+    if name == "entrance_beats_midway" and study["format"]["style"] == "free":
+        return Verdict("inconclusive", reason="Not measured: edits at the entrance need a finite format.")
+    if CLAIMS[name].probe not in study["probes"]:
+        return Verdict("inconclusive", reason=f"Not measured: it needs the probe '{CLAIMS[name].probe}'.")
+    if name == "entrance_beats_midway" and "base_logits" not in arms.kinds(run):
+        return Verdict("not_applicable", reason="Some problems have no second calculation.")
+    return None
