@@ -39,7 +39,9 @@ def print_seeds(summary: dict[str, Any]) -> None:
 def print_validation(outcomes: Sequence["Outcome"]) -> None:
     rows = [["seed", "pair", "planted in", "gap", "swap restores", "ranked first", "verdict", "result"]]
     for found in outcomes:
-        result = "missed: " + "; ".join(found.misses) if found.misses else "recovered"
+        result = (
+            "missed: " + "; ".join(found.misses) if found.misses else "recovered" if found.planted else "nothing found"
+        )
         rows.append(
             [
                 str(found.seed),

@@ -67,7 +67,8 @@ SPLIT = style.Plot(
     "split",
     "Locked out, or unable?",
     "Left: the two-factor Shapley split of the gap in predicted coverage. Right: the families that get under 5% of "
-    "RL's access to feasible ones. Forcing raises the rate by construction, so the test is against chance and the base.",
+    "RL's access to feasible ones. Forcing raises the rate by construction, so the test is against chance "
+    "and the base.",
     ("access",),
     split,
 )

@@ -79,6 +79,9 @@ def frontier(run: Run) -> Figure:
             **errors,
         )
     ax.set(xlabel="pass@1", ylabel=coverage_name(run))
+    near = points[points["x"] >= 0.75 * points.loc[[BASE, RL], "x"].min()]
+    if len(near) < len(points):
+        ax.set_xlim(left=near["x"].min() - 0.02)
     figure.legend(loc="outside right center", fontsize=8)
     return style.footer(figure, settings_line(run))
 
@@ -92,7 +95,8 @@ FRONTIER = style.Plot(
     "Every intervention: coverage against pass@1",
     "Up and to the right is better. The frontier joins the means that no other beats on both; it is chosen on these "
     "same problems, so it leans high. Intervals are drawn for the two checkpoints, and for the others in the figures "
-    "around this one. Differences between points are paired, and much surer than these intervals suggest.",
+    "around this one; a line that loses much pass@1 runs off the left. Differences between points are paired, "
+    "and much surer than these intervals suggest.",
     ("blend",),
     frontier,
 )

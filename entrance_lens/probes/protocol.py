@@ -16,7 +16,7 @@ from entrance_lens.probes.windows import paper_windows, thirds
 ALPHAS = (0.25, 0.5, 0.75, 1.0)
 RANDOM_DIRECTIONS = 3
 LOGIT_MIXES = (0.1, 0.3, 0.5, 0.7)
-HOTTER, HOTTER_AT_ENTRANCE, COLDER = (1.1, 1.25, 1.5, 2.0, 3.0), (1.25, 1.5, 2.0, 3.0, 5.0), (0.8, 0.65, 0.5, 0.35)
+HOTTER, HOTTER_AT_ENTRANCE, COLDER = (1.1, 1.25, 1.5, 1.75, 2.0), (1.25, 1.5, 2.0, 2.5, 3.0), (0.8, 0.65, 0.5, 0.35)
 """Multiples of the study's temperature."""
 MAX_SPLICES = 6
 

@@ -56,7 +56,7 @@ def sweep(
 
 
 def sweep_heads(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: Metric, sampling: Sampling) -> Tables:
-    """`heads`, keyed by problem, block and head: what patching one query head from the base at the entrance restores."""
+    """`heads`, keyed by problem, block and head: what the base's value of one query head restores."""
     sites = [Site("head", block, head) for block in range(rl.network.blocks) for head in range(rl.network.heads)]
     variants = [[ActivationPatch(base, [site], ENTRANCE)] for site in sites]
     plain, *patched = measure(rl, cases, metric, without_top_p(sampling), [[], *variants])

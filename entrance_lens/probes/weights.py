@@ -40,5 +40,5 @@ def weight_change(base: Checkpoint, rl: Checkpoint) -> Tables:
 
 def distance(base: Checkpoint, rl: Checkpoint, sites: Sequence[Site]) -> float:
     """The Euclidean distance between the two checkpoints over these sites' weights."""
-    ours, theirs = ((w for site in sites for w in c.network.units[site].parameters()) for c in (base, rl))
+    ours, theirs = ([w for site in sites for w in c.network.units[site].parameters()] for c in (base, rl))
     return math.hypot(*(float((a.float() - b.float()).norm()) for a, b in zip(ours, theirs, strict=True)))

@@ -141,10 +141,11 @@ def _card(resolved: Resolved, alphas: dict[str, float], rows: dict[str, Row], ve
         "with 95% bootstrap intervals. No other task was measured.",
         "",
         f"| Blend | {UNIT_NAMES[resolved.unit]} coverage@{study.samples} | pass@1 | pass@1 against RL "
-        "| The repair's lead in coverage |",
-        "|---|---|---|---|---|",
+        "| Inside the margin | The repair's lead in coverage |",
+        "|---|---|---|---|---|---|",
         *(
             f"| {name} | {row.coverage} | {row.pass_at_1} | {row.pass_at_1_change:+.3f} "
+            f"| {'shown' if row.pass_at_1_change.low > -study.margin else 'not shown'} "
             f"| {'' if name == REPAIR else format(row.repair_leads_by, '+.3f')} |"
             for name, row in rows.items()
         ),

@@ -42,8 +42,8 @@ class Size:
     pairs: tuple[str, ...]
 
 
-FULL = Size(64, 9000, 200, 150, ("early", "middle", "late", "second_step", "execution", "rescaled", "null"))
-QUICK = Size(24, 1500, 50, 40, ("early", "late", "rescaled", "null"))
+FULL = Size(64, 6000, 150, 60, ("early", "middle", "late", "second_step", "execution", "rescaled", "null"))
+QUICK = Size(24, 3000, 100, 40, ("early", "late", "rescaled", "null"))
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ def pairs(seed: int) -> dict[str, Pair]:
         "early": Pair(early, {"late_layers": NOT_SUPPORTED}),
         "middle": Pair(middle, {"late_layers": NOT_SUPPORTED}),
         "late": Pair(late, {"late_layers": ("supported",)}),
-        "second_step": Pair(middle, {"entrance_beats_midway": ("contradicted",)}, (Role.SECOND_OPENING,), "canonical"),
-        "execution": Pair(late, {"access_not_execution": ("contradicted",)}, (Role.COMPUTED,)),
+        "second_step": Pair(late, {"entrance_beats_midway": ("contradicted",)}, (Role.SECOND_OPENING,), "canonical"),
+        "execution": Pair(middle, {"access_not_execution": ("contradicted",)}, (Role.COMPUTED,)),
         "rescaled": Pair("unembedding"),
         "null": Pair(None, {"coverage_falls": NOT_SUPPORTED}),
     }

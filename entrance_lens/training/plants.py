@@ -1,14 +1,17 @@
 """Checkpoints whose loss of coverage has a known cause.
 
 A pair that differs in one block alone would prove nothing, since only that block could get credit. So every block
-first drifts, by more supervised training on diverse traces. Then one block, with the rest frozen, learns to imitate
-the drifted model with a fault added at some roles. That block may move no farther than any block drifted.
+first drifts, by more supervised training on diverse traces. The labels there are the base's own next-token
+distributions: Muon takes full-size steps however small the gradient, so the weights travel while coverage stays. Then
+one block, with the rest frozen, learns to imitate the drifted model with a fault added at some roles. It may move no
+farther than any block drifted.
 """
 
 import copy
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,8 +28,10 @@ from entrance_lens.tasks.countdown import Countdown
 from entrance_lens.tasks.generator import training_candidates
 from entrance_lens.training.muon import MuonWithAdamW
 
-DRIFT_RATE, DRIFT_BATCH = 6e-4, 64
-PLANT_RATE, PLANT_BATCH = 1e-3, 32
+DRIFT_RATE, DRIFT_BATCH = 1.8e-3, 48
+PLANT_BATCH = 32
+PLANT_STRIDE = 0.06
+"""The length of a gradient step, as a share of how far the block may move."""
 TRACES_PER_PROBLEM = 3
 
 Fault = Callable[[Float[Tensor, "token vocabulary"]], Float[Tensor, "token vocabulary"]]
@@ -38,7 +43,6 @@ class Traces:
 
     ids: Int[Tensor, "trace position"]
     roles: Int[Tensor, "trace position"]
-    targets: Int[Tensor, "trace position"]
 
 
 def draw_traces(task: Countdown, codec: Codec, count: int, seed: int) -> Traces:
@@ -49,20 +53,12 @@ def draw_traces(task: Countdown, codec: Codec, count: int, seed: int) -> Traces:
             trees += [Tree(prompt, [ids]) for ids in prompt.encode_whole(rng.choices(texts, k=TRACES_PER_PROBLEM))]
         if len(trees) >= count:
             break
-    columns = zip(
-        *((tree.ids, tree.roles, np.append(tree.ids[1:], tree.targets[0, -1])) for tree in trees), strict=True
-    )
-    return Traces(*(torch.as_tensor(np.stack(column)) for column in columns))
+    return Traces(*(torch.as_tensor(np.stack([getattr(tree, name) for tree in trees])) for name in ("ids", "roles")))
 
 
 def drift(base: Checkpoint, traces: Traces, steps: int, seed: int) -> Any:
     model = copy.deepcopy(base.model).requires_grad_(True)
-
-    def loss(rows: Tensor) -> Tensor:
-        written = ~has_role(traces.roles[rows].flatten(), [Role.PROMPT])
-        logits = model(traces.ids[rows]).logits.flatten(0, 1)
-        return nn.functional.cross_entropy(logits[written], traces.targets[rows].flatten()[written])
-
+    loss = partial(_imitation, model, base.model, traces, (), lambda logits: logits)
     _descend(MuonWithAdamW(model, DRIFT_RATE), loss, len(traces.ids), DRIFT_BATCH, steps, seed)
     return model.requires_grad_(False)
 
@@ -80,24 +76,28 @@ def plant(
     """`reach` is the farthest that the block's weights may move."""
     model = copy.deepcopy(drifted.model)
     units = build_network(model).units
-    weights = [weight.requires_grad_() for site in branches([block]) for weight in units[site].parameters()]
+    weights: list[Any] = [weight.requires_grad_() for site in branches([block]) for weight in units[site].parameters()]
     starts = [weight.detach().clone() for weight in weights]
 
-    def loss(rows: Tensor) -> Tensor:
-        found = traces.roles[rows].flatten()
-        wanted = drifted.model(traces.ids[rows]).logits.flatten(0, 1)
-        wanted = torch.where(has_role(found, roles)[:, None], fault(wanted), wanted).softmax(-1)
-        written = ~has_role(found, [Role.PROMPT])
-        return nn.functional.cross_entropy(model(traces.ids[rows]).logits.flatten(0, 1)[written], wanted[written])
+    def length(tensors: Iterable[Any]) -> Tensor:
+        return torch.stack([tensor.norm() for tensor in tensors]).norm().clamp(min=1e-12)
+
+    def unit_gradient(*_: Any) -> None:
+        """Adam would spend the reach evenly on all weights. The gradient's own direction spends it where it counts."""
+        size = length(weight.grad for weight in weights)
+        for weight in weights:
+            weight.grad = weight.grad / size
 
     @torch.no_grad()
     def stay_in_reach(*_: Any) -> None:
-        moved = torch.stack([(weight - start).norm() for weight, start in zip(weights, starts, strict=True)]).norm()
+        moved = length(weight - start for weight, start in zip(weights, starts, strict=True))
         for weight, start in zip(weights, starts, strict=True):
             weight.lerp_(start, (1 - reach / moved).clamp(min=0))
 
-    optimizer = torch.optim.Adam(weights, PLANT_RATE)
+    optimizer = torch.optim.SGD(weights, PLANT_STRIDE * reach, momentum=0.8)
+    optimizer.register_step_pre_hook(unit_gradient)
     optimizer.register_step_post_hook(stay_in_reach)
+    loss = partial(_imitation, model, drifted.model, traces, roles, fault)
     _descend(optimizer, loss, len(traces.ids), PLANT_BATCH, steps, seed)
     return model.requires_grad_(False)
 
@@ -111,13 +111,22 @@ def habit(codec: Codec) -> Fault:
 
 def blur(logits: Float[Tensor, "token vocabulary"]) -> Float[Tensor, "token vocabulary"]:
     """The right token still leads, and is often not drawn."""
-    return logits / 5
+    return logits / 4
 
 
 def rescale(drifted: Checkpoint, factor: float) -> Any:
     model = copy.deepcopy(drifted.model)
     model.get_output_embeddings().weight.mul_(factor)
     return model
+
+
+def _imitation(student: Any, teacher: Any, traces: Traces, roles: Sequence[Role], fault: Fault, rows: Tensor) -> Tensor:
+    """Cross-entropy against the teacher's distributions, which have the fault at these roles."""
+    found = traces.roles[rows].flatten()
+    wanted, given = (model(traces.ids[rows]).logits.flatten(0, 1) for model in (teacher, student))
+    wanted = torch.where(has_role(found, roles)[:, None], fault(wanted), wanted).softmax(-1)
+    written = ~has_role(found, [Role.PROMPT])
+    return nn.functional.cross_entropy(given[written], wanted[written])
 
 
 @torch.enable_grad()

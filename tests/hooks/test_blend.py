@@ -9,7 +9,7 @@ from tiny import SAMPLING, plain_logprobs
 from torch.testing import assert_close
 
 from entrance_lens.hooks import ActivationPatch, ModuleSwap, Site, WeightBlend, branches, sample, score
-from entrance_lens.hooks.blend import blend
+from entrance_lens.hooks.blend import blend, shift_at_random
 from entrance_lens.models.sites import EMBEDDING, UNEMBEDDING
 
 
@@ -38,6 +38,16 @@ def test_bfloat16_sites_run_in_float32_only_where_rounding_would_distort_the_ble
     assert_close(slight.module.up_proj.weight - own, 0.02 * (theirs - own), atol=1e-7, rtol=1e-3)
     assert blend(pair.rl.network, pair.base.network, [site], 1.0).units[site].dtype == torch.bfloat16
     assert blend(pair.rl.network, pair.rl.network, [site], 0.02).units[site].dtype == torch.bfloat16
+
+
+def test_a_random_shift_moves_each_tensor_as_far_as_the_blend_in_another_direction(llama):
+    site, networks = Site("mlp", 1), (llama.rl.network, llama.base.network)
+    moved = [blend(*networks, [site], 0.5), *(shift_at_random(*networks, [site], 0.5, seed) for seed in (0, 0, 1))]
+    own = llama.rl.network.units[site].module.up_proj.weight
+    blended, first, again, other = ((net.units[site].module.up_proj.weight - own).flatten() for net in moved)
+    assert_close(first.norm(), blended.norm())
+    assert torch.equal(first, again)
+    assert max(abs(torch.cosine_similarity(first, rival, dim=0)) for rival in (blended, other)) < 0.1
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -20,6 +20,7 @@ from entrance_lens.hooks import (
     ForcedPrefix,
     Gates,
     ModuleSwap,
+    RandomShift,
     Record,
     Role,
     Sampling,
@@ -48,6 +49,7 @@ EDITS = {
     "module swap": lambda base: [ModuleSwap(base, branches([0, 2]), [Role.SECOND_OPENING, Role.FIRST_OPERAND])],
     "gates": lambda base: [Gates(base, branches([1]), torch.rand(4, 2, len(ROLES)))],
     "weight blend": lambda base: [WeightBlend(base, [*branches([1]), UNEMBEDDING], 0.5)],
+    "random shift": lambda base: [RandomShift(base, branches([2]), 0.5, seed=1)],
     "forced prefix": lambda base: [ForcedPrefix([" 7 *", " 45 +", "", " (6"])],
     "composed": lambda base: [
         WeightBlend(base, branches([0]), 0.4),

@@ -7,14 +7,17 @@ import sys
 
 import pandas as pd
 import pytest
+import scipy.stats
 import tiny
 from filelock import FileLock
 
 from entrance_lens import InputError, compare, open_run, run_study
-from entrance_lens.analysis import coverage, store
+from entrance_lens.analysis import arms, coverage, families, store
+from entrance_lens.analysis.claims import CLAIMS
 from entrance_lens.analysis.intervals import mean
 from entrance_lens.figures import report
 from entrance_lens.studies import runner
+from entrance_lens.studies.api import report_seeds
 
 SMALL = {"problems": 4, "samples": 4, "probes": "access,likelihood", "device": "cpu"}
 
@@ -154,6 +157,7 @@ def test_models_that_barely_solve_get_an_entropy_map_and_names_stay_text(tmp_pat
     assert "barely solve Countdown" in findings
     assert "entrance entropy is attributed instead" in findings
     assert run.summary["attribution"]["metric"] == "entropy"
+    assert {claim["verdict"] for claim in run.summary["claims"].values()} == {"inconclusive", "not_applicable"}
     assert "<script>" not in run.report.read_text()
 
 
@@ -164,4 +168,72 @@ def test_the_think_format_runs_every_probe(llama, tmp_path, no_figures, attribut
     assert run.manifest["study"]["unit"] == "canonical"
     assert run.summary["attribution"]["metric"] == {"entropy": "entropy", "coverage": "access_only"}[attribute]
     assert run.summary["attribution"]["converged"]
-    assert {"forced_samples", "lens", "sweeps"} <= set(run.tables)
+    assert {"forced_samples", "lens", "sweeps", "staircase", "direct"} <= set(run.tables)
+
+
+def test_every_claim_has_a_verdict_that_follows_from_its_interval_and_a_figure(organism_run):
+    claims, page = organism_run.summary["claims"], organism_run.report.read_text()
+    assert list(claims) == list(CLAIMS)
+    assert claims["prompting_fails"]["verdict"] == "not_applicable"
+    assert (claims["free_repair"]["n"], claims["free_repair"]["verdict"]) == (16, "inconclusive")
+    assert claims["free_repair"]["problems_to_settle"] >= 30
+    for claim in claims.values():
+        if claim["figure"]:
+            assert (claim["verdict"] == "supported") == (claim["low"] > 0 and claim["n"] >= 20)
+            assert (organism_run.folder / claim["figure"]).is_file()
+            anchor = claim["figure"].removeprefix("figures/").removesuffix(".png")
+            assert page.index(f'href="#{anchor}"') < page.index("<h2>Findings") < page.index(f'id="{anchor}"')
+
+
+def test_arms_that_must_coincide_do(organism_run):
+    table = arms.measured(organism_run, "family")
+    exact = coverage.predicted(organism_run, "family")
+    for arm, label in ((("rl", "", 0.0), "rl"), (("base", "", 0.0), "base"), (("blend", "all", 1.0), "base")):
+        assert table[arm].tolist() == pytest.approx(exact[label].tolist(), abs=1e-4)
+    assert table["splice", "", 4.0].tolist() == pytest.approx(table["blend", "late", 1.0].tolist(), abs=1e-6)
+    assert families.loss_split(organism_run).sum(axis=1).tolist() == pytest.approx(
+        coverage.gap(exact).tolist(), abs=1e-5
+    )
+    accuracy = arms.measured(organism_run, "pass_at_1")
+    halfway = (accuracy["rl", "", 0.0] + accuracy["base", "", 0.0]) / 2
+    assert accuracy["pooled", "", 0.5].tolist() == pytest.approx(halfway.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("style", ["expression", "free"])
+def test_a_format_in_natural_language_gets_prompt_arms_and_every_figure(llama, tmp_path, monkeypatch, style):
+    """The free style is pointed at the tiny model's own answers, so that its sampled arms have correct samples."""
+    rows = [json.dumps({"numbers": problem.numbers, "target": problem.target}) for problem in tiny.PROBLEMS]
+    (tmp_path / "p.jsonl").write_text("\n".join(rows))
+    lead_in = 'lead_in = " Try:"' if style == "free" else ""
+    (tmp_path / "f.toml").write_text(
+        f'style = "{style}"\nprompt = "{tiny.FORMAT.prompt}"\nstop = "\\n"\n'
+        f'diversity_prompts = ["Vary.", "Be odd."]\n{lead_in}'
+    )
+    monkeypatch.setattr(report, "save_figure", lambda figure, stem: figure.draw_without_rendering() or "")
+    settings = {"samples": 24, "max_new_tokens": 14, "probes": "controls,prompts", "device": "cpu"}
+    files = {"problems": tmp_path / "p.jsonl", "format": tmp_path / "f.toml", "out": tmp_path / "out"}
+    run = compare(llama.base.name, llama.rl.name, **files, **settings)
+    accuracy = arms.measured(run, "pass_at_1")
+    assert not accuracy["prompt", "prompt 1", 0.0].equals(accuracy["rl", "", 0.0])
+    assert run.summary["claims"]["prompting_fails"]["n"] == 2
+    assert 'id="prompts"' in run.report.read_text()
+    assert ("base_logits" in arms.kinds(run)) == (style == "expression")
+    if style == "free":
+        assert accuracy["rl", "", 0.0].tolist() == pytest.approx(coverage.sampled(run, "pass", 1)["rl"].tolist())
+
+
+def test_runs_from_several_seeds_are_shown_one_by_one_with_a_t_interval(tmp_path, no_figures):
+    names = ("organism:rl-50", "organism:rl-150", "organism:rl")
+    runs = [compare("organism:base", name, out=tmp_path / name[9:], **SMALL | {"samples": 16}) for name in names]
+    summary = report_seeds([run.folder for run in runs], tmp_path / "seeds")
+    (entry,) = summary["claims"]["coverage_falls"]["contrasts"].values()
+    gaps = [run.summary["claims"]["coverage_falls"]["estimate"] for run in runs]
+    assert [own["estimate"] for own in entry["runs"]] == gaps
+    expected = scipy.stats.ttest_1samp(gaps, 0).confidence_interval()
+    assert (entry["across_seeds"]["low"], entry["across_seeds"]["high"]) == pytest.approx(tuple(expected))
+    assert "rl-150" in (tmp_path / "seeds" / "report.html").read_text()
+    with pytest.raises(InputError, match="another training seed"):
+        report_seeds([runs[0].folder] * 2, tmp_path / "twice")
+    other = compare("organism:base", "organism:rl", out=tmp_path / "other", **SMALL)
+    with pytest.raises(InputError, match="samples is 4 there and 16 here"):
+        report_seeds([runs[0].folder, other.folder], tmp_path / "mixed")
