@@ -12,7 +12,7 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 figures: demo
 	cp runs/demo/figures/attribution.png runs/demo/figures/sweep_blocks.png runs/demo/figures/trajectory.png figures/

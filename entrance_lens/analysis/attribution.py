@@ -8,11 +8,12 @@ from entrance_lens.analysis.intervals import Estimate, mean, means_by
 from entrance_lens.analysis.store import Run, derived
 
 TOP_CELLS = 8
+NEGLIGIBLE = 1e-4
 
 
 def allowed_error(mean_absolute_gap: float) -> float:
     """How far a problem's cells may miss its gap, on average."""
-    return max(0.02 * mean_absolute_gap, 1e-4)
+    return max(0.02 * mean_absolute_gap, NEGLIGIBLE)
 
 
 @derived
@@ -90,7 +91,7 @@ def shapley_check(run: Run) -> pd.DataFrame:
             }
             | vars(mean(exact))
             | {f"{key}_map": value for key, value in vars(mean(summed)).items()}
-            | {"disagree": difference.excludes_zero and abs(difference.estimate) > 0.05 * abs(gap)}
+            | {"disagree": difference.excludes_zero and abs(difference.estimate) > max(0.05 * abs(gap), NEGLIGIBLE)}
         )
     return pd.DataFrame(rows)
 

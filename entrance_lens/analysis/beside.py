@@ -2,8 +2,9 @@
 
 import pandas as pd
 
-from entrance_lens.analysis import arms, claims, coverage, families
+from entrance_lens.analysis import arms, claims, coverage, entrances, families
 from entrance_lens.analysis.intervals import Estimate, mean
+from entrance_lens.analysis.naming import words
 from entrance_lens.analysis.store import BASE, Run, derived
 
 
@@ -24,6 +25,12 @@ def beside(run: Run) -> dict[str, dict[str, Estimate]]:
             "RL, forced": rates["rl_forced"],
             "base, forced": rates["base_forced"],
             "chance": rates["chance"],
+        }
+    if "likelihood" in run.tables:
+        shift = entrances.shift_by_group(run)["per_token"]
+        rows["entrance_shift"] = {
+            f"nats a token, entrance minus {words(group)}": shift["entrance"] - shift[group]
+            for group in ("second_opening", "all_later")
         }
     if {"blend", "induce"} <= arms.kinds(run):
         rows["late_layers"] = _late_layer_rivals(run)

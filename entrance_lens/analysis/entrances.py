@@ -5,7 +5,7 @@ import pandas as pd
 from entrance_lens.analysis.estimators import miller_madow_entropy, plug_in_entropy
 from entrance_lens.analysis.intervals import Estimate, ratio
 from entrance_lens.analysis.store import BASE, RL, Run, derived
-from entrance_lens.tasks.roles import ENTRANCE, LATER_CHOICES
+from entrance_lens.tasks.roles import ENTRANCE, LATER_CHOICES, Role
 
 
 @derived
@@ -39,15 +39,17 @@ def shift(run: Run) -> pd.DataFrame:
 
 
 def shift_by_group(run: Run) -> pd.DataFrame:
-    """[problem, (`shift` or `per_token`, group)] for the entrance, the later choices, and all later tokens."""
+    """[problem, (`shift` or `per_token`, group)] for the entrance and for three sets of later tokens."""
     table = shift(run)
     groups = {
         "entrance": table["role"].isin(ENTRANCE),
         "later_choices": table["role"].isin(LATER_CHOICES),
+        "second_opening": table["role"] == Role.SECOND_OPENING,
         "all_later": ~table["role"].isin(ENTRANCE),
     }
+    columns = pd.MultiIndex.from_product([["shift", "per_token"], list(groups)])
     sums = pd.concat({name: table[rows].groupby("problem")[["shift", "tokens"]].sum() for name, rows in groups.items()})
-    return sums.assign(per_token=sums["shift"] / sums["tokens"]).unstack(0)
+    return sums.assign(per_token=sums["shift"] / sums["tokens"]).unstack(0).reindex(columns=columns)
 
 
 def shift_ratios(run: Run) -> dict[str, Estimate]:
@@ -57,4 +59,5 @@ def shift_ratios(run: Run) -> dict[str, Estimate]:
         "per_token_against_all_later": ratio(per_token["entrance"], per_token["all_later"]),
         "summed_against_all_later": ratio(summed["entrance"], summed["all_later"]),
         "per_token_against_later_choices": ratio(per_token["entrance"], per_token["later_choices"]),
+        "per_token_against_second_opening": ratio(per_token["entrance"], per_token["second_opening"]),
     }

@@ -12,7 +12,9 @@ from entrance_lens.tasks.roles import ENTRANCE, Role
 
 
 def findings(run: Run) -> list[str]:
-    found = [*_accuracy_and_coverage(run)]
+    weights = run.manifest["study"]["weights"]
+    found = ["The base and the RL checkpoint have identical weights."] if weights[BASE] == weights[RL] else []
+    found += _accuracy_and_coverage(run)
     if "access" in run.tables:
         found.append(_change("Entrance entropy (nats)", entrances.exact_entropy(run)))
     if "attribution" in run.tables:
@@ -77,6 +79,7 @@ def _attribution(run: Run) -> Iterator[str]:
         yield (
             f"Warning: after {whole.most_steps} integration steps the cells still miss the gap by "
             f"{whole.relative_error:.1%} per problem. Treat the map as rough."
+            + ("" if run.manifest["study"]["dtype"] == "float32" else " Rounding may be why: try --dtype float32.")
         )
     if not (top := attribution.top_cells(run)).empty:
         yield from _margins(run, shares=whole.gap.excludes_zero)

@@ -1,8 +1,9 @@
 """95% intervals from a bootstrap over problems.
 
 One set of resamples serves every estimate of a given size, so differences between columns are paired. The
-percentiles are widened by Student's t and, for a mean, shifted for its skew (BCa), since a plain percentile
-interval is too narrow for few problems and errs to one side for skewed ones.
+percentiles are widened by Student's t, since a plain percentile interval is too narrow for few problems. For a
+mean, the end toward which the values are skewed moves further out, as in BCa. The other end stays: BCa would pull it
+in, which overstates the evidence when a few problems carry the whole effect.
 """
 
 import math
@@ -97,8 +98,9 @@ def _interval(estimate: float, resampled: np.ndarray, n: int, acceleration: floa
     if n < 2:
         return Estimate(float(estimate), math.nan, math.nan, n)
     # For a mean, BCa's bias correction equals its acceleration to first order.
-    z = acceleration + math.sqrt(n / (n - 1)) * special.stdtrit(n - 1, [0.025, 0.975])
-    levels = special.ndtr(acceleration + z / np.maximum(1 - acceleration * z, 1e-9))
+    outward = np.array([min(acceleration, 0), max(acceleration, 0)])
+    z = outward + math.sqrt(n / (n - 1)) * special.stdtrit(n - 1, [0.025, 0.975])
+    levels = special.ndtr(outward + z / np.maximum(1 - outward * z, 1e-9))
     low, high = np.quantile(resampled[np.isfinite(resampled)], levels)
     return Estimate(float(estimate), float(min(low, estimate)), float(max(high, estimate)), n)
 

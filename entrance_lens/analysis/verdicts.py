@@ -39,7 +39,7 @@ def decide(contrasts: Mapping[str, ArrayLike], studied: int) -> Verdict:
     needed = _problems_to_settle(list(found.values())) * studied / max(judges, 1)
     reason = "An interval includes zero."
     if judges < MIN_PROBLEMS:
-        reason = f"Only {judges} problems judge it, and {MIN_PROBLEMS} are needed."
+        reason = f"It needs {MIN_PROBLEMS} problems to judge it, and has {judges}."
     if not math.isfinite(needed):
         return Verdict(
             "inconclusive", weakest, found[weakest], found, f"{reason} No number of problems can be estimated."

@@ -86,7 +86,7 @@ def seeds(
     runs: Annotated[list[Path], Argument(help="Finished runs of one study, one for each training seed.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the report.")],
 ) -> None:
-    """Set runs from several training seeds side by side, with a t interval across them."""
+    """Set runs from several training seeds side by side. Adds a t interval across them."""
     from entrance_lens.cli.printing import print_seeds
     from entrance_lens.studies.api import report_seeds
 
@@ -127,7 +127,7 @@ def validate(
     out: options.Out = None,
     seed: Annotated[int | None, Option(min=0, help="Run this seed alone. [default: 0, 1 and 2]")] = None,
 ) -> None:
-    """Plant causes in the built-in model and check that the study recovers them. Exits 1 if one is missed."""
+    """Check that planted causes are recovered. Exits 1 if one is missed."""
     from entrance_lens.cli.printing import print_validation
     from entrance_lens.studies import validate as known
 

@@ -75,7 +75,6 @@ class Resolved:
         given = self.study.model_dump(mode="json", exclude={"base", "rl", "out", "device", *Sampling.model_fields})
         keys = "\n".join(problem.key for problem in self.problems)
         fingerprints = {label: source.fingerprint for label, source in self.sources.items()}
-        same = ["The base and the RL checkpoint have identical weights."] * (fingerprints[BASE] == fingerprints[RL])
         return {
             "format_version": FORMAT_VERSION,
             "study": given
@@ -96,7 +95,7 @@ class Resolved:
             "model": {"parameters": self.parameters, "blocks": self.sources[RL].config.num_hidden_layers},
             "problems": self.problem_counts,
             "device": str(self.device),
-            "notes": [*self.notes, *same],
+            "notes": self.notes,
             "versions": {
                 name: _version(name) for name in ("entrance-lens", "torch", "transformers", "numpy", "pandas")
             },

@@ -237,3 +237,10 @@ def test_runs_from_several_seeds_are_shown_one_by_one_with_a_t_interval(tmp_path
     other = compare("organism:base", "organism:rl", out=tmp_path / "other", **SMALL)
     with pytest.raises(InputError, match="samples is 4 there and 16 here"):
         report_seeds([runs[0].folder, other.folder], tmp_path / "mixed")
+
+
+def test_a_checkpoint_against_itself_is_flagged_and_nothing_is_found(tmp_path, no_figures):
+    run = compare("organism:rl", "organism:rl", out=tmp_path, problems=2, samples=8, probes="attribution,shapley")
+    assert run.summary["findings"][0] == "The base and the RL checkpoint have identical weights."
+    assert "no clear disagreement" in " ".join(run.summary["findings"])
+    assert run.summary["attribution"]["blocks"] == [0] * 6
