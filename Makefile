@@ -15,7 +15,7 @@ test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 figures: demo
-	cp runs/demo/figures/attribution.png runs/demo/figures/sweep_blocks.png runs/demo/figures/trajectory.png figures/
+	cp runs/demo/figures/attribution.png runs/demo/figures/frontier.png figures/
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

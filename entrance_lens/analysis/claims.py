@@ -7,7 +7,7 @@ import pandas as pd
 
 from entrance_lens.analysis import arms, coverage, entrances, families
 from entrance_lens.analysis.store import BASE, Run, derived
-from entrance_lens.analysis.verdicts import Verdict, decide
+from entrance_lens.analysis.verdicts import Outcome, Verdict, decide
 
 Contrasts = dict[str, pd.Series]
 
@@ -149,7 +149,7 @@ def _excuse(run: Run, name: str) -> Verdict | None:
     """Why a claim is not put to its contrasts, if it is not."""
     status, study = coverage.loss(run).status, run.manifest["study"]
     if status == "barely_solved":
-        outcome = "inconclusive" if name == "coverage_falls" else "not_applicable"
+        outcome: Outcome = "inconclusive" if name == "coverage_falls" else "not_applicable"
         return Verdict(outcome, reason="There are too few correct samples to measure coverage.")
     if name != "coverage_falls" and status in ("gain", "not_shown"):
         return Verdict("not_applicable", reason="No loss of coverage is shown.")

@@ -1,6 +1,7 @@
 """What each remedy costs: coverage and pass@1 against its strength, and all of them on one plot."""
 
 from functools import partial
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -67,7 +68,7 @@ def frontier(run: Run) -> Figure:
     for checkpoint in (BASE, RL):
         across, up = (pd.DataFrame([vars(mean(table[checkpoint, "", 0.0]))]) for table in (x, y))
         look = style.checkpoint_styles(run)[checkpoint]
-        errors = {"xerr": style.error_range(across), "yerr": style.error_range(up)}
+        errors: dict[str, Any] = {"xerr": style.error_range(across), "yerr": style.error_range(up)}
         ax.errorbar(
             across["estimate"],
             up["estimate"],

@@ -48,7 +48,7 @@ def attribute(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: M
         (found,) = gate_gradients(base, rl, [cases[i] for i, _ in jobs], levels, [metric], sampling)
         for (index, share), gradient in zip(jobs, found, strict=True):
             gradients[index][share] = gradient
-        for index in pending:
+        for index in pending.tolist():
             cells[index] = sum(weight * gradients[index][share] for share, weight in _rule(int(steps[index])).items())
         error = np.abs(cells.sum(axis=(1, 2)) - gap)
         # Only the problems that miss the target get more steps, and only while the mean misses it.
