@@ -7,6 +7,13 @@ from entrance_lens.analysis.intervals import Estimate, mean
 from entrance_lens.analysis.naming import words
 from entrance_lens.analysis.store import BASE, Run, derived
 
+BASELINES = {
+    "the all-layers blend at alpha": ("blend", "all"),
+    "RL at temperature": ("rl_hotter", ""),
+    "RL with the entrance at temperature": ("entrance_hotter", ""),
+    "the base at temperature": ("base_colder", ""),
+}
+
 
 @derived
 def beside(run: Run) -> dict[str, dict[str, Estimate]]:
@@ -39,24 +46,26 @@ def beside(run: Run) -> dict[str, dict[str, Estimate]]:
 
 def _late_layer_rivals(run: Run) -> dict[str, pd.Series]:
     study = run.manifest["study"]
-    gains, costs = arms.change(run, study["unit"]), arms.change(run, "pass_at_1")
+    gains = arms.change(run, study["unit"])
     late = ("blend", "late", study["alpha"])
     rows = claims.paper_window(run)
     for (window, alpha), rival in gains.get("equal_distance", pd.DataFrame()).items():
         rows[f"late minus {window} third at equal weight distance (alpha {alpha:.2f})"] = gains[late] - rival
     taken = gains["induce"].droplevel("value", axis=1).rsub(gains[BASE, "", 0.0], axis=0)
     rows |= {f"induce: late minus {window} third": taken["late"] - taken[window] for window in ("early", "middle")}
-
-    rivals = {
-        "the all-layers blend at alpha": [key for key in gains if key[:2] == ("blend", "all")],
-        "RL at temperature": [key for key in gains if key[0] == "rl_hotter"],
-        "RL with the entrance at temperature": [key for key in gains if key[0] == "entrance_hotter"],
-        "the base at temperature": [key for key in gains if key[0] == "base_colder"],
-    }
-    (_, gains), (_, costs) = arms.split(run, gains), arms.split(run, costs)
-    for name, candidates in rivals.items():
-        if candidates:
-            rival = arms.matched(run, candidates)
-            rows[f"late minus {name} {rival[2]:g}, the nearest in pass@1: coverage"] = gains[late] - gains[rival]
-            rows[f"late minus {name} {rival[2]:g}: pass@1"] = costs[late] - costs[rival]
+    for name, (coverage_lead, accuracy_lead) in matched_baselines(run).items():
+        rows[f"late minus {name}, the nearest in pass@1: coverage"] = coverage_lead
+        rows[f"late minus {name}: pass@1"] = accuracy_lead
     return rows
+
+
+def matched_baselines(run: Run) -> dict[str, tuple[pd.Series, pd.Series]]:
+    """The late blend's lead in coverage and in pass@1 over each kind of baseline, at the setting nearest in pass@1."""
+    study = run.manifest["study"]
+    gains, costs = (arms.split(run, arms.change(run, measure))[1] for measure in (study["unit"], "pass_at_1"))
+    late, leads = ("blend", "late", study["alpha"]), {}
+    for name, kind in BASELINES.items():
+        if candidates := [key for key in gains if key[:2] == kind]:
+            rival = arms.matched(run, candidates)
+            leads[f"{name} {rival[2]:g}"] = (gains[late] - gains[rival], costs[late] - costs[rival])
+    return leads

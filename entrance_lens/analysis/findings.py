@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from entrance_lens.analysis import attribution, coverage, entrances
+from entrance_lens.analysis import arms, attribution, coverage, entrances
+from entrance_lens.analysis.beside import matched_baselines
 from entrance_lens.analysis.intervals import MIN_PROBLEMS, mean, ratio
 from entrance_lens.analysis.naming import coverage_name, layer_name, metric_name, words
 from entrance_lens.analysis.store import BASE, RL, Run
@@ -22,6 +23,8 @@ def findings(run: Run) -> list[str]:
         found += _checks_on_the_map(run)
     if "likelihood" in run.tables:
         found.append(_shift(run))
+    if "blend" in arms.kinds(run) and coverage.loss(run).status == "shown":
+        found += _baselines(run)
     return found
 
 
@@ -130,6 +133,17 @@ def _checks_on_the_map(run: Run) -> Iterator[str]:
             if differences
             else f"Exact Shapley values over {len(table)} groups of layers show no clear disagreement with the map."
         )
+
+
+def _baselines(run: Run) -> Iterator[str]:
+    """A supported `late_layers` says that late blocks beat other blocks. Something simpler may beat them all."""
+    for name, leads in matched_baselines(run).items():
+        covered, accuracy = (mean(-lead) for lead in leads)
+        if covered.n >= MIN_PROBLEMS and covered.low > 0:
+            yield (
+                f"At the nearest pass@1, {name} has more coverage than the late blend: {covered:+.3f}, "
+                f"with a difference in pass@1 of {accuracy:+.3f}."
+            )
 
 
 def _shift(run: Run) -> str:

@@ -5,6 +5,7 @@ import pytest
 
 from entrance_lens.analysis import arms, coverage
 from entrance_lens.analysis.claims import CLAIMS
+from entrance_lens.analysis.findings import _baselines
 from entrance_lens.analysis.store import Run
 from entrance_lens.analysis.verdicts import decide
 
@@ -67,3 +68,19 @@ def test_always_solved_problems_are_chosen_and_judged_on_different_samples(tmp_p
 def test_the_frontier_keeps_what_nothing_beats_on_both():
     accuracy, covered = np.array([0.1, 0.5, 0.4, 0.5, 0.6]), np.array([0.9, 0.5, 0.4, 0.3, 0.1])
     assert arms.frontier(accuracy, covered).tolist() == [True, True, False, False, True]
+
+
+def test_a_baseline_that_beats_the_late_blend_at_its_pass_at_1_is_a_finding(tmp_path):
+    names = [f"{n:02}" for n in range(60)]
+    gains = {
+        ("blend", "late", 0.5): 0.1,
+        ("base_colder", "", 0.5): 0.3,
+        ("base_colder", "", 0.8): 0.4,
+        ("rl_hotter", "", 2.0): 0,
+    }
+    tables = calibration._arms(
+        names, {key: np.full(60, gain) for key, gain in gains.items()}, [[-0.01], [0], [-0.1], [0]]
+    )
+    tables["problems"] = pd.DataFrame({"problem": names, "selection": np.arange(60) % 3 == 0})
+    (finding,) = _baselines(Run(tmp_path, {"study": {"unit": "family", "alpha": 0.5}}, tables))
+    assert "the base at temperature 0.5 has more coverage than the late blend: +0.200" in finding
