@@ -1,6 +1,6 @@
 """How often a verdict says "supported" when it should not, and how often when it should.
 
-    python benchmarks/calibration.py [--tables 2000] [--problems 100]
+    python benchmarks/calibration.py [--tables 2000] [--problems 100] [--claim NAME]
 
 For each claim, tables are simulated with one contrast exactly at zero and the others clearly true, which is the
 hardest case for the rule. They then go through the claim's own code, with its choice of families, prompt or blend.
@@ -147,19 +147,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", type=int, default=2000)
     parser.add_argument("--problems", type=int, default=100)
+    parser.add_argument("--claim", choices=list(SIMULATIONS))
     given = parser.parse_args()
+    chosen = {claim: own for claim, own in SIMULATIONS.items() if given.claim in (None, claim)}
     reach, fewer = 3 * standard_error(given.tables), given.tables // 4
     print(f"Nominal: {NOMINAL:.1%}, or {NOMINAL - reach:.2%} to {NOMINAL + reach:.2%} within three standard errors.\n")
     print(
         f"| Claim | False support, {given.tables} tables | Power, {fewer} tables | At this effect |\n|---|---|---|---|"
     )
     with ProcessPoolExecutor() as pool:
-        null = {claim: pool.submit(support_rate, claim, 0.0, given.tables, given.problems) for claim in SIMULATIONS}
+        null = {claim: pool.submit(support_rate, claim, 0.0, given.tables, given.problems) for claim in chosen}
         true = {
             claim: pool.submit(support_rate, claim, effect, fewer, given.problems, seed=1)
-            for claim, (_, effect, _) in SIMULATIONS.items()
+            for claim, (_, effect, _) in chosen.items()
         }
-        for claim, (_, _, description) in SIMULATIONS.items():
+        for claim, (_, _, description) in chosen.items():
             print(f"| `{claim}` | {null[claim].result():.2%} | {true[claim].result():.0%} | {description} |")
     raise SystemExit(int(any(abs(rate.result() - NOMINAL) > reach for rate in null.values())))
 
