@@ -1,6 +1,6 @@
 """Edits: frozen values that say what changes in a run. Pass any number of them to `sample` or `score`.
 
-Weight blends are applied first. At a site, module swaps come next and activation patches last, each kind
+Weight edits are applied first. At a site, module swaps come next and activation patches last, each kind
 in the order given. No edit touches a checkpoint's own weights or modules.
 """
 

@@ -47,7 +47,7 @@ EDITS = {
     "prompt patch": lambda base: [ActivationPatch(base, [Site("residual", 0)], [Role.PROMPT])],
     "head patch": lambda base: [ActivationPatch(base, [Site("head", 1, 3)])],
     "module swap": lambda base: [ModuleSwap(base, branches([0, 2]), [Role.SECOND_OPENING, Role.FIRST_OPERAND])],
-    "gates": lambda base: [Gates(base, branches([1]), torch.rand(4, 2, len(ROLES)))],
+    "gates": lambda base: [Gates(base, branches([1]), torch.rand(4, 2, len(ROLES), generator=torch.manual_seed(0)))],
     "weight blend": lambda base: [WeightBlend(base, [*branches([1]), UNEMBEDDING], 0.5)],
     "random shift": lambda base: [RandomShift(base, branches([2]), 0.5, seed=1)],
     "forced prefix": lambda base: [ForcedPrefix([" 7 *", " 45 +", "", " (6"])],
