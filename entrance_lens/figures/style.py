@@ -107,6 +107,7 @@ def grouped_bars(ax: Axes, names: Sequence[str], groups: dict[str, tuple[pd.Data
         ax.bar(
             x, table["estimate"], width, yerr=error_range(table), color=color, label=label, error_kw={"linewidth": 1}
         )
+        ax.plot(x, table["estimate"], ".", color=BLACK, markersize=3)  # A bar of zero still shows.
     ax.set_xticks(range(len(names)), names)
     zero_line(ax)
 
