@@ -54,6 +54,11 @@ class Tree:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def place_of(self, node: int) -> tuple[int, int]:
+        """The first (continuation, step) whose token this node predicts."""
+        row, step = np.argwhere((self.predictors == node) & self.written)[0].tolist()
+        return row, step
+
     @property
     def step_roles(self) -> np.ndarray:
         """[continuation, step]: the index of each token's role, and -1 past the continuation's end."""

@@ -9,7 +9,6 @@ Only the direct path counts: a block that acts through later blocks gets nothing
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from einops import einsum
 from jaxtyping import Float
@@ -53,5 +52,5 @@ def direct_attribution(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], 
 def _reach(scored: Scored) -> Float[Tensor, " position"]:
     """The probability of the tokens that lead to each recorded position."""
     before = (scored.token_logprobs.cumsum(-1) - scored.token_logprobs).exp()
-    places = (np.argwhere((scored.tree.predictors == node) & scored.tree.written)[0] for node in scored.recorded_nodes)
+    places = map(scored.tree.place_of, scored.recorded_nodes.tolist())
     return torch.stack([before[row, step] for row, step in places])

@@ -63,7 +63,7 @@ def save_streams(checkpoint: Checkpoint, cases: Sequence[Case], path_of: Callabl
         with folders.atomic(path := path_of(case)) as partial:
             metadata = {"problem": case.key, "checkpoint": checkpoint.name, "axes": "layer position d_model"}
             save_file({"residual": streams.contiguous()}, partial, metadata)
-        places = (np.argwhere((tree.predictors == node) & tree.written)[0] for node in nodes)
+        places = map(tree.place_of, nodes.tolist())
         columns.append(
             {
                 "file": path.name,
