@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint unit figures
+.PHONY: demo test bench lint unit figures
 
 demo: .venv/.installed
 	@$(BIN)/entrance-lens demo
 
 test: .venv/.installed-dev
 	@$(MAKE) --no-print-directory --jobs 2 lint unit
+
+bench: .venv/.installed-dev
+	$(BIN)/python benchmarks/engine.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -30,5 +33,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[training,interop,dev]'
+	$(INSTALL) '.[training,ray,interop,dev]'
 	@touch $@ .venv/.installed

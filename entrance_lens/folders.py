@@ -78,13 +78,17 @@ def atomic(path: Path) -> Iterator[Path]:
         yield partial
         partial.replace(path)
     except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror or error}. What was finished is kept; "
-            "mend this and run the same command again."
-        ) from None
+        raise write_failure(path, error) from None
     finally:
         if partial.is_file():
             partial.unlink()
+
+
+def write_failure(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"Cannot write {path}: {error.strerror or error}. What was finished is kept; "
+        "mend this and run the same command again."
+    )
 
 
 def write_text(path: Path, text: str) -> None:

@@ -2,7 +2,7 @@
 
 import difflib
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -71,6 +71,33 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def merged(inherited: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables are merged key by key, and any other value is replaced."""
+    return dict(inherited) | {
+        key: merged(inherited[key], value)
+        if isinstance(value, dict) and isinstance(inherited.get(key), dict)
+        else value
+        for key, value in own.items()
+    }
+
+
+def beside(values: Mapping[str, Any], folder: Path, keys: Collection[str]) -> dict[str, Any]:
+    """A file's values, with the task's file, and each path under these keys, taken from its folder if it is there."""
+
+    def found(name: Any) -> Any:
+        if isinstance(name, list):
+            return list(map(found, name))
+        if isinstance(name, dict):
+            return {key: found(value) if key == "source" else value for key, value in name.items()}
+        return str(folder / name) if name and isinstance(name, str) and (folder / name).exists() else name
+
+    values = {key: found(value) if key in keys else value for key, value in values.items()}
+    if isinstance(task := values.get("task"), str) and ":" in task:
+        file, _, name = task.rpartition(":")
+        values["task"] = f"{found(file)}:{name}"
+    return values
 
 
 def find_toml(name: str, folder: Path, kind: str) -> Path:

@@ -1,13 +1,14 @@
 """Pass@k and coverage@k for each problem, and whether the samples show a loss."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.estimators import found_within, label_entropies
+from entrance_lens.analysis.estimators import found_within_strata, label_entropies, strata
 from entrance_lens.analysis.intervals import MIN_PROBLEMS, Estimate, mean
 from entrance_lens.analysis.store import BASE, RL, Run, derived
 from entrance_lens.tasks.parser import Reason
@@ -20,7 +21,7 @@ MEASURES = ("pass", *UNITS, "any_order")
 def coverage_curves(samples: pd.DataFrame, solutions: pd.DataFrame, by: str = "checkpoint") -> pd.DataFrame:
     """Keyed by `by`, problem and k, for every k up to the samples drawn; one column for each of `MEASURES`.
 
-    A problem with no listed solutions has pass@k alone.
+    A problem with no listed solutions has pass@k alone. A thicket's samples get the stratified estimator.
     """
     listed: dict[str, set[tuple[str, str, str]]] = {}
     for problem, *units in solutions.reindex(columns=["problem", *UNITS]).itertuples(index=False):
@@ -29,24 +30,31 @@ def coverage_curves(samples: pd.DataFrame, solutions: pd.DataFrame, by: str = "c
     labels = {unit: pd.factorize(samples[unit].fillna("")) for unit in UNITS}
     names = {unit: labels[unit][1].to_numpy(object) for unit in UNITS}
     groups, curves = samples.groupby([by, "problem"], sort=False).indices, []
-    for (_, problem), rows in groups.items():
-        right, units = rows[correct[rows]], listed.get(problem, set())
+    by_member = strata(samples)
+
+    def hits(rows: np.ndarray, units: set[tuple[str, str, str]]) -> list[list[int]]:
+        right = rows[correct[rows]]
         found = {unit: Counter(names[unit][labels[unit][0][right]]) for unit in UNITS}
-        hits = [[len(right)]]
-        for place, unit in enumerate(UNITS):
-            hits.append([found[unit][label] for label in sorted({own[place] for own in units} - {""})])
+        each = [[found[u][label] for label in sorted({own[i] for own in units} - {""})] for i, u in enumerate(UNITS)]
         any_order: Counter[str] = Counter()
         for family, distinct in sorted({(family, distinct) for family, _, distinct in units if family}):
             any_order[family] += found["distinct"][distinct]
-        hits.append(list(any_order.values()))
-        curves.append(np.stack([np.arange(len(rows)) + 1, *(_mean_found(own, len(rows)) for own in hits)], axis=1))
+        return [[len(right)], *each, list(any_order.values())]
+
+    for (_, problem), rows in groups.items():
+        members = by_member(rows)
+        measures = zip(*(hits(own, listed.get(problem, set())) for own in members), strict=True)
+        curves.append(
+            np.stack([np.arange(len(rows)) + 1, *(_mean_found(own, members.shape[1]) for own in measures)], 1)
+        )
     keys = pd.DataFrame(list(groups), columns=[by, "problem"])
     keys = keys.loc[keys.index.repeat(list(map(len, curves)))].reset_index(drop=True)
     return keys.join(pd.DataFrame(np.concatenate(curves), columns=["k", *MEASURES]).astype({"k": int}))
 
 
-def _mean_found(hits: list[int], samples: int) -> np.ndarray:
-    return found_within(hits, samples, samples).mean(axis=0) if hits else np.full(samples, np.nan)
+def _mean_found(hits: Sequence[list[int]], each: int) -> np.ndarray:
+    """From each member's hits on each unit."""
+    return found_within_strata(np.transpose(hits), each).mean(axis=0) if hits[0] else np.full(len(hits) * each, np.nan)
 
 
 def at_all_samples(samples: pd.DataFrame, solutions: pd.DataFrame) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """Estimators for one problem's samples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,38 @@ def found_within(hits: ArrayLike, samples: int, k: int) -> np.ndarray:
     left = samples - np.arange(k)
     misses = (left - np.asarray(hits)[..., None]).clip(min=0)
     return 1 - np.cumprod(misses / left, axis=-1)
+
+
+def found_within_strata(hits: ArrayLike, each: int) -> np.ndarray:
+    """[..., k] for every k, from [..., member] hits among `each` samples a member, with equal shares of the k.
+
+    Where the members do not divide k, a random subset of them gives one sample more.
+
+    >>> found_within_strata([2, 0], each=2).tolist()
+    [0.5, 1.0, 1.0, 1.0]
+    """
+    found = np.moveaxis(found_within(hits, each, each), -2, 0)
+    if (members := len(found)) == 1:
+        return found[0]
+    misses = np.concatenate([np.ones_like(found[..., :1]), 1 - found], axis=-1)
+    sums = np.zeros((*found.shape[1:], members + 1))  # [..., whole rounds, members with one more], over all subsets
+    sums[..., 0] = 1
+    for own in misses:
+        sums = sums * own[..., :-1, None] + np.roll(sums, 1, axis=-1) * own[..., 1:, None]
+    subsets = [float(math.comb(members, more)) for more in range(1, members + 1)]
+    return (1 - sums[..., 1:] / subsets).reshape(*found.shape[1:-1], -1)
+
+
+def strata(samples: pd.DataFrame) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from one problem's rows to [member, row]. They are one stratum unless all members have as many."""
+    codes = pd.factorize(samples["member"])[0] if "member" in samples else None
+
+    def arranged(rows: np.ndarray) -> np.ndarray:
+        if codes is None or np.ptp(sizes := np.unique(codes[rows], return_counts=True)[1]):
+            return rows[None]
+        return rows[np.argsort(codes[rows], kind="stable")].reshape(len(sizes), -1)
+
+    return arranged
 
 
 def plug_in_entropy(weights: ArrayLike) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from entrance_lens.analysis import arms, attribution, coverage, entrances, preambles
+from entrance_lens.analysis import arms, attribution, coverage, entrances, preambles, training_probes
 from entrance_lens.analysis.beside import matched_baselines
 from entrance_lens.analysis.claims import wording
 from entrance_lens.analysis.estimators import label_entropies
@@ -30,7 +30,7 @@ def findings(run: Run) -> list[str]:
         found.append(_shift(run))
     if "blend" in arms.kinds(run) and coverage.loss(run).status == "shown":
         found += _baselines(run)
-    return found
+    return [*found, *training_probes.sentences(run)]
 
 
 def _change(name: str, values: pd.DataFrame) -> str:

@@ -7,7 +7,7 @@ in, which overstates the evidence when a few problems carry the whole effect.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -79,6 +79,35 @@ def ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
         return _interval(value, _resampled_means(top) / _resampled_means(bottom), len(top))
 
 
+def statistic(values: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> Estimate:
+    """A function of the means of [problem, ...] values, which takes a leading axis of resamples. It may be infinite."""
+    if len(values) < 2:
+        return Estimate(float(function(values[0])), math.nan, math.nan, 1) if len(values) else UNDEFINED
+    columns = values.reshape(len(values), -1).T
+    resampled = function(np.stack(list(map(_resampled_means, columns)), axis=1).reshape(-1, *values.shape[1:]))
+    estimate, known = float(function(values.mean(axis=0))), resampled[~np.isnan(resampled)]
+    if math.isnan(estimate):
+        return Estimate(estimate, math.nan, math.nan, len(values))
+    low, high = np.quantile(known, special.ndtr(_widened(len(values))), method="inverted_cdf")
+    return Estimate(estimate, float(min(low, estimate)), float(max(high, estimate)), len(values))
+
+
+def crossed(values: ArrayLike) -> Estimate:
+    """The mean of [seed, problem] values, with Welch's t interval for other seeds and other problems at once.
+
+    The noise of single values counts in both variances, so it is a little wide. With one seed it is `mean`.
+    """
+    values = np.asarray(values, dtype=float)
+    values = values[:, ~np.isnan(values).any(axis=0)]
+    if min(values.shape) < 2:
+        return mean(values.mean(axis=0))
+    sizes = np.array(values.shape)
+    variances = np.array([values.mean(axis=1).var(ddof=1), values.mean(axis=0).var(ddof=1)]) / sizes
+    freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum() if variances.sum() > 1e-24 else 1
+    reach = special.stdtrit(freedom, 0.975) * math.sqrt(variances.sum())
+    return Estimate(float(values.mean()), float(values.mean() - reach), float(values.mean() + reach), int(sizes[1]))
+
+
 def across_seeds(values: ArrayLike) -> Estimate:
     """The mean of a few independent runs, with a Student's t interval. Here `n` counts the runs."""
     values = np.asarray(values, dtype=float)
@@ -101,10 +130,14 @@ def _interval(estimate: float, resampled: np.ndarray, n: int, acceleration: floa
         return Estimate(float(estimate), math.nan, math.nan, n)
     # For a mean, BCa's bias correction equals its acceleration to first order.
     outward = np.array([min(acceleration, 0), max(acceleration, 0)])
-    z = outward + math.sqrt(n / (n - 1)) * special.stdtrit(n - 1, [0.025, 0.975])
+    z = outward + _widened(n)
     levels = special.ndtr(outward + z / np.maximum(1 - outward * z, 1e-9))
     low, high = np.quantile(resampled[np.isfinite(resampled)], levels)
     return Estimate(float(estimate), float(min(low, estimate)), float(max(high, estimate)), n)
+
+
+def _widened(n: int) -> np.ndarray:
+    return math.sqrt(n / (n - 1)) * special.stdtrit(n - 1, [0.025, 0.975])
 
 
 def _resampled_means(values: np.ndarray) -> np.ndarray:

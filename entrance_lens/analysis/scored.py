@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from entrance_lens.analysis import coverage
+from entrance_lens.analysis import coverage, training_probes
 from entrance_lens.analysis.findings import accuracy_and_coverage
 from entrance_lens.analysis.store import FORMAT_VERSION, Run
 from entrance_lens.analysis.summary import checkpoint_summaries, claim_summaries
@@ -20,8 +20,9 @@ def summarise_scored(run: Run) -> dict[str, Any]:
         "left_out_of_coverage": {kind: count for kind, count in run.manifest["problems"].items() if kind != "studied"},
         "failed_requests": run.manifest["scored"]["failed_requests"],
         "checkpoints": checkpoint_summaries(run),
-        "findings": [*_counts(run), *(_comparison(run) if compared else ())],
+        "findings": [*_counts(run), *(_comparison(run) if compared else ()), *training_probes.sentences(run)],
         "claims": claim_summaries(run) if compared else {},
+        **training_probes.entries(run),
     }
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from entrance_lens.analysis import attribution, coverage, entrances, preambles, votes
+from entrance_lens.analysis import attribution, coverage, entrances, preambles, training_probes, votes
 from entrance_lens.analysis.beside import beside
 from entrance_lens.analysis.claims import CLAIMS, verdicts, wording
 from entrance_lens.analysis.estimators import label_entropies
@@ -22,6 +22,7 @@ def summarise(run: Run) -> dict[str, Any]:
         "coverage_loss": {"unit": run.manifest["study"]["unit"], "status": loss.status, **vars(loss.gap)},
         "checkpoints": checkpoint_summaries(run),
         "attribution": _attribution(run) if "attribution" in run.tables else None,
+        **training_probes.entries(run),
     }
     if attribution.TRACE_MAP in run.tables:
         summary["trace_attribution"] = _attribution(run, attribution.TRACE_MAP)

@@ -2,7 +2,6 @@
 
 import json
 import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,9 +9,9 @@ import typer
 from typer import Argument, Option
 
 from entrance_lens.cli import options
-from entrance_lens.errors import InputError
 
 if TYPE_CHECKING:
+    from entrance_lens.studies.experiment import Experiment
     from entrance_lens.studies.study import Study
 
 app = typer.Typer(
@@ -62,6 +61,11 @@ def compare(
     seed: options.Seed = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    device_map: options.DeviceMap = None,
+    memory: options.Memory = None,
+    workers: options.Workers = None,
+    ray_address: options.RayAddress = None,
+    threads: options.Threads = None,
     dry_run: options.DryRun = False,
 ) -> None:
     """Compare checkpoints and write a report. Run it again to resume."""
@@ -72,12 +76,18 @@ def compare(
 def run(
     study: Annotated[Path, Argument(help="A TOML study file.")],
     out: options.Out = None,
+    memory: options.Memory = None,
+    workers: options.Workers = None,
+    ray_address: options.RayAddress = None,
+    threads: options.Threads = None,
     dry_run: options.DryRun = False,
 ) -> None:
     """Run a study file. Run it again to resume."""
     from entrance_lens.studies.api import study_from_file
 
-    _execute(study_from_file(study, out), dry_run)
+    _execute(
+        study_from_file(study, out, memory=memory, workers=workers, ray_address=ray_address, threads=threads), dry_run
+    )
 
 
 @app.command()
@@ -227,23 +237,32 @@ def solve(
 
 @app.command()
 def train(
-    recipe: Annotated[str, Argument(help="organism, think-organism, or a TOML recipe.")],
+    recipe: Annotated[str, Argument(help="A built-in name, such as grpo, sft-4 or thicket, or a TOML file.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the checkpoints.")],
+    base: Annotated[str | None, Option(help="The checkpoint to start from.")] = None,
+    task: options.Task = None,
+    format: options.Format = None,
+    problems: Annotated[str | None, Option(metavar="FILE", help="To train on. [default: generated]")] = None,
+    max_new_tokens: options.MaxNewTokens = None,
+    lora: Annotated[int | None, Option(metavar="RANK", help="Train a LoRA adapter of this rank.")] = None,
+    steps: Annotated[int | None, Option(help="For each stage. [default: the recipe's]")] = None,
     seed: Annotated[int | None, Option(help="[default: the recipe's]")] = None,
+    workers: options.Workers = None,
+    ray_address: options.RayAddress = None,
+    threads: options.Threads = None,
 ) -> None:
-    """Train a base and RL checkpoints to study. Run it again to go on after the last finished stage."""
+    """Train checkpoints to study. Run it again to resume."""
+    given = {key: value for key, value in locals().items() if value is not None and key not in ("recipe", "out")}
+    from entrance_lens.pool import Resources
+    from entrance_lens.studies import api
     from entrance_lens.training.recipe import load_recipe
 
-    settings = load_recipe(recipe, seed)
-    if not find_spec("trl"):
-        raise InputError("Training needs the training extra. In a clone, run: pip install '.[training]'")
-    from entrance_lens.training.train import train as run_recipe
-
-    run_recipe(settings, out)
+    resources = Resources.parse({key: given.pop(key) for key in Resources.model_fields if key in given}, "train")
+    api.train(load_recipe(recipe, changes=given | ({} if lora is None else {"lora": {"rank": lora}})), out, resources)
     print(out.resolve())
 
 
-def _execute(study: "Study", dry_run: bool) -> None:
+def _execute(study: "Study | Experiment", dry_run: bool) -> None:
     from entrance_lens.cli.printing import print_run
     from entrance_lens.studies import api
 

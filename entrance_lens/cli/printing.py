@@ -19,7 +19,7 @@ def print_run(run: "Run") -> None:
     print("Findings")
     for finding in summary["findings"]:
         _wrapped(finding, "- ")
-    _print_verdicts(summary["claims"])
+    _print_verdicts(summary.get("claims", {}))
     print(f"\n{run.report.resolve()}")
 
 

@@ -1,6 +1,7 @@
 """The engine: `sample` and `score` under edits, recording any site at any position role."""
 
 from entrance_lens.hooks.activation_cache import to_activation_cache
+from entrance_lens.hooks.budget import memory_budget
 from entrance_lens.hooks.edits import (
     ActivationPatch,
     ForcedPrefix,
@@ -42,6 +43,7 @@ __all__ = [
     "branches",
     "logit_mix",
     "make_prompt",
+    "memory_budget",
     "sample",
     "score",
     "to_activation_cache",

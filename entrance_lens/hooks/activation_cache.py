@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from entrance_lens.errors import InputError
-from entrance_lens.hooks.sampler import Sample
+from entrance_lens.hooks.decoding import Sample
 from entrance_lens.hooks.scorer import Scored
 from entrance_lens.models.sites import BLOCK_INPUT, HOOK_NAMES, Site
 

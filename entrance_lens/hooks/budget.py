@@ -1,38 +1,154 @@
-"""How much goes into one batch."""
+"""How much goes into one batch: what a budget of working memory allows, and half of that after running out."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 
 from entrance_lens.errors import InputError
-from entrance_lens.hooks.plan import Plan
 from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.progress import say
 
 CPU_BYTES = 1 << 30
 GPU_SHARE = 0.25
 MAX_CPU_TOKENS = 2048
 """Beyond this, activations leave the processor's cache and a pass gets slower."""
 MAX_GPU_TOKENS = 32_768
-FLOATS_PER_WIDTH_WITH_GRADIENTS = 64
-"""What one block keeps for the backward pass, per token and unit of width, with both checkpoints' modules."""
+LOGIT_COPIES = 16
+"""A quarter of the budget goes to logits, which take up to four copies."""
+
+T = TypeVar("T")
 
 
-def forward_tokens(checkpoint: Checkpoint, *, gradients: bool = False) -> int:
-    config = checkpoint.model.config
-    per_block = FLOATS_PER_WIDTH_WITH_GRADIENTS if gradients else 4
-    return _fit(checkpoint, 4 * config.hidden_size * (per_block * checkpoint.network.blocks + 32))
+@dataclass
+class _Allowance:
+    given: float | None = None
+    share: float = 1.0
 
 
-def logit_rows(checkpoint: Checkpoint) -> int:
-    """Top-p sorts the vocabulary, which takes several copies of the logits."""
-    return _fit(checkpoint, 4 * 16 * checkpoint.model.config.vocab_size)
+_allowance: ContextVar[_Allowance | None] = ContextVar("allowance", default=None)
 
 
-def sampling_rows(plan: Plan, steps: int) -> int:
-    config, network = plan.checkpoint.model.config, plan.checkpoint.network
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // network.heads
-    kv_width = 2 * head_width * getattr(config, "num_key_value_heads", network.heads)
-    modules = network.blocks * (1 + len(plan.donors)) + sum(site.part == "attention" for site in plan.swaps)
-    per_row = modules * kv_width * steps * network.dtype.itemsize
-    return min(_fit(plan.checkpoint, per_row), logit_rows(plan.checkpoint))
+@contextmanager
+def memory_budget(gigabytes: float | None) -> Iterator[None]:
+    """The working memory of `sample` and `score` inside it, beside the weights. Once halved, it stays so inside it."""
+    if gigabytes is not None and not gigabytes > 0:
+        raise InputError(f"A memory budget must be above 0 GB, not {gigabytes}.")
+    with _allowed(_Allowance(gigabytes and gigabytes * 1e9)):
+        yield
+
+
+@contextmanager
+def _allowed(allowance: _Allowance) -> Iterator[None]:
+    token = _allowance.set(allowance)
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Bytes of working memory, from a model's config alone."""
+
+    config: Any
+    itemsize: int
+
+    @property
+    def keys_and_values(self) -> int:
+        """Of one token in one block."""
+        heads = self.config.num_attention_heads
+        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+        return 2 * width * getattr(self.config, "num_key_value_heads", heads) * self.itemsize
+
+    @property
+    def block(self) -> int:
+        """What one block makes of one token."""
+        inner = getattr(self.config, "intermediate_size", None) or 4 * self.config.hidden_size
+        return (3 * inner + 8 * self.config.hidden_size) * self.itemsize + 3 * self.keys_and_values
+
+    @property
+    def scored_token(self) -> int:
+        """A sweep keeps the stream and the keys of each block, and a donor's two outputs."""
+        kept = 3 * self.config.hidden_size * self.itemsize + self.keys_and_values
+        return 2 * self.block + self.config.num_hidden_layers * kept
+
+    def gradient_token(self, *, recomputed: bool) -> int:
+        """With both checkpoints' modules. Recomputing keeps one stream a block, and one block's activations."""
+        blocks = self.config.num_hidden_layers
+        if recomputed:
+            return 4 * self.block + blocks * self.config.hidden_size * self.itemsize
+        return 2 * blocks * self.block + 3 * 4 * self.config.vocab_size
+
+    @property
+    def logit_row(self) -> int:
+        return 4 * LOGIT_COPIES * self.config.vocab_size
+
+
+class Budget:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.network = checkpoint.network
+        self.costs = Costs(checkpoint.model.config, self.network.dtype.itemsize)
+        self.allowance = _allowance.get() or _Allowance()
+        self.bytes = self.allowance.given or default_bytes(self.network.device)
+
+    def shared(self) -> AbstractContextManager[None]:
+        """Engine calls inside it have this budget, with its halvings."""
+        return _allowed(self.allowance)
+
+    def fit(self, bytes_each: int) -> int:
+        most = MAX_GPU_TOKENS if self.network.device.type == "cuda" else MAX_CPU_TOKENS
+        return max(1, int(self.allowance.share * min(most, self.bytes // bytes_each)))
+
+    def recomputes(self, tokens: int) -> bool:
+        """Whether so many tokens' activations are too large to keep for the backward pass."""
+        return tokens * self.costs.gradient_token(recomputed=False) > self.allowance.share * self.bytes
+
+    def run(self, sizes: Sequence[int], limit: Callable[[], int], work: Callable[[range], T]) -> Iterator[T]:
+        """The work on consecutive items whose sizes fit the limit. An item over the limit goes alone."""
+        start = 0
+        while start < len(sizes):
+            stop, room = start + 1, limit() - sizes[start]
+            while stop < len(sizes) and (room := room - sizes[stop]) >= 0:
+                stop += 1
+            try:
+                result = work(range(start, stop))
+            except (MemoryError, RuntimeError) as error:
+                if not _out_of_memory(error):
+                    raise
+            else:
+                yield result
+                start = stop
+                continue
+            self._halve()  # Outside the handler, whose traceback holds the tensors.
+
+    def _halve(self) -> None:
+        if self.fit(1) == 1:
+            raise InputError(
+                f"{self.network.device} ran out of memory on one problem at the smallest batch size. Lower "
+                "--max-new-tokens or --traces, use --dtype bfloat16, or spread the models with --device-map."
+            )
+        self.allowance.share /= 2
+        say(f"Out of memory on {self.network.device}: batches are halved.")
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def default_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return CPU_BYTES
+    return int(
+        GPU_SHARE * (torch.cuda.get_device_properties(device).total_memory - torch.cuda.memory_allocated(device))
+    )
+
+
+def _out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def check_length(checkpoint: Checkpoint, positions: int) -> None:
@@ -41,11 +157,3 @@ def check_length(checkpoint: Checkpoint, positions: int) -> None:
             f"The prompt and its completion need {positions} positions, and '{checkpoint.name}' has {limit}. "
             "Lower --max-new-tokens or shorten the prompt."
         )
-
-
-def _fit(checkpoint: Checkpoint, bytes_each: int) -> int:
-    device = checkpoint.network.device
-    if device.type != "cuda":
-        return max(1, min(MAX_CPU_TOKENS, CPU_BYTES // bytes_each))
-    spare = torch.cuda.get_device_properties(device).total_memory - torch.cuda.memory_allocated(device)
-    return max(1, min(MAX_GPU_TOKENS, int(GPU_SHARE * spare) // bytes_each))

@@ -5,20 +5,21 @@ that a run of nodes can see are the ancestors of its first node. So attention go
 against itself and those ancestors, and its cost is linear in the number of nodes.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
+from entrance_lens.hooks.tiles import Tiles, tiled
 from entrance_lens.hooks.tree import Tree
-from entrance_lens.models.attention import Heads, attend
-
-MIN_TILE = 32
+from entrance_lens.models.attention import Heads
+from entrance_lens.tasks.roles import ROLES, Role
 
 
 @dataclass(frozen=True)
@@ -30,71 +31,93 @@ class Tokens:
     roles: Int[Tensor, " token"]
     prompts: Int[Tensor, " token"]
     """Which of the call's prompts each token belongs to."""
+    nodes: Int[Tensor, " token"] | None = None
+    """Where they are copies: the forest's node that each is a copy of, and the variant that it is for."""
+    variants: Int[Tensor, " token"] | None = None
 
-    def take(self, rows: Int[Tensor, " row"]) -> "Tokens":
-        return Tokens(self.ids[rows], self.positions[rows], self.roles[rows], self.prompts[rows])
+    def take(self, rows: Int[Tensor, " row"] | slice) -> "Tokens":
+        columns: list[Any] = [getattr(self, column.name) for column in fields(self)]
+        return Tokens(*(column if column is None else column[rows] for column in columns))
 
 
+@dataclass(frozen=True)
 class Forest:
-    def __init__(self, trees: Sequence[Tree], indices: Sequence[int], device: torch.device) -> None:
-        """`indices` gives each tree's place among the prompts of the engine call."""
-        self.trees = trees
-        sizes = [len(tree) for tree in trees]
-        self.starts = np.cumsum([0, *sizes[:-1]])
-        shift = np.repeat(self.starts, sizes)
-        ids, positions, roles, parents, ends = (
-            np.concatenate([getattr(tree, name) for tree in trees])
-            for name in ("ids", "positions", "roles", "parents", "ends")
-        )
-        columns = (ids, positions, roles, np.repeat(indices, sizes))
-        self.tokens = Tokens(*(torch.as_tensor(column, device=device) for column in columns))
-        self.depth = int(positions.max()) + 1
+    """In depth-first order: node j is an ancestor of node i, or i itself, exactly if j <= i < ends[j]."""
 
-        tile = min(len(ids), max(MIN_TILE, self.depth // 2))
-        queries = np.arange(-(-len(ids) // tile) * tile).reshape(-1, tile)
-        keys = np.concatenate([_ancestors(queries[:, 0], np.where(parents < 0, -1, parents + shift)), queries], 1)
-        real = (keys >= 0) & (keys < len(ids))
-        queries, keys = queries.clip(max=len(ids) - 1), keys.clip(0, len(ids) - 1)
-        query, key = queries[:, :, None], keys[:, None, :]
-        visible = real[:, None, :] & (key <= query) & (query < (ends + shift)[key])
-        self._queries, self._keys, self._visible = (
-            torch.as_tensor(array, device=device) for array in (queries, keys, visible)
+    ids: np.ndarray
+    positions: np.ndarray
+    roles: np.ndarray
+    prompts: np.ndarray
+    parents: np.ndarray
+    ends: np.ndarray
+    device: torch.device
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return Tokens(
+            *torch.as_tensor(np.stack([self.ids, self.positions, self.roles, self.prompts]), device=self.device)
         )
+
+    @property
+    def depth(self) -> int:
+        return int(self.positions.max()) + 1
+
+    def has_role(self, roles: Collection[Role]) -> Bool[np.ndarray, " node"]:
+        return np.array([role in roles for role in ROLES])[self.roles]
+
+    def below(self, chosen: Bool[np.ndarray, " node"]) -> Bool[np.ndarray, " node"]:
+        """These nodes and their descendants."""
+        return np.maximum.accumulate(np.where(chosen, self.ends, 0)) > np.arange(len(self))
+
+    def above(self, chosen: Bool[np.ndarray, " node"]) -> Bool[np.ndarray, " node"]:
+        """These nodes and their ancestors."""
+        before = np.append(0, chosen.cumsum())
+        return before[self.ends] > before[:-1]
+
+    def only(self, kept: Bool[np.ndarray, " node"]) -> "Forest":
+        """The nodes must include their ancestors."""
+        place = np.append(0, kept.cumsum())
+        parents = np.where(self.parents < 0, -1, place[self.parents])
+        columns = (self.ids, self.positions, self.roles, self.prompts, parents, place[self.ends])
+        return Forest(*(column[kept] for column in columns), self.device)  # type: ignore[call-arg, arg-type]
+
+    @cached_property
+    def _tiles(self) -> Tiles:
+        queries = tiled(len(self), self.depth)
+        generations = [self.parents[queries[:, 0]]]
+        while (generations[-1] >= 0).any():
+            generations.append(np.where(generations[-1] < 0, -1, self.parents[generations[-1]]))
+        keys = np.concatenate([np.stack(generations, axis=1)[:, :-1], queries], axis=1)
+        real = (keys >= 0) & (keys < len(self))
+        queries, keys = queries.clip(max=len(self) - 1), keys.clip(0, len(self) - 1)
+        query, key = queries[:, :, None], keys[:, None, :]
+        visible = real[:, None, :] & (key <= query) & (query < self.ends[key])
+        return Tiles.of(keys, visible, self.positions[queries], self.positions[keys], self.device)
 
     def attend(self, owner: Hashable, heads: Heads) -> Float[Tensor, "token head d_head"]:
-        def tiles(vectors: Tensor, nodes: Tensor) -> Tensor:
-            return vectors.index_select(0, nodes.flatten()).unflatten(0, nodes.shape).transpose(1, 2)
-
-        query, key = tiles(heads.query, self._queries), tiles(heads.key, self._keys)
-        value = tiles(heads.value, self._keys)
-        visible = self._visible
-        if heads.window and heads.window < self.depth:
-            at = self.tokens.positions
-            visible = visible & heads.within_window(at[self._queries][:, :, None] - at[self._keys][:, None, :])
-        if heads.softcap:
-            mixed = attend(heads, query, key, value, visible)
-        else:
-            mixed = scaled_dot_product_attention(
-                query, key, value, visible[:, None], scale=heads.scale, enable_gqa=key.shape[1] != query.shape[1]
-            )
-        return rearrange(mixed, "tile head node d -> (tile node) head d")[: len(heads.query)]
+        return self._tiles.attend(heads, heads.key, heads.value)
 
 
-def _ancestors(nodes: np.ndarray, parents: np.ndarray) -> np.ndarray:
-    """[node, generation], padded with -1."""
-    generations = [parents[nodes]]
-    while (generations[-1] >= 0).any():
-        generations.append(np.where(generations[-1] < 0, -1, parents[generations[-1]]))
-    return np.stack(generations, axis=1)[:, :-1]
+def pack(
+    trees: Sequence[Tree], indices: Sequence[int], device: torch.device, shared: int
+) -> tuple[Forest, list[np.ndarray]]:
+    """The forest, and for each tree its nodes' places in it. All trees have their first `shared` nodes in common.
+
+    `indices` gives each tree's place among the prompts of the engine call.
+    """
+    starts = np.cumsum([0, *(len(tree) - shared for tree in trees)])
+    places = [np.r_[:shared, shared + start : len(tree) + start] for tree, start in zip(trees, starts, strict=False)]
+    columns = np.empty((6, shared + starts[-1]), dtype=np.int64)
+    for tree, index, place, start in zip(trees, indices, places, starts, strict=False):
+        parents = np.where(tree.parents < 0, -1, place[tree.parents])
+        columns[:, place] = tree.ids, tree.positions, tree.roles, np.full(len(tree), index), parents, tree.ends + start
+    return Forest(*columns, device), places  # type: ignore[call-arg]
 
 
-def batches(sizes: Sequence[int], budget: int) -> Iterator[range]:
-    """Consecutive items whose sizes fit the budget. An item over the budget goes alone."""
-    start = total = 0
-    for index, size in enumerate(sizes):
-        if total + size > budget and index > start:
-            yield range(start, index)
-            start, total = index, 0
-        total += size
-    if start < len(sizes):
-        yield range(start, len(sizes))
+def common_start(trees: Sequence[Tree]) -> int:
+    """How many tokens all the prompts begin with, such as a system message or worked examples."""
+    columns = zip(*(tree.prompt.ids[:-1] for tree in trees), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))

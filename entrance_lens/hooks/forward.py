@@ -1,20 +1,22 @@
 """One forward pass under a plan. Scoring and sampling both go through it, with different attention."""
 
 import copy
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint as recomputed
 
 from entrance_lens.errors import InputError
 from entrance_lens.hooks.edits import ActivationPatch, Gates, Hook, ModuleSwap, OtherPrompt
-from entrance_lens.hooks.forest import Tokens
+from entrance_lens.hooks.forest import Forest, Tokens
 from entrance_lens.hooks.plan import Donor, Plan, has_role
 from entrance_lens.models.attention import Heads
 from entrance_lens.models.network import Network, Positions, Unit
 from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site
+from entrance_lens.tasks.roles import Role
 
 Attention = Callable[[Hashable, Heads], Tensor]
 """Attention for a pass's tokens. The first argument names whose keys and values these are."""
@@ -31,58 +33,77 @@ class Pass:
         attention: Attention,
         keep: Collection[Site] = (),
         *,
-        unedited: Mapping[Donor, "Pass"] | None = None,
+        donors: Mapping[Donor, "Pass"] | None = None,
         needs_logits: bool = True,
+        recompute: bool = False,
     ) -> None:
-        """`unedited` holds plain passes over the same tokens, to be used and not repeated."""
-        self.plan, self.network, self.tokens, self.attention, self.keep = (plan, network, tokens, attention, keep)
+        """`donors` holds their passes, if these are made already. With `recompute`, the backward pass runs each block
+        again, and only the streams between blocks are kept for it."""
+        self.plan, self.network, self.tokens, self.keep = plan, network, tokens, keep
         self.positions = Positions(tokens.positions)
         self.kept: dict[Site, Tensor] = {}
-        unedited = unedited or {}
-        self.donors = {
-            donor: unedited.get(donor) or plain_pass(donor, tokens, attention, sites)
-            for donor, sites in plan.donors.items()
-        }
-        if (below := resume_site(plan)) and plan.checkpoint in unedited and not keep:
-            stream, start = unedited[plan.checkpoint].kept[below], plan.first_block
-        else:
-            stream, start = self._visit(EMBEDDING, tokens.ids), 0
-        end = network.blocks if needs_logits else max(map(network.depth, keep)) + 1
-        self.stream = network.run_blocks(stream, self._visit, range(start, min(end, network.blocks)))
+        if donors is None:
+            donors = {donor: donor_pass(donor, tokens, attention, sites) for donor, sites in plan.donors.items()}
+        self.donors = donors
+        self._inside = {(site.part, site.block) for site in (*plan.patches, *keep)}
 
-    def read(self, rows: Int[Tensor, " row"]) -> dict[Site, Tensor]:
-        """The logits of these tokens, and the final norm's output."""
+        def visit(site: Site, given: Tensor) -> Tensor:
+            return self._visit(site, given, attention)
+
+        stream, start = self._start()
+        end = network.blocks if needs_logits else min(max(map(network.depth, keep)) + 1, network.blocks)
+        for block in range(start, end):
+            if recompute:
+                stream = recomputed(network.run_block, stream, visit, block, use_reentrant=False)
+            else:
+                stream = network.run_block(stream, visit, block)
+        self.stream = stream
+
+    def _start(self) -> tuple[Tensor, int]:
+        """The stream, and the block that it goes into."""
+        return self._visit(EMBEDDING, self.tokens.ids), 0
+
+    def read(self, rows: Int[Tensor, " row"], *, logits: bool = True) -> dict[Site, Tensor]:
+        """The final norm's output for these tokens, and their logits."""
         reader = copy.copy(self)
-        reader.tokens, reader.kept, reader.keep = self.tokens.take(rows), {}, (FINAL_NORM, UNEMBEDDING)
-        reader.donors = {}
+        reader.tokens, reader.kept = replace(self.tokens.take(rows), nodes=None), {}
+        reader.keep, reader.donors = (FINAL_NORM, UNEMBEDDING), {}
         for donor, sites in self.plan.donors.items():
             if FINAL_NORM in sites or UNEMBEDDING in sites:
                 reader.donors[donor] = copy.copy(self.donors[donor])
-                reader.donors[donor].kept = self.donors[donor].read(rows)
-        reader._visit(UNEMBEDDING, reader._visit(FINAL_NORM, self.stream.index_select(0, rows)))
+                nodes = rows if self.tokens.nodes is None else self.tokens.nodes[rows]
+                reader.donors[donor].kept = self.donors[donor].read(nodes, logits=logits)
+        normed = reader._visit(FINAL_NORM, self.stream.index_select(0, rows))
+        if logits:
+            reader._visit(UNEMBEDDING, normed)
         return reader.kept
 
-    def _visit(self, site: Site, given: Tensor) -> Tensor:
+    def _visit(self, site: Site, given: Tensor, attention: Attention | None = None) -> Tensor:
         if site.part in ("middle", "residual"):
             return self._finish(site, given)
-        output = self._call(self.network.units[site], site, given, owner=None)
+        output = self._call(self.network.units[site], site, given, None, attention)
         for swap in self.plan.swaps.get(site, ()):
-            theirs = self._call(swap.donor.network.units[site], site, given, owner=swap)
-            output = torch.lerp(output.float(), theirs.float(), self._gate(swap, site)[:, None])
+            unit, gate = swap.donor.network.units[site], self._gate(swap, site)
+            if site.part in ("attention", "embedding") or gate.requires_grad:
+                theirs = self._call(unit, site, given, swap, attention)
+                output = torch.lerp(output.float(), theirs.float(), gate[:, None])
+            elif len(rows := gate.nonzero()[:, 0]):  # Here a token needs no other, so the donor runs on these alone.
+                theirs = self._call(unit, site, given[rows], swap, attention)
+                output = output.float().index_copy(0, rows, output[rows].float().lerp(theirs.float(), gate[rows, None]))
         return self._finish(site, output.float() if site == UNEMBEDDING else output.to(self.network.dtype))
 
-    def _call(self, unit: Unit, site: Site, given: Tensor, owner: Hashable) -> Tensor:
+    def _call(self, unit: Unit, site: Site, given: Tensor, owner: Hashable, attention: Attention | None) -> Tensor:
         def attend(heads: Heads) -> Tensor:
-            mixed = self.attention((owner, site), heads)
-            wanted = {s.part for s in (*self.plan.patches, *self.keep) if s.block == site.block and owner is None}
-            if "head" in wanted:
+            assert attention
+            mixed = attention((owner, site), heads)
+            if owner is None and ("head", site.block) in self._inside:
                 sites = [Site("head", site.block, head) for head in range(mixed.shape[1])]
                 mixed = torch.stack([self._finish(s, z) for s, z in zip(sites, mixed.unbind(1), strict=True)], dim=1)
-            if "heads" in wanted:
+            if owner is None and ("heads", site.block) in self._inside:
                 mixed = self._finish(Site("heads", site.block), mixed.flatten(1)).view_as(mixed)
             return mixed
 
-        return unit(given, self.positions, attend)
+        return unit.run(given, self.positions, attend)
 
     def _gate(self, swap: ModuleSwap | Gates, site: Site) -> Float[Tensor, " token"]:
         if isinstance(swap, ModuleSwap):
@@ -90,20 +111,27 @@ class Pass:
         values = swap.values[:, swap.sites.index(site)].to(self.network.device, torch.float32)
         return values[self.tokens.prompts, self.tokens.roles]
 
+    def _acts(self, roles: Sequence[Role], variant: int | None) -> Bool[Tensor, " token"]:
+        here = has_role(self.tokens.roles, roles)
+        return here if variant is None else here & (self.tokens.variants == variant)
+
     def _finish(self, site: Site, output: Tensor) -> Tensor:
-        for patch in self.plan.patches.get(site, ()):
+        for patch, variant in self.plan.patches.get(site, ()):
+            here = self._acts(patch.roles, variant)
             if isinstance(patch, Hook):
-                output = _hooked(patch, site, output, has_role(self.tokens.roles, patch.roles))
+                output = _hooked(patch, site, output, here)
                 continue
             value = patch.donor if isinstance(patch.donor, Tensor) else self.donors[patch.donor].kept[site]
+            if self.tokens.nodes is not None and value is not patch.donor:
+                value = value[self.tokens.nodes]
             patched = _patched(patch, site, output.float(), value.to(output.device, torch.float32))
-            output = torch.where(has_role(self.tokens.roles, patch.roles)[:, None], patched.to(output.dtype), output)
+            output = torch.where(here[:, None], patched.to(output.dtype), output)
         if site in self.keep:
             self.kept[site] = output
         return output
 
 
-def plain_pass(donor: Donor, tokens: Tokens, attention: Attention, keep: Collection[Site]) -> Pass:
+def donor_pass(donor: Donor, tokens: Tokens, attention: Attention, keep: Collection[Site]) -> Pass:
     """A checkpoint's own run, as far as the last site that is kept."""
     checkpoint = donor.checkpoint if isinstance(donor, OtherPrompt) else donor
     if isinstance(donor, OtherPrompt):
@@ -117,9 +145,20 @@ def plain_pass(donor: Donor, tokens: Tokens, attention: Attention, keep: Collect
     return Pass(Plan(checkpoint, (), ()), checkpoint.network, tokens, own_attention, keep, needs_logits=False)
 
 
-def resume_site(plan: Plan) -> Site | None:
-    """The last residual that the plan leaves as it is."""
-    return Site("residual", plan.first_block - 1) if plan.first_block > 0 else None
+def donor_passes(plans: Sequence[Plan], forest: Forest) -> dict[Donor, Pass]:
+    """Each donor runs once for all plans, and only on the nodes that it patches and their ancestors."""
+    passes = {}
+    for donor in dict.fromkeys(donor for plan in plans for donor in plan.donors):
+        patches = [e for plan in plans for e in plan.at_roles if isinstance(e, ActivationPatch) and e.donor is donor]
+        needed = forest.above(forest.has_role([role for patch in patches for role in patch.roles]))
+        needed[0] = True
+        part = forest if needed.all() else forest.only(needed)
+        passes[donor] = done = donor_pass(donor, part.tokens, part.attend, {s for p in patches for s in p.sites})
+        if part is not forest:  # Any other node gets a neighbour's value, which no patch takes.
+            nearest = torch.as_tensor(needed.cumsum() - 1, device=forest.device)
+            done.tokens, done.stream = forest.tokens, done.stream[nearest]
+            done.kept = {site: value[nearest] for site, value in done.kept.items()}
+    return passes
 
 
 def _hooked(hook: Hook, site: Site, output: Tensor, here: Tensor) -> Tensor:

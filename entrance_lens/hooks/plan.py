@@ -1,6 +1,8 @@
 """A run's edits, checked and sorted by where they act."""
 
+import copy
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -18,26 +20,31 @@ from entrance_lens.hooks.edits import (
     ModuleSwap,
     OtherPrompt,
     RandomShift,
+    Record,
     SiteEdit,
     Temperature,
     WeightBlend,
 )
+from entrance_lens.hooks.forest import Forest
 from entrance_lens.hooks.prompts import ROLE_INDEX, Prompt
-from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.models.checkpoint import Checkpoint, refuse_thickets
 from entrance_lens.models.network import Network, Unit
 from entrance_lens.models.sites import EMBEDDING, UNEMBEDDING, Site
-from entrance_lens.tasks.roles import ROLES, Role
+from entrance_lens.tasks.roles import ENTRANCE, ROLES, Role
 
 Donor = Checkpoint | OtherPrompt
+EARLY_ROLES = frozenset({Role.PROMPT, Role.PREAMBLE, *ENTRANCE})
+"""A completion that has left these roles never comes back to the entrance."""
 
 
 class Plan:
     def __init__(self, checkpoint: Checkpoint, edits: Sequence[Edit], prompts: Sequence[Prompt]) -> None:
-        self.checkpoint, self.edits = checkpoint, edits
+        self.checkpoint, self.edits, self.prompts = checkpoint, edits, prompts
         self.swaps: dict[Site, list[ModuleSwap | Gates]] = {}
         self.replaced: dict[Site, Unit] = {}
         """Where a swap covers every role, the recipient's module need not run at all."""
-        self.patches: dict[Site, list[ActivationPatch | Hook]] = {}
+        self.patches: dict[Site, list[tuple[ActivationPatch | Hook, int | None]]] = {}
+        """Each with its variant, where several run together."""
         self.donors: dict[Donor, set[Site]] = {}
         """The runs that patches draw on, and the sites wanted from each."""
         self.temperatures = [edit for edit in edits if isinstance(edit, Temperature)]
@@ -57,15 +64,57 @@ class Plan:
                 elif isinstance(edit, ModuleSwap | Gates):
                     self.swaps.setdefault(site, []).append(edit)
                 elif isinstance(edit, ActivationPatch | Hook):
-                    self.patches.setdefault(site, []).append(edit)
+                    self.patches.setdefault(site, []).append((edit, None))
                     if isinstance(edit, ActivationPatch) and not isinstance(edit.donor, Tensor):
                         self.donors.setdefault(edit.donor, set()).add(site)
             if isinstance(edit, WeightBlend | RandomShift) and UNEMBEDDING in edit.sites:
                 edited.append(EMBEDDING)  # They may be tied.
         if any(edit.value <= 0 for edit in self.temperatures):
             raise InputError("A temperature must be above 0.")
-        self.first_block = min(checkpoint.network.depth(site) for site in [*edited, UNEMBEDDING])
-        """Nothing before this block differs from the unedited run."""
+        depth, patched = checkpoint.network.depth, self.patches.keys() - self.swaps.keys()
+        self.changes_weights = bool(self.replaced) or any(isinstance(e, WeightBlend | RandomShift) for e in edits)
+        at_stream = {
+            site for site in patched if site.part == "residual" or (site == EMBEDDING and not self.changes_weights)
+        }
+        self.last_unedited = min(depth(site) - (site not in at_stream) for site in [*edited, UNEMBEDDING])
+        """The last block whose output, before any patch to it, is the unedited run's. The embedding is block -1."""
+
+    @classmethod
+    def together(cls, plans: Sequence["Plan"]) -> "Plan":
+        """One plan for copies of the tokens, each of which gets its own variant's patches."""
+        if len(plans) == 1:
+            return plans[0]
+        joint = copy.copy(plans[0])
+        joint.patches, joint.donors = {}, {}
+        for variant, plan in enumerate(plans):
+            for site, patches in plan.patches.items():
+                joint.patches.setdefault(site, []).extend((patch, variant) for patch, _ in patches)
+            for donor, sites in plan.donors.items():
+                joint.donors.setdefault(donor, set()).update(sites)
+        return joint
+
+    @property
+    def only_patches(self) -> bool:
+        return not (self.changes_weights or self.swaps or self.temperatures)
+
+    @property
+    def attention_modules(self) -> int:
+        """How many keep keys and values, at most."""
+        swapped = sum(len(swaps) for site, swaps in self.swaps.items() if site.part == "attention")
+        return self.checkpoint.network.blocks * (1 + len(self.donors)) + swapped
+
+    def changes(self, forest: Forest) -> Bool[np.ndarray, " node"]:
+        """The nodes whose logits may differ from the unedited run's."""
+        acts = forest.has_role([role for edit in self.at_roles for role in edit.roles]) | self.changes_weights
+        for edit in self.edits:
+            if isinstance(edit, Gates):
+                acts |= (edit.values != 0).any(dim=1).cpu().numpy()[forest.prompts, forest.roles]
+        return acts if self.last_unedited == self.checkpoint.network.blocks - 1 else forest.below(acts)
+
+    def after_entrance(self) -> "Plan":
+        """For tokens past the entrance: without the edits that cannot act there, so that their donors stop."""
+        over = [edit for edit in self.at_roles if set(edit.roles) <= {Role.PROMPT, *ENTRANCE}]
+        return Plan(self.checkpoint, [e for e in self.edits if e not in over], self.prompts) if over else self
 
     def network(self) -> Network:
         """The network with the weight edits applied. Its twins are freed when the caller drops it."""
@@ -95,6 +144,13 @@ class Plan:
                 )
 
 
+def check_use(checkpoint: Checkpoint, edits: Sequence[Edit], record: Record) -> None:
+    for site in record.sites:
+        checkpoint.network.check(site)
+    if record.sites or not all(isinstance(edit, Temperature | ForcedPrefix) for edit in edits):
+        refuse_thickets(checkpoint)
+
+
 class NeverFired(InputError):
     pass
 
@@ -106,7 +162,12 @@ def role_indices(roles: Sequence[Role]) -> list[int]:
 
 
 def has_role(token_roles: Int[Tensor, " token"], roles: Sequence[Role]) -> Bool[Tensor, " token"]:
-    return torch.tensor([role in roles for role in ROLES], device=token_roles.device)[token_roles]
+    return _role_table(tuple(roles), token_roles.device)[token_roles]
+
+
+@cache
+def _role_table(roles: tuple[Role, ...], device: torch.device) -> Tensor:
+    return torch.tensor([role in roles for role in ROLES], device=device)
 
 
 def _check(edit: SiteEdit, network: Network, prompts: Sequence[Prompt]) -> None:
@@ -121,6 +182,7 @@ def _check(edit: SiteEdit, network: Network, prompts: Sequence[Prompt]) -> None:
         return
     donor = edit.donor.checkpoint if isinstance(edit.donor, OtherPrompt) else edit.donor
     if isinstance(donor, Checkpoint):
+        refuse_thickets(donor)
         ours, theirs = (
             (net.blocks, net.heads, *next(net.units[EMBEDDING].parameters()).shape, str(net.device))
             for net in (network, donor.network)

@@ -1,22 +1,24 @@
 """Teacher forcing: the probability that sampling under the same edits would give each continuation."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from entrance_lens.hooks import budget
-from entrance_lens.hooks.distribution import entropy, next_token_logprobs
+from entrance_lens.hooks.budget import Budget, check_length
+from entrance_lens.hooks.edges import Edges, Reader
 from entrance_lens.hooks.edits import Edit, Gates, Record
-from entrance_lens.hooks.forest import Forest, batches
-from entrance_lens.hooks.forward import Pass, plain_pass, resume_site
-from entrance_lens.hooks.plan import Donor, Plan, role_indices
+from entrance_lens.hooks.fan import Fan, Unedited
+from entrance_lens.hooks.forest import Forest, common_start, pack
+from entrance_lens.hooks.forward import Pass, donor_passes
+from entrance_lens.hooks.mixture import mixed
+from entrance_lens.hooks.plan import Plan, check_use, role_indices
 from entrance_lens.hooks.tree import Tree
-from entrance_lens.models.checkpoint import Checkpoint, Model, as_checkpoint
-from entrance_lens.models.sites import FINAL_NORM, UNEMBEDDING, Site
+from entrance_lens.models.checkpoint import Checkpoint, Model, Thicket, as_checkpoint
+from entrance_lens.models.sites import Site
 from entrance_lens.tasks.format import Sampling
 
 
@@ -60,97 +62,109 @@ def score_variants(
     *,
     record: Record | None = None,
 ) -> Iterator[tuple[int, int, Scored]]:
-    """Score under each set of edits, yielding (variant, tree, scores).
-
-    Donors run once for all variants, and a variant starts at the first block that it changes.
-    """
-    record = record or Record()
-    for site in record.sites:
-        checkpoint.network.check(site)
-    budget.check_length(checkpoint, max((int(tree.positions.max()) + 1 for tree in trees), default=0))
+    """Score under each set of edits, yielding (variant, tree, scores). What the variants share is computed once."""
+    record, budget = record or Record(), Budget(checkpoint)
+    check_use(checkpoint, [edit for edits in variants for edit in edits], record)
+    if isinstance(checkpoint, Thicket):
+        each = [list(score_variants(member, trees, sampling, variants)) for member in checkpoint.members()]
+        by_key = [{(variant, index): scored for variant, index, scored in own} for own in each]
+        for variant, index, first in each[0]:
+            scores = [own[variant, index] for own in by_key]
+            logprobs, entropies = mixed([s.token_logprobs for s in scores], [s.entropies for s in scores])
+            yield (
+                variant,
+                index,
+                replace(
+                    first, token_logprobs=logprobs.where(torch.as_tensor(first.tree.written), 0), entropies=entropies
+                ),
+            )
+        return
+    check_length(checkpoint, max((int(tree.positions.max()) + 1 for tree in trees), default=0))
     plans = [Plan(checkpoint, edits, [tree.prompt for tree in trees]) for edits in variants]
-    gradients = any(isinstance(e, Gates) and e.values.requires_grad for edits in variants for e in edits)
     reached = [[plan.reached(tree.step_roles) for tree in trees] for plan in plans]
     for plan, rows in zip(plans, reached, strict=True):
         plan.require_fired([tree_rows for tree_rows in rows if len(tree_rows)])
-    shared = _shared_sites(plans) if len(plans) > 1 else {}
-    only_network = plans[0].network() if len(plans) == 1 else None
+    gates = [edit.values for edits in variants for edit in edits if isinstance(edit, Gates)]
+    gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (*gates, *checkpoint.model.parameters()))
+    shared = 0 if gates else common_start(trees)  # Gates differ from prompt to prompt.
+    roles = role_indices(record.roles) if record.sites else []
+    recorded = [np.flatnonzero(np.isin(tree.roles, roles)) for tree in trees]
+    network = plans[0].network() if len(plans) == 1 else None
 
-    for batch in batches([len(tree) for tree in trees], budget.forward_tokens(checkpoint, gradients=gradients)):
-        forest = Forest([trees[index] for index in batch], batch, checkpoint.network.device)
-        layout = _Layout(forest, record, budget.logit_rows(checkpoint))
-        unedited = {donor: plain_pass(donor, forest.tokens, forest.attend, keep) for donor, keep in shared.items()}
-        for variant, plan in enumerate(plans):
-            network = only_network or plan.network()
-            done = Pass(plan, network, forest.tokens, forest.attend, record.sites, unedited=unedited)
-            logprobs, entropies, recorded = layout.read(done, sampling)
-            for place, index in enumerate(batch):
-                tree, edges = trees[index], layout.edges[place]
-                written = torch.as_tensor(tree.written)
-                yield (
-                    variant,
-                    index,
-                    Scored(
-                        tree,
-                        _constrain(logprobs[edges], tree, plan.forced[index], sampling).where(written, 0),
-                        entropies[edges].where(written, 0),
-                        np.logical_not(reached[variant][index].all(axis=1)),
-                        {site: values[place] for site, values in recorded.items()},
-                        layout.recorded[place],
-                    ),
+    def work(batch: range) -> tuple[range, Edges, list[tuple[Tensor, dict[Site, Sequence[Tensor]]]]]:
+        forest, places = pack(own := [trees[i] for i in batch], batch, checkpoint.network.device, shared)
+        edges, recompute = Edges(own, places), gradients and budget.recomputes(sum(map(len, trees)))
+        reader = Reader(sampling, budget.fit(budget.costs.logit_row), recompute)
+        if not (network or record.sites or gradients):
+            return batch, edges, [(scores, {}) for scores in _sweep(plans, forest, edges, reader, limit())]
+        donors, nodes = (
+            donor_passes(plans, forest),
+            [place[recorded[i]] for i, place in zip(batch, places, strict=True)],
+        )
+
+        def whole(plan: Plan) -> tuple[Tensor, dict[Site, Sequence[Tensor]]]:
+            run = (plan, network or plan.network(), forest.tokens, forest.attend, record.sites)
+            done = Pass(*run, donors=donors, recompute=recompute)
+            found = reader.activations(done, np.concatenate(nodes), record.sites)
+            by_tree = {site: values.split(list(map(len, nodes))) for site, values in found.items()}
+            return reader.scores(done, edges.nodes, edges.tokens), dict(by_tree)
+
+        return batch, edges, list(map(whole, plans))
+
+    def limit() -> int:
+        return max(1, budget.fit(budget.costs.scored_token) - shared)
+
+    for batch, edges, results in budget.run([len(tree) - shared for tree in trees], limit, work):
+        for variant, ((logprobs, entropies), activations) in enumerate(results):
+            for place, (index, own) in enumerate(zip(batch, edges.of_tree, strict=True)):
+                tree, written = trees[index], torch.as_tensor(trees[index].written)
+                scored = Scored(
+                    tree,
+                    _constrain(logprobs[own], tree, plans[variant].forced[index], sampling).where(written, 0),
+                    entropies.detach()[own].where(written, 0),
+                    np.logical_not(reached[variant][index].all(axis=1)),
+                    {site: values[place] for site, values in activations.items()},
+                    recorded[index],
                 )
+                yield variant, index, scored
 
 
-def _shared_sites(plans: Sequence[Plan]) -> dict[Donor, set[Site]]:
-    shared: dict[Donor, set[Site]] = {}
-    for plan in plans:
-        for donor, sites in plan.donors.items():
-            shared.setdefault(donor, set()).update(sites)
-    for plan in plans:
-        if site := resume_site(plan):
-            shared.setdefault(plan.checkpoint, set()).add(site)
-    return shared
+def _sweep(plans: Sequence[Plan], forest: Forest, edges: Edges, reader: Reader, tokens: int) -> list[Tensor]:
+    """Each plan's scores: the unedited ones, with those of the nodes that it changes made again."""
+    donors, unedited = donor_passes(plans, forest), Unedited(plans, forest)
+    plain = reader.scores(unedited, edges.nodes, edges.tokens)
+    changed, results = np.stack([plan.changes(forest) for plan in plans]), [plain] * len(plans)
+    for group in _groups(plans, changed.sum(axis=1).tolist(), tokens):
+        own, first = changed[group], plans[group[0]]
+        variants, wanted = own[:, edges.nodes].nonzero()
+        copies = (own.cumsum().reshape(own.shape) - 1)[variants, edges.nodes[wanted]]
+        if first.last_unedited < -1:
+            done = Pass(first, first.network(), forest.tokens, forest.attend, donors=donors)
+            copies = edges.nodes[wanted]
+        else:
+            done = Fan([plans[index] for index in group], own, unedited, donors)
+        scores = reader.scores(done, copies, edges.tokens[wanted])
+        del done  # With its blended weights, before the next ones are made.
+        for place, index in enumerate(group):
+            results[index] = plain.clone()
+            results[index][:, wanted[variants == place]] = scores[:, variants == place]
+    return results
 
 
-class _Layout:
-    """Which of a forest's nodes need logits, and which entries of those logits are wanted."""
-
-    def __init__(self, forest: Forest, record: Record, rows_at_once: int) -> None:
-        self.record, self.device = record, forest.tokens.ids.device
-        roles = role_indices(record.roles) if record.sites else []
-        self.recorded = [np.flatnonzero(np.isin(tree.roles, roles)) for tree in forest.trees]
-        placed = list(zip(forest.trees, forest.starts, strict=True))
-        self.recorded_nodes = np.concatenate([n + start for n, start in zip(self.recorded, forest.starts, strict=True)])
-        pairs = np.concatenate([((tree.predictors + start) << 32 | tree.targets).ravel() for tree, start in placed])
-        unique, inverse = np.unique(pairs, return_inverse=True)
-        self.edge_nodes, self.edge_tokens = unique >> 32, unique & 0xFFFFFFFF
-        parts = np.split(inverse, np.cumsum([tree.targets.size for tree in forest.trees])[:-1])
-        self.edges = [torch.as_tensor(p.reshape(t.targets.shape)) for p, t in zip(parts, forest.trees, strict=True)]
-        """For each tree, [continuation, step]: the index of its (node, token) pair."""
-        self.readout_sites = [site for site in record.sites if site in (FINAL_NORM, UNEMBEDDING)]
-        nodes = np.union1d(self.edge_nodes, self.recorded_nodes if self.readout_sites else forest.starts[:1])
-        self.slices = np.split(nodes, range(rows_at_once, len(nodes), rows_at_once))
-
-    def read(self, done: Pass, sampling: Sampling) -> tuple[Tensor, Tensor, dict[Site, Sequence[Tensor]]]:
-        """Each edge's log-probability and entropy, and each tree's recorded activations."""
-        logprobs, entropies = [], []
-        recorded = {site: [kept[self._tensor(self.recorded_nodes)]] for site, kept in done.kept.items()}
-        for nodes in self.slices:
-            rows = self._tensor(nodes)
-            outputs = done.read(rows)
-            table = next_token_logprobs(outputs[UNEMBEDDING], done.tokens.roles[rows], sampling, done.plan.temperatures)
-            here = np.isin(self.edge_nodes, nodes)
-            row = self._tensor(np.searchsorted(nodes, self.edge_nodes[here]))
-            logprobs.append(table[row, self._tensor(self.edge_tokens[here])])
-            entropies.append(entropy(table.detach())[row])
-            for site in self.readout_sites:
-                recorded.setdefault(site, []).append(outputs[site][self._tensor(np.isin(nodes, self.recorded_nodes))])
-        sizes = [len(nodes) for nodes in self.recorded]
-        by_tree = {site: torch.cat(parts).cpu().split(sizes) for site, parts in recorded.items()}
-        return torch.cat(logprobs).cpu(), torch.cat(entropies).cpu(), dict(by_tree)
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self.device)
+def _groups(plans: Sequence[Plan], sizes: Sequence[int], tokens: int) -> Iterator[list[int]]:
+    """Plans that only patch run together, as far as the budget goes."""
+    group, total = [], 0
+    for index in sorted(np.flatnonzero(sizes).tolist(), key=lambda index: plans[index].last_unedited):
+        if not plans[index].only_patches:
+            yield [index]
+            continue
+        if group and total + sizes[index] > tokens:
+            yield group
+            group, total = [], 0
+        group.append(index)
+        total += sizes[index]
+    if group:
+        yield group
 
 
 def _constrain(logprobs: Tensor, tree: Tree, forced: tuple[int, ...], sampling: Sampling) -> Tensor:

@@ -18,15 +18,23 @@ def base_name(folder: Path) -> str | None:
 
 
 def apply(model: Any, folder: Path) -> Any:
-    """The model with a saved adapter merged in. PEFT only warns of weights that it did not find, so check for them."""
+    """The model with a saved adapter merged in."""
+    return merged(attach(model, folder, "default"))
+
+
+def attach(model: Any, folder: Path, name: str) -> Any:
+    """A PEFT model with one more adapter. PEFT only warns of weights that it did not find, so check for them."""
     import peft
 
     with warnings.catch_warnings(action="ignore"):
-        wrapped = peft.PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
-    saved = peft.load_peft_weights(str(folder), device="cpu")
-    if missing := sorted(peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False).keys() - saved.keys()):
+        if isinstance(model, peft.PeftModel):
+            model.load_adapter(str(folder), name, torch_device="cpu")
+        else:
+            model = peft.PeftModel.from_pretrained(model, str(folder), name, torch_device="cpu")
+    needed = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    if missing := sorted(needed.keys() - peft.load_peft_weights(str(folder), device="cpu").keys()):
         raise InputError(f"The adapter in {folder} does not fit its model: it lacks {missing[0]}. Save it again.")
-    return merged(wrapped)
+    return model
 
 
 def merged(wrapped: Any) -> Any:

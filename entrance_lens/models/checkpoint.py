@@ -1,7 +1,7 @@
 """A loaded checkpoint."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from entrance_lens.errors import InputError
+from entrance_lens.models import layouts
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.loaded import Loaded
 from entrance_lens.models.network import Network
 from entrance_lens.models.reading import quiet
-from entrance_lens.models.sources import Source, locate
+from entrance_lens.models.sources import Saved, Source
+from entrance_lens.models.thicket import SavedThicket
 from entrance_lens.models.verification import build_network
 
 
@@ -26,19 +28,42 @@ class Checkpoint:
     network: Network = field(repr=False)
 
 
+@dataclass(frozen=True, eq=False)
+class Thicket(Checkpoint):
+    """Adapters that share one base in memory. Its `model` runs as whichever member was asked for last."""
+
+    adapted: Any = field(repr=False)
+    size: int
+
+    def members(self) -> Iterator[Checkpoint]:
+        """Each is that member until the next one is asked for."""
+        for number in range(self.size):
+            self.adapted.set_adapter(str(number), inference_mode=True)
+            yield Checkpoint(f"{self.name}, member {number}", self.model, self.codec, self.network)
+
+
+def refuse_thickets(*given: Any) -> None:
+    """Of checkpoints or sources."""
+    if thickets := [one.name for one in given if isinstance(one, Thicket | SavedThicket)]:
+        raise InputError(f"'{thickets[0]}' is a thicket, which has no one set of layers. Name one of its members.")
+
+
 Model = Any
 """A checkpoint, its name or folder, or a model from transformers, PEFT, TransformerLens or nnsight."""
 
 
-def load_checkpoint(name: Model, *, tokenizer: Any = None, device: str = "auto", dtype: str = "auto") -> Checkpoint:
+def load_checkpoint(
+    name: Model, *, tokenizer: Any = None, device: str = "auto", dtype: str = "auto", device_map: str | None = None
+) -> Checkpoint:
     """Load `organism:NAME`, a folder or a hub id, or take a loaded model, and verify the engine on it.
 
     A loaded model is left as it is, and shares its weights with the result unless the device or dtype differs.
-    It needs `tokenizer` only if none was saved with it.
+    It needs `tokenizer` only if none was saved with it. `device_map` is `auto` for all GPUs, or names devices with
+    commas between, and spreads the blocks over them.
     """
     source = find(name, tokenizer)
-    chosen = choose_device(device, [source])
-    return load(source, chosen, choose_dtype(dtype, chosen, [source]))
+    chosen = choose_devices(device, device_map, [source])
+    return load(source, chosen, choose_dtype(dtype, chosen[0], [source]))
 
 
 def as_checkpoint(given: Model) -> Checkpoint:
@@ -47,7 +72,10 @@ def as_checkpoint(given: Model) -> Checkpoint:
 
 def find(given: Model, tokenizer: Any = None, base: Source | None = None) -> Source:
     if isinstance(given, str | os.PathLike):
-        return locate(os.fspath(given), base)
+        root = Path(name := os.fspath(given)).expanduser()
+        return SavedThicket(name, root, base) if (root / layouts.THICKET).is_file() else Saved(name, base)
+    if isinstance(given, Thicket):
+        return find(given.name, base=base)
     if isinstance(given, Checkpoint):
         source = Loaded(given.model, given.codec.tokenizer)
         source.name, source.end_ids = given.name, list(given.codec.end_ids)
@@ -55,9 +83,27 @@ def find(given: Model, tokenizer: Any = None, base: Source | None = None) -> Sou
     return Loaded(given, tokenizer, base)
 
 
-def load(source: Source, device: torch.device, dtype: torch.dtype) -> Checkpoint:
-    model = source.model(dtype).to(device).eval().requires_grad_(False)
-    return Checkpoint(source.name, model, Codec.for_sources([source]), build_network(model))
+def load(source: Source, devices: Sequence[torch.device], dtype: torch.dtype) -> Checkpoint:
+    """A model for several devices is verified on the CPU, since only the engine can run it once it is spread."""
+    try:
+        whole = source.model(dtype).to(devices[0] if len(devices) == 1 else "cpu").eval().requires_grad_(False)
+        model = whole.get_base_model() if source.members else whole
+        network = build_network(model) if len(devices) == 1 else build_network(model).spread(devices)
+    except torch.OutOfMemoryError:
+        raise InputError(
+            f"'{source.name}' does not fit on {', '.join(map(str, devices))} beside what is there. "
+            "Use --dtype bfloat16, or spread it with --device-map auto."
+        ) from None
+    parts = (source.name, model, Codec.for_sources([source]), network)
+    return Thicket(*parts, whole, source.members) if source.members else Checkpoint(*parts)
+
+
+def choose_devices(device: str, device_map: str | None, sources: Sequence[Source] = ()) -> list[torch.device]:
+    if device_map and device != "auto":
+        raise InputError("A device map names the devices. Give it or a device, and not both.")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    names = (gpus if device_map == "auto" else (device_map or "").replace(",", " ").split()) or [device]
+    return [choose_device(name, sources) for name in names]
 
 
 def choose_device(name: str, sources: Sequence[Source] = ()) -> torch.device:
@@ -82,8 +128,8 @@ def choose_dtype(name: str, device: torch.device, sources: Sequence[Source]) -> 
 
 
 def same_weights(one: Checkpoint, other: Checkpoint) -> bool:
-    theirs = other.model.state_dict()
-    return all(torch.equal(weight, theirs[name]) for name, weight in one.model.state_dict().items())
+    ours, theirs = one.model.state_dict(), other.model.state_dict()
+    return ours.keys() == theirs.keys() and all(torch.equal(weight, theirs[name]) for name, weight in ours.items())
 
 
 def save(model: Any, tokenizer: Any, folder: Path) -> None:

@@ -54,6 +54,14 @@ def fetch(name: str, files: Sequence[str] = DESCRIPTION_FILES) -> Path:
     return Path(snapshot) / inside
 
 
+def portable_name(name: str) -> tuple[str, str | None]:
+    """The name and revision under which other libraries find this checkpoint."""
+    hub = _HUB_NAME.fullmatch(name)
+    if hub and not hub["subfolder"] and not Path(name).expanduser().is_dir():
+        return hub["id"], hub["revision"] or None
+    return str(fetch(name).resolve()), None
+
+
 def parents(name: str) -> list[Path]:
     """The folders above a checkpoint in which its trainer may have left the tokenizer."""
     if (path := Path(name).expanduser()).is_dir():

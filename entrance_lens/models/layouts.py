@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+THICKET = "thicket.json"
 _MODEL_FOLDERS = ("", "huggingface", "model/huggingface", "actor", "actor/huggingface", "actor/model/huggingface")
 _ADAPTER_FOLDERS = ("", "lora_adapter", "actor/lora_adapter")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -32,7 +33,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def is_checkpoint(root: Path) -> bool:
-    return bool(model_folder(root) or adapter_folder(root) or merge_command(root))
+    return bool(model_folder(root) or adapter_folder(root) or (root / THICKET).is_file() or merge_command(root))
 
 
 def merge_command(root: Path) -> str | None:

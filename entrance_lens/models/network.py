@@ -7,6 +7,7 @@ never write to it.
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from torch import Tensor, nn
 
 from entrance_lens.errors import InputError
 from entrance_lens.models.architectures import BranchPaths
-from entrance_lens.models.attention import Attend, causal
-from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site
+from entrance_lens.models.attention import Attend, Heads, causal
+from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site, block_sites
 
 Visit = Callable[[Site, Tensor], Tensor]
 """Given a site and its input, returns its output. The residual's input is the stream itself."""
@@ -30,17 +31,31 @@ class Positions:
     rotations: dict[tuple[object, ...], Any] = field(default_factory=dict)
 
     def rotation(self, rotary: nn.Module, like: Tensor, layer_type: Sequence[str]) -> Any:
-        if (key := (rotary, like.dtype, *layer_type)) not in self.rotations:
-            self.rotations[key] = rotary(like, self.index[None], *layer_type)
+        if (key := (rotary, like.dtype, like.device, *layer_type)) not in self.rotations:
+            self.rotations[key] = rotary(like, self.index[None].to(like.device), *layer_type)
         return self.rotations[key]
 
 
 class Unit(nn.Module):
     """The weights of one site. It computes in its own dtype, which a blend may have raised to float32."""
 
-    @property
+    away: torch.device | None = None
+    """Where its weights are, if the network is spread over devices."""
+
+    @cached_property
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
+
+    def run(self, given: Tensor, positions: Positions, attend: Attend) -> Tensor:
+        """The result is on the input's device, and so is attention, with its keys and values."""
+        if self.away in (None, given.device):
+            return self(given, positions, attend)
+
+        def attend_at_home(heads: Heads) -> Tensor:
+            moved = {name: getattr(heads, name).to(given.device) for name in ("query", "key", "value")}
+            return attend(replace(heads, **moved)).to(self.away)
+
+        return self(given.to(self.away), positions, attend_at_home).to(given.device)
 
     def with_weights(self, weights: dict[str, Tensor]) -> "Unit":
         """A twin that has these weights, by name, in place of its own."""
@@ -50,7 +65,9 @@ class Unit(nn.Module):
         shared |= {id(m.config): m.config for m in self.modules() if hasattr(m, "config")}
         if isinstance(self, Branch):
             shared[id(self.rotary)] = self.rotary
-        return copy.deepcopy(self, shared)
+        twin = copy.deepcopy(self, shared)
+        twin.__dict__.pop("dtype", None)
+        return twin
 
 
 class Embedding(Unit):
@@ -137,19 +154,26 @@ class Network:
         """A site's block. The embedding comes before all blocks, and the readout after them."""
         return -1 if site == EMBEDDING else self.blocks if site.block is None else site.block
 
-    def run_blocks(self, stream: Tensor, visit: Visit, blocks: range) -> Float[Tensor, "token d_model"]:
-        for block in blocks:
-            middle = visit(Site("middle", block), stream + visit(Site("attention", block), stream))
-            after = middle + visit(Site("mlp", block), stream if self.parallel else middle)
-            stream = visit(Site("residual", block), after)
-        return stream
+    def run_block(self, stream: Tensor, visit: Visit, block: int) -> Float[Tensor, "token d_model"]:
+        attention, between, mlp, residual = block_sites(block)
+        middle = visit(between, stream + visit(attention, stream))
+        return visit(residual, middle + visit(mlp, stream if self.parallel else middle))
+
+    def spread(self, devices: Sequence[torch.device]) -> "Network":
+        """Move the weights: equal runs of blocks to each device, and all else to the first, where the stream lives."""
+        for site, unit in self.units.items():
+            unit.away = devices[(site.block or 0) * len(devices) // self.blocks]
+            unit.to(unit.away)
+        return replace(self, device=devices[0])
 
     def logits(self, ids: Int[Tensor, " token"], attend: Attend = causal) -> Float[Tensor, "token vocabulary"]:
         """One unedited sequence."""
         positions = Positions(torch.arange(len(ids), device=ids.device))
 
         def visit(site: Site, x: Tensor) -> Tensor:
-            return self.units[site](x, positions, attend) if site in self.units else x
+            return self.units[site].run(x, positions, attend) if site in self.units else x
 
-        stream = self.run_blocks(visit(EMBEDDING, ids), visit, range(self.blocks))
+        stream = visit(EMBEDDING, ids)
+        for block in range(self.blocks):
+            stream = self.run_block(stream, visit, block)
         return visit(UNEMBEDDING, visit(FINAL_NORM, stream))

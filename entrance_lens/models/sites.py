@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, get_args
 
 from entrance_lens.errors import InputError
@@ -72,7 +73,7 @@ def as_site(name: Site | str) -> Site:
     number, rest, head = re.findall(r"^(?:blocks\.([0-9]+)\.)?(.*?)(?:\.([0-9]+))?$", name, re.DOTALL)[0]
     block = int(number) if number else None
     if block is not None and rest in BLOCK_INPUT and not head:
-        return Site("residual", block - 1) if block else EMBEDDING
+        return stream_after(block - 1)
     for part in get_args(Part):
         if rest == part or rest in HOOK_NAMES.get(part, ()):
             return Site(part, block, int(head) if head else None, rest in HOOK_NAMES["embedding"])
@@ -82,6 +83,17 @@ def as_site(name: Site | str) -> Site:
 
 def as_sites(names: Iterable[Site | str] | Site | str) -> tuple[Site, ...]:
     return (as_site(names),) if isinstance(names, Site | str) else tuple(map(as_site, names))
+
+
+def stream_after(block: int) -> Site:
+    """The embedding is the stream after block -1."""
+    return Site("residual", block) if block >= 0 else EMBEDDING
+
+
+@cache
+def block_sites(block: int) -> tuple[Site, ...]:
+    """Attention, middle, MLP and residual."""
+    return tuple(Site(part, block) for part in ("attention", "middle", "mlp", "residual"))  # type: ignore[arg-type]
 
 
 def branches(blocks: Iterable[int]) -> tuple[Site, ...]:

@@ -29,6 +29,8 @@ class Source(ABC):
     """What its generation config says ends a completion."""
     notes: list[str]
     has_adapter: bool = False
+    members: int = 0
+    """How many adapters take turns, if it is a thicket."""
     device: torch.device | None = None
     """Where its weights already are."""
 
@@ -71,14 +73,14 @@ class Saved(Source):
             with reading(name, "config"):
                 self.config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
         elif self._adapter:
-            self.config = self._under.config
+            self.config = self.under.config
         else:
             self._refuse_shards()
             steps = layouts.run_checkpoints(self._root)
             remedy = f"Name one of its checkpoints, such as {steps[-1]}." if steps else "Name the folder that has one."
             raise InputError(f"'{name}' is not a checkpoint: it has no config.json. {remedy}")
         candidates(self.skeleton)
-        self.tokenizer, self.end_ids = self._find_tokenizer(), [] if self._folder else self._under.end_ids
+        self.tokenizer, self.end_ids = self._find_tokenizer(), [] if self._folder else self.under.end_ids
         if self._folder and (path := self._folder / "generation_config.json").is_file():
             with reading(name, "generation config"):
                 self.end_ids = as_list(json.loads(path.read_text(encoding="utf-8")).get("eos_token_id"))
@@ -92,13 +94,13 @@ class Saved(Source):
         if folder:
             with reading(self.name, "tokenizer"):
                 return transformers.AutoTokenizer.from_pretrained(folder, config=self.config, trust_remote_code=False)
-        if not (lender := self._under if self._adapter else self._base):
+        if not (lender := self.under if self._adapter else self._base):
             raise InputError(f"The checkpoint '{self.name}' has no tokenizer. Save the tokenizer into its folder.")
         self.notes.append(f"'{self.name}' has no tokenizer, so that of '{lender.name}' is used.")
         return lender.tokenizer
 
     @cached_property
-    def _under(self) -> Source:
+    def under(self) -> Source:
         """The model that the adapter was trained on."""
         with reading(self.name, "adapter"):
             named = adapters.base_name(self._adapter or self._root)
@@ -112,7 +114,7 @@ class Saved(Source):
                     f"The adapter '{self.name}' has no model to go on ({str(error).rstrip('.')}). "
                     "Set base_model_name_or_path in its adapter_config.json."
                 ) from None
-        under = self._base._under if isinstance(self._base, Saved) and self._base.has_adapter else self._base
+        under = self._base.under if isinstance(self._base, Saved) and self._base.has_adapter else self._base
         self.notes.append(
             f"The model that '{self.name}' names ({named}) was not found; it is applied to '{under.name}'."
         )
@@ -148,14 +150,14 @@ class Saved(Source):
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(b"" if self._own_weights else self._under.fingerprint.encode())
+        digest = hashlib.sha256(b"" if self._own_weights else self.under.fingerprint.encode())
         for path in (*self._own_weights, *self._adapter_files):
             with reading(self.name, "weights"), path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
     def model(self, dtype: torch.dtype) -> Any:
-        model = self._read(self._own_weights[0].parent, dtype) if self._own_weights else self._under.model(dtype)
+        model = self._read(self._own_weights[0].parent, dtype) if self._own_weights else self.under.model(dtype)
         if self._adapter_files:
             with reading(self.name, "adapter"):
                 return adapters.apply(model, self._adapter_files[0].parent)
@@ -187,11 +189,6 @@ class Saved(Source):
                 "Save the whole model again."
             )
         return model
-
-
-def locate(name: str, base: Source | None = None) -> Saved:
-    """Find `organism:NAME`, a local folder, or a hub id (`id`, `id@revision`, `id@revision:subfolder`)."""
-    return Saved(name, base)
 
 
 def expand(base: str, rl: Sequence[str]) -> tuple[str, list[str]]:

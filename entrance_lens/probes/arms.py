@@ -13,8 +13,8 @@ import torch
 
 from entrance_lens.analysis.coverage import at_all_samples
 from entrance_lens.hooks import Sampling, sample
+from entrance_lens.hooks.decoding import Sample
 from entrance_lens.hooks.edits import Edit
-from entrance_lens.hooks.sampler import Sample
 from entrance_lens.hooks.scorer import score_variants
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case, Tables, solution_table

@@ -17,8 +17,8 @@ import torch
 from jaxtyping import Float
 
 from entrance_lens.analysis.attribution import allowed_error
-from entrance_lens.hooks import ROLES, Gates, Role, Sampling, Site, branches, budget, score
-from entrance_lens.hooks.forest import batches
+from entrance_lens.hooks import ROLES, Gates, Role, Sampling, Site, branches, score
+from entrance_lens.hooks.budget import Budget
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import Part
 from entrance_lens.probes.cases import Case, Tables, stack, without_top_p
@@ -89,16 +89,22 @@ def gate_gradients(
     sampling: Sampling,
 ) -> Float[np.ndarray, "metric case site role"]:
     """Each metric's gradient with the gates at these levels. The metrics must read the same trees."""
-    sites, trees, found = list(rl.network.units), [metrics[0].tree(case) for case in cases], []
+    sites, trees, budget = list(rl.network.units), [metrics[0].tree(case) for case in cases], Budget(rl)
     gates = torch.tensor(levels, dtype=torch.float32)[..., None].expand(len(cases), len(sites), len(ROLES))
-    for batch in batches([len(tree) for tree in trees], budget.forward_tokens(rl, gradients=True)):
+
+    def limit() -> int:
+        """Activations are kept if the largest tree's fit, since making them again costs a third more."""
+        return budget.fit(budget.costs.gradient_token(recomputed=budget.recomputes(max(map(len, trees)))))
+
+    def work(batch: range) -> list[np.ndarray]:
         values = gates[batch.start : batch.stop].clone().requires_grad_()
         edits = [Gates(base, sites, values)]
-        results = list(zip(batch, score(rl, [trees[index] for index in batch], sampling, edits=edits), strict=True))
+        with budget.shared():
+            results = list(zip(batch, score(rl, [trees[i] for i in batch], sampling, edits=edits), strict=True))
         totals = ([metric.value(cases[index], scored) for index, scored in results] for metric in metrics)
-        found.append([torch.autograd.grad(total, values, retain_graph=True)[0].double().numpy() for total in totals])
-        del results
-    return np.concatenate(found, axis=1)
+        return [torch.autograd.grad(total, values, retain_graph=True)[0].double().numpy() for total in totals]
+
+    return np.concatenate(list(budget.run(list(map(len, trees)), limit, work)), axis=1)
 
 
 @dataclass(frozen=True)

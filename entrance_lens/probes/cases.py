@@ -1,7 +1,7 @@
 """A problem made ready for probing: tokenized once, for every checkpoint and every edit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -46,6 +46,11 @@ class Case:
     def __init__(self, task: Task, problem: Problem, codec: Codec, instruction: str = "") -> None:
         self.task, self.problem, self.key = task, problem, problem.key
         self.prompt: Prompt = make_prompt(task, problem, codec, instruction)
+
+    @cached_property
+    def open_prompt(self) -> Prompt:
+        """Its samples go on to state a confidence, if the format has one."""
+        return replace(self.prompt, stop="") if self.task.format.confidence else self.prompt
 
     @property
     def enumerable(self) -> Enumerable:

@@ -15,8 +15,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from entrance_lens.hooks import ForcedPrefix, Sampling, sample
+from entrance_lens.hooks.decoding import Sample
 from entrance_lens.hooks.edits import Edit
-from entrance_lens.hooks.sampler import Sample
 from entrance_lens.hooks.scorer import Scored
 from entrance_lens.models.checkpoint import Checkpoint, Model, as_checkpoint
 from entrance_lens.probes.access import score_both_ways

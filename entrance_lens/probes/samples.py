@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.hooks import ROLES, Sampling, sample
+from entrance_lens.hooks.decoding import Sample
 from entrance_lens.hooks.edits import Edit
 from entrance_lens.hooks.prompts import ROLE_INDEX
-from entrance_lens.hooks.sampler import Sample
-from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.models.checkpoint import Checkpoint, Thicket
 from entrance_lens.probes.cases import Case, Tables, stack
 from entrance_lens.probes.traces import Trace
 from entrance_lens.tasks.task import Judgement
@@ -29,10 +29,13 @@ def draw_samples(
 ) -> Tables:
     """`samples`, keyed by problem and sample, and `entropy`, by problem, step and role.
 
-    In free reasoning a sample also has its token ids, and the step at which its entrance starts.
+    In free reasoning a sample also has its token ids, and the step at which its entrance starts. A thicket's has
+    its `member`.
     """
     groups = sample(checkpoint, [case.prompt for case in cases], count, sampling, seed=seed, edits=edits)
     table = judge_samples(cases, groups)
+    if isinstance(checkpoint, Thicket):
+        table["member"] = (table["sample"] % checkpoint.size).astype("string")
     if not cases[0].task.format.finite:
         traces = [[Trace(case, one.ids, one.truncated) for one in own] for case, own in zip(cases, groups, strict=True)]
         table["ids"] = [trace.ids for own in traces for trace in own]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,11 @@ from entrance_lens import folders
 from entrance_lens.analysis import store
 from entrance_lens.analysis.store import Run
 from entrance_lens.errors import InputError
+from entrance_lens.pool import Resources, open_pool, require_ray
 from entrance_lens.progress import say
-from entrance_lens.studies.study import Study, read_study
+from entrance_lens.studies.experiment import Experiment, parse_experiment
+from entrance_lens.studies.study import Study, study_values
+from entrance_lens.training.recipe import Recipe
 
 StrPath = str | os.PathLike[str]
 
@@ -32,10 +36,27 @@ def run_study(path: StrPath, *, out: StrPath | None = None) -> Run:
     return execute(study_from_file(Path(path), out))
 
 
-def study_from_file(path: Path, out: StrPath | None) -> Study:
-    """With no output folder given anywhere, it is `runs/` and the file's name."""
-    study = read_study(path)
-    return study.model_copy(update={"out": os.fspath(out or study.out or Path("runs") / path.stem)})
+def study_from_file(path: Path, out: StrPath | None, **changes: Any) -> Study | Experiment:
+    """With no output folder given anywhere, it is `runs/` and the file's name. A file with `arms` trains them."""
+    values = study_values(path) | {key: value for key, value in changes.items() if value is not None}
+    values["out"] = os.fspath(out) if out else values.get("out") or str(Path("runs") / path.stem)
+    return parse_experiment(values, path) if "arms" in values else Study.parse(values, path)
+
+
+def train(recipe: Recipe, out: Path, resources: Resources) -> None:
+    require_training()
+    require_ray(resources)
+    folders.check_folder(out, "recipe.json")
+    from entrance_lens.models.checkpoint import choose_device
+    from entrance_lens.training.thicket import train_all
+
+    with open_pool(resources, resources.choose_threads(), gpu=choose_device("auto").type == "cuda") as pool:
+        train_all({out: recipe}, pool)
+
+
+def require_training() -> None:
+    if not find_spec("trl"):
+        raise InputError("Training needs the training extra. In a clone, run: pip install '.[training]'")
 
 
 def rebuild_report(folder: StrPath) -> Run:
@@ -60,20 +81,30 @@ def report_seeds(runs: Sequence[StrPath], out: Path) -> dict[str, Any]:
     return summary
 
 
-def describe(study: Study) -> list[str]:
-    """Make every check that needs no weights, and say what would be run."""
+def describe(study: Study | Experiment) -> list[str]:
+    """Make every check that needs no weights, and say what would be run and what it would take."""
     if study.out:
         folders.check_folder(Path(study.out).expanduser(), store.MANIFEST)
+    if isinstance(study, Experiment):
+        from entrance_lens.studies import experiment_run
+
+        return experiment_run.describe(study)
+    from entrance_lens.studies.forecast import forecast
     from entrance_lens.studies.resolve import resolve
 
-    return resolve(study).describe()
+    resolved = resolve(study)
+    return [*resolved.describe(), forecast(resolved).describe()]
 
 
-def execute(study: Study, *, figures: bool = True, loaded: Mapping[str, Any] = {}, tokenizer: Any = None) -> Run:
+def execute(
+    study: Study | Experiment, *, figures: bool = True, loaded: Mapping[str, Any] = {}, tokenizer: Any = None
+) -> Run:
     folder = output_folder(study)
     folders.check_folder(folder, store.MANIFEST)
     if (folder / store.MANIFEST).exists():
         store.read_manifest(folder)  # Another program's is refused before anything is written.
+    if isinstance(study, Experiment):
+        return _execute_experiment(study, folder)
     from entrance_lens.figures.report import write_report
     from entrance_lens.studies.jobs import study_jobs
     from entrance_lens.studies.resolve import resolve
@@ -81,10 +112,10 @@ def execute(study: Study, *, figures: bool = True, loaded: Mapping[str, Any] = {
 
     resolved = resolve(study, loaded, tokenizer)
     with folders.claim(folder, store.MANIFEST):
-        runner = Runner(resolved, folder)
+        runner = Runner(resolved, folder, study_jobs)
         say("\n".join(resolved.describe()))
         if "tables" not in runner.manifest:
-            runner.run(study_jobs(runner))
+            runner.run()
         run = runner.results()
         store.finish(run)
         if figures:
@@ -92,7 +123,19 @@ def execute(study: Study, *, figures: bool = True, loaded: Mapping[str, Any] = {
     return run
 
 
-def output_folder(study: Study) -> Path:
+def _execute_experiment(experiment: Experiment, folder: Path) -> Run:
+    require_training()
+    from entrance_lens.figures.report import write_report
+    from entrance_lens.studies import experiment_run
+
+    say("\n".join(experiment_run.describe(experiment)))
+    with folders.claim(folder, store.MANIFEST):
+        store.finish(run := experiment_run.run_experiment(experiment, folder))
+        write_report(run)
+    return run
+
+
+def output_folder(study: Study | Experiment) -> Path:
     if not study.out:
         raise InputError("No output folder was given. Add --out DIR.")
     return Path(study.out).expanduser()

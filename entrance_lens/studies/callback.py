@@ -34,14 +34,14 @@ class EntranceCallback(TrainerCallback):
         study = Study.parse({"base": "<model>", "rl": "<model>", "problems": 32} | settings, "EntranceCallback")
         resolved = resolve(study, {"<model>": self._model}, trainer.processing_class)
         self.study, self.sampling, self.unit = resolved.study, resolved.sampling, resolved.unit
-        self.device, self.dtype, self.cases = resolved.device, resolved.dtype, resolved.cases()
+        self.devices, self.dtype, self.cases = resolved.devices, resolved.dtype, resolved.cases()
 
     @property
     def _model(self) -> Any:
         return self.trainer.accelerator.unwrap_model(self.trainer.model)
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
-        checkpoint = load(find(self._model, self.trainer.processing_class), self.device, self.dtype)
+        checkpoint = load(find(self._model, self.trainer.processing_class), self.devices, self.dtype)
         logs: dict[str, float] = {f"{PREFIX}problems": len(self.cases)}
         for name, values in self._measures(checkpoint).items():
             found = mean(values)

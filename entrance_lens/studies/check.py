@@ -11,7 +11,7 @@ from entrance_lens.hooks import ROLES, Gates, Role, Sampling, Tree, sample, scor
 from entrance_lens.hooks.edits import Edit
 from entrance_lens.hooks.prompts import Prompt
 from entrance_lens.models.architectures import ARCHITECTURES
-from entrance_lens.models.checkpoint import Checkpoint, choose_device, choose_dtype, load
+from entrance_lens.models.checkpoint import Checkpoint, choose_device, choose_dtype, load, refuse_thickets
 from entrance_lens.models.sources import Source
 from entrance_lens.studies.resolve import find_sources, pair_notes
 from entrance_lens.studies.study import Study
@@ -44,10 +44,11 @@ class Check:
 @torch.no_grad()
 def check_checkpoints(study: Study) -> Check:
     sources = {label: source for label, source in find_sources(study).items() if label in (BASE, RL)}
-    pair_notes(sources)  # A mismatched pair is refused before its weights are read.
+    notes = pair_notes(sources)  # A mismatched pair is refused before its weights are read.
+    refuse_thickets(*sources.values())
     device = choose_device(study.device)
     dtype = choose_dtype(study.dtype, device, list(sources.values()))
-    base, rl = (load(source, device, dtype) for source in sources.values())
+    base, rl = (load(source, [device], dtype) for source in sources.values())
     kind = sources[RL].config.model_type
     pair = [f"{label}: {source.name}{' (an adapter)' * source.has_adapter}" for label, source in sources.items()]
     pair.append(
@@ -59,7 +60,7 @@ def check_checkpoints(study: Study) -> Check:
     weights = f"{sum(moved)} of {len(moved)} weight tensors differ."
     if not any(moved):
         weights = "The weights are identical. Check that the right folder was named, and that its adapter was trained."
-    differences = [weights, *pair_notes(sources), *_settings(*sources.values())]
+    differences = [weights, *notes, *_settings(*sources.values())]
     return Check(pair, differences, _change(base, rl), _proofs(base, rl))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import pandas as pd
 
@@ -11,16 +12,19 @@ from entrance_lens.analysis import attribution as attribution_map
 from entrance_lens.analysis import coverage, preambles
 from entrance_lens.analysis.store import BASE, RL
 from entrance_lens.hooks import Role
+from entrance_lens.models.checkpoint import Thicket
 from entrance_lens.probes import metrics
 from entrance_lens.probes.access import access_and_execution
 from entrance_lens.probes.attribution import Cell, attribute, swap_cells
 from entrance_lens.probes.cases import Case, Tables, solution_table, stack
+from entrance_lens.probes.confidence import confidence
 from entrance_lens.probes.direct import direct_attribution
 from entrance_lens.probes.first_token import first_token
 from entrance_lens.probes.free_access import free_access
 from entrance_lens.probes.free_case import FreeCase
 from entrance_lens.probes.lens import logit_lens
 from entrance_lens.probes.likelihood import likelihood
+from entrance_lens.probes.members import members
 from entrance_lens.probes.residuals import compare_streams, save_streams
 from entrance_lens.probes.reweighting import reweighted
 from entrance_lens.probes.samples import draw_samples
@@ -102,7 +106,11 @@ def _checkpoint_jobs(runner: Runner, label: str, probed: Sequence[Case]) -> Iter
             "likelihood": lambda cases: likelihood(model(label), cases),
             "lens": lambda cases: logit_lens(model(label), cases, sampling),
             "staircase": lambda cases: staircase(model(label), cases, sampling, study.seed),
+            "confidence": lambda cases: confidence(model(label), cases, study.samples, sampling, study.seed),
         }
+    if label == RL:
+        unit = runner.resolved.unit
+        probes["members"] = lambda cases: members(cast(Thicket, model(RL)), cases, sampling, unit, [study.samples])
     yield from (Job(name, probe, label, probed) for name, probe in probes.items() if name in runner.resolved.probes)
 
     def path_of(case: Case) -> Path:

@@ -18,7 +18,7 @@ from entrance_lens.analysis.verdicts import Verdict, decide
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import Sampling, WeightBlend, branches
 from entrance_lens.hooks.plan import Plan
-from entrance_lens.models.checkpoint import Checkpoint, load, save
+from entrance_lens.models.checkpoint import Checkpoint, save
 from entrance_lens.probes.arms import Arm, sampled_arms
 from entrance_lens.probes.cases import Case, without_top_p
 from entrance_lens.probes.free_case import free_cases
@@ -64,13 +64,14 @@ def repair(study: Study) -> Repair:
     out = output_folder(study)
     folders.check_folder(out, marker=None)
     resolved = resolve(study)
+    refuse_thickets(*resolved.sources.values())
     study = resolved.study
     selection, cases = resolved.selection, resolved.cases()
     select, confirm = ([case for case in cases if (case.key in selection) == side] for side in (True, False))
     if len(confirm) < MIN_PROBLEMS:
         raise InputError(f"A third of the problems select and {MIN_PROBLEMS} must be left to confirm. Give 30 or more.")
     say("\n".join(line for line in resolved.describe() if not line.startswith("probes")))
-    base, rl = (load(resolved.sources[label], resolved.device, resolved.dtype) for label in (BASE, RL))
+    base, rl = map(resolved.load, (BASE, RL))
 
     search = Search(base, rl, *_measures(base, rl, select, resolved), resolved.unit, study.margin, len(confirm))
     uniform = search.best_uniform()

@@ -1,21 +1,27 @@
-"""The resumable runner. A job is one probe over all problems; a unit of work is a job on a few of them."""
+"""The resumable runner. A job is one probe over all problems; a unit of work is a job on a few of them.
+
+With workers, each holds a replica of the runner, which finds a job by its number and keeps its checkpoints loaded.
+Only the runner that claimed the folder writes tables.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from entrance_lens import folders
 from entrance_lens.analysis import store
 from entrance_lens.analysis.store import BASE, RL, Run
-from entrance_lens.models.checkpoint import Checkpoint, load, same_weights
+from entrance_lens.errors import InputError
+from entrance_lens.hooks import memory_budget
+from entrance_lens.models.checkpoint import Checkpoint, same_weights
+from entrance_lens.pool import open_pool
 from entrance_lens.probes.cases import Case, Tables
 from entrance_lens.probes.free_case import free_cases
 from entrance_lens.progress import bar
-from entrance_lens.studies.resolve import SMALL_PARAMETERS, Resolved
-
-PROBLEMS_PER_UNIT = {"small": 16, "large": 2, "gpu": 16}
+from entrance_lens.studies.resolve import Resolved, resolve
+from entrance_lens.studies.study import Study
 
 
 @dataclass(frozen=True)
@@ -28,32 +34,40 @@ class Job:
     """The problems to run on, if not all."""
 
 
+Jobs = Callable[["Runner"], Iterator[Job]]
+Unit = tuple[int, int]
+"""A job's number, and the first of its problems."""
+
+
 class Runner:
     """Runs jobs into a claimed folder, loading a checkpoint only when an unfinished unit needs it."""
 
-    def __init__(self, resolved: Resolved, folder: Path) -> None:
-        self.resolved, self.folder, self.cases = resolved, folder, resolved.cases()
-        self.manifest = resolved.manifest()
+    def __init__(self, resolved: Resolved, folder: Path, jobs: Jobs, *, replica: bool = False) -> None:
+        self.resolved, self.folder, self.cases, self.replica = resolved, folder, resolved.cases(), replica
+        self.manifest, study = resolved.manifest(), resolved.study
         if (folder / store.MANIFEST).exists():
             stored = store.read_manifest(folder)
             folders.require_same(folder, "study", stored["study"], self.manifest["study"])
             self.manifest = stored
-        else:
-            size = "small" if resolved.parameters < SMALL_PARAMETERS else "large"
-            self.note(problems_per_unit=PROBLEMS_PER_UNIT[size if resolved.device.type == "cpu" else "gpu"])
+        if "tables" not in self.manifest:  # A resumed run keeps its batches and threads, and so its rounding.
+            defaults = {"problems_per_unit": resolved.unit_size, "threads": study.choose_threads(), "memory": None}
+            given = study.model_dump(include={"threads", "memory"}, exclude_none=True)
+            self.note(**{key: self.manifest.get(key, value) for key, value in defaults.items()} | given)
         self._loaded: dict[str, Checkpoint] = {}
         self.probed = cache(self._probed)
+        self._make_jobs, self._coming, self._jobs = jobs, jobs(self), list[Job]()
 
     def note(self, **entries: object) -> None:
         """Add to the manifest."""
         self.manifest |= entries
-        store.write_json(self.folder / store.MANIFEST, self.manifest)
+        if not self.replica:
+            store.write_json(self.folder / store.MANIFEST, self.manifest)
 
     def checkpoint(self, label: str) -> Checkpoint:
         """At most two checkpoints are held: the base and one other."""
         if label not in self._loaded:
             self._loaded = {held: model for held, model in self._loaded.items() if BASE in (held, label)}
-            self._loaded[label] = load(self.resolved.sources[label], self.resolved.device, self.resolved.dtype)
+            self._loaded[label] = self.resolved.load(label)
             if self._loaded.keys() == {BASE, RL} and same_weights(*self._loaded.values()):
                 self.note(identical=True)
         return self._loaded[label]
@@ -72,18 +86,47 @@ class Runner:
         """What is finished so far."""
         return Run(self.folder, self.manifest)
 
-    def run(self, jobs: Iterator[Job]) -> None:
+    def _job(self, number: int) -> Job | None:
         """Jobs are drawn one at a time, so a later one may depend on the results of the earlier ones."""
-        size = self.manifest["problems_per_unit"]
-        for number, job in enumerate(jobs):
-            cases = self.cases if job.cases is None else job.cases
-            units = {f"{number:03}-{start:05}": cases[start : start + size] for start in range(0, len(cases), size)}
-            pending = {name: unit for name, unit in units.items() if not store.has_part(self.folder, name)}
-            title = f"{job.name} ({job.checkpoint})" if job.checkpoint else job.name
-            with bar(title, len(cases), len(cases) - sum(map(len, pending.values()))) as advance:
-                for name, unit in pending.items():
-                    tables = job.probe(unit)
-                    for table in tables.values() if job.checkpoint else ():
-                        table.insert(0, "checkpoint", job.checkpoint)
-                    store.write_part(self.folder, name, tables)
-                    advance(len(unit))
+        while len(self._jobs) <= number and (job := next(self._coming, None)):
+            self._jobs.append(job)
+        return self._jobs[number] if number < len(self._jobs) else None
+
+    def work(self, unit: Unit) -> tuple[Tables, bool]:
+        """The unit's tables, and whether the two checkpoints have turned out to be identical."""
+        job, start = self._job(unit[0]), unit[1]
+        assert job
+        cases = self.cases if job.cases is None else job.cases
+        with memory_budget(self.manifest["memory"]):
+            tables = job.probe(cases[start : start + self.manifest["problems_per_unit"]])
+        for table in tables.values() if job.checkpoint else ():
+            table.insert(0, "checkpoint", job.checkpoint)
+        return tables, self.manifest.get("identical", False)
+
+    def run(self) -> None:
+        study, size, number = self.resolved.given, self.manifest["problems_per_unit"], 0
+        work = partial(_in_worker, study.model_dump_json(exclude_unset=True), self.folder, self._make_jobs)
+        with open_pool(study, self.manifest["threads"], gpu=self.resolved.device.type == "cuda") as pool:
+            while job := self._job(number):
+                count = len(self.cases if job.cases is None else job.cases)
+                units = {(number, start): f"{number:03}-{start:05}" for start in range(0, count, size)}
+                pending = [unit for unit, name in units.items() if not store.has_part(self.folder, name)]
+                title = f"{job.name} ({job.checkpoint})" if job.checkpoint else job.name
+                with bar(title, count, count - sum(min(size, count - start) for _, start in pending)) as advance:
+                    for unit, (tables, identical) in pool.map(work if study.uses_ray else self.work, pending):
+                        if identical and "identical" not in self.manifest:
+                            self.note(identical=True)
+                        store.write_part(self.folder, units[unit], tables)
+                        advance(min(size, count - unit[1]))
+                number += 1
+
+
+def _in_worker(study: str, folder: Path, jobs: Jobs, unit: Unit) -> tuple[Tables, bool]:
+    return _replica(study, folder, jobs).work(unit)
+
+
+@lru_cache(maxsize=1)
+def _replica(study: str, folder: Path, jobs: Jobs) -> Runner:
+    if not (folder / store.MANIFEST).is_file():
+        raise InputError(f"A worker cannot see {folder}. All nodes must share the file system.")
+    return Runner(resolve(Study.model_validate_json(study)), folder, jobs, replica=True)

@@ -18,12 +18,13 @@ from entrance_lens.analysis.scored import summarise_scored
 from entrance_lens.analysis.store import BASE, RL, Run
 from entrance_lens.errors import InputError
 from entrance_lens.settings import Settings
-from entrance_lens.studies.study import ColumnNames, Unit, choose_unit
+from entrance_lens.studies.study import Unit, choose_unit
 from entrance_lens.tasks import judging
 from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.completion_files import Completion, CompletionFiles
 from entrance_lens.tasks.format import Format, load_format
 from entrance_lens.tasks.parser import Reason
+from entrance_lens.tasks.problem_files import ColumnNames
 from entrance_lens.tasks.task import UNITS, Problem
 
 COUNTDOWN_CHUNK, OTHER_CHUNK, PROBLEM_CHUNK = 5_000, 400, 40
@@ -77,8 +78,8 @@ class _Unsaved(Run):
 
 def _score(scoring: Scoring) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     choice = TaskChoice(scoring.task, scoring.entrance)
-    countdown = choice.name == "countdown"
-    format = load_format(scoring.format or ("think" if countdown else "plain"))
+    countdown = choice.name in ("countdown", "sums")
+    format = load_format(scoring.format or {"countdown": "think", "sums": "sums"}.get(choice.name, "plain"))
     format = format if scoring.format else format.model_copy(update={"stop": ""})  # The last answer counts.
     source = CompletionFiles(scoring.files, task := choice.make(format), scoring.columns, scoring.problems)
     unit = choose_unit(task, scoring.unit)
@@ -123,10 +124,11 @@ def _judge(source: CompletionFiles, workers: judging.Workers, judge: Any, countd
 
     parts = []
     for columns in workers.map(judge, work()):
-        checkpoints, problems, _, truncated, recorded, places = zip(*pending.popleft(), strict=True)
+        checkpoints, problems, _, truncated, recorded, places, members = zip(*pending.popleft(), strict=True)
         keys = {problem: problem.key for problem in set(problems)}
         texts = {"checkpoint": checkpoints, "problem": [keys[problem] for problem in problems], "place": places}
         texts |= dict(zip(judging.FIELDS[1:], columns[1:], strict=True))
+        texts |= {"member": members} if any(members) else {}
         flags = {"correct": columns[0], "truncated": truncated, "recorded": pd.array(recorded, "boolean")}
         parts.append(pd.DataFrame({name: pd.array(values, "string") for name, values in texts.items()} | flags))
     if not parts:

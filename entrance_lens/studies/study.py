@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, StrictInt, StrictStr, field_validator
 
 from entrance_lens.errors import InputError
-from entrance_lens.settings import Settings, read_toml
-from entrance_lens.tasks.problem_files import ProblemFile, column_pairs
+from entrance_lens.pool import Resources
+from entrance_lens.settings import beside, read_toml
+from entrance_lens.tasks.problem_files import ColumnNames, ProblemFile
 from entrance_lens.tasks.task import Enumerable, Task
 
 FORMAT_VERSION = 1
@@ -16,20 +17,22 @@ MAX_PROBLEMS = 5_000
 PROBES = (
     *("samples", "first_token", "access", "likelihood", "lens", "staircase", "residuals", "weights", "direct"),
     *("attribution", "sweeps", "heads", "shapley", "trace_attribution", "blends", "controls", "prompts"),
+    *("confidence", "members"),
 )
 COSTLY = ("staircase", "sweeps", "heads", "shapley", "trace_attribution", "controls")
 """In the default only for a small model in a finite format."""
 NEED_SOLUTIONS = ("likelihood", "staircase", "prompts")
+FOR_THICKETS = ("samples", "staircase", "prompts", "confidence", "members")
+"""And `access` and `likelihood`, in a finite format."""
 NEEDS = {"attribution": "access", "sweeps": "access", "heads": "access", "shapley": "access", "controls": "blends"}
 
-ColumnNames = Annotated[dict[str, str], BeforeValidator(lambda v: column_pairs(v) if isinstance(v, str) else v)]
 Unit = Annotated[
     Literal["family", "canonical", "distinct"] | None,
     BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value),
 ]
 
 
-class Study(Settings):
+class Study(Resources):
     format_version: int = FORMAT_VERSION
     base: str = Field(min_length=1)
     """The reference checkpoint."""
@@ -67,6 +70,10 @@ class Study(Settings):
     save_residuals: bool = False
     seed: int = Field(default=0, ge=0)
     device: str = "auto"
+    device_map: str | None = None
+    """`auto` for all GPUs, or devices with commas between. Both checkpoints' blocks are spread over them."""
+    memory: float | None = Field(default=None, gt=0)
+    """Gigabytes of working memory beside the weights."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     out: str | None = None
 
@@ -87,7 +94,7 @@ class Study(Settings):
     def _one_or_many(cls, value: Any) -> Any:
         return [cls._path_as_text(name) for name in (value if isinstance(value, list | tuple) else [value])]
 
-    @field_validator("attribute", "device", "dtype", mode="before")
+    @field_validator("attribute", "device", "device_map", "dtype", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
@@ -127,7 +134,7 @@ def choose_unit(task: Task, asked: str | None) -> str:
     return "entropy"
 
 
-def read_study(path: Path) -> Study:
+def study_values(path: Path) -> dict[str, Any]:
     """Paths in a file are taken from that file's own folder. `extends` names another study file to start from."""
     values = _values(path)
     if (parent := values.pop("extends", None)) is not None:
@@ -135,23 +142,11 @@ def read_study(path: Path) -> Study:
         if "extends" in inherited:
             raise InputError(f"{path} extends {parent}, which extends another file. Only one level is read.")
         values = {key: value for key, value in inherited.items() if key != "out"} | values
-    return Study.parse(values, path)
+    return values
 
 
 def _values(path: Path) -> dict[str, Any]:
-    def beside(name: Any) -> Any:
-        if isinstance(name, list):
-            return list(map(beside, name))
-        if isinstance(name, dict):
-            return {key: beside(value) if key == "source" else value for key, value in name.items()}
-        return str(path.parent / name) if name and isinstance(name, str) and (path.parent / name).exists() else name
-
-    values = read_toml(path)
-    if isinstance(task := values.get("task"), str) and ":" in task:
-        file, _, name = task.rpartition(":")
-        values["task"] = f"{beside(file)}:{name}"
+    values = beside(read_toml(path), path.parent, ("base", "rl", "format", "problems", "exclude"))
     if isinstance(out := values.get("out"), str) and out:
         values["out"] = str(path.parent / Path(out).expanduser())
-    return values | {
-        key: beside(values[key]) for key in values.keys() & {"base", "rl", "format", "problems", "exclude"}
-    }
+    return values

@@ -9,9 +9,10 @@ from entrance_lens.errors import InputError
 from entrance_lens.tasks.countdown import Countdown
 from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.open_ended import Math, TextTask
+from entrance_lens.tasks.sums import Sums
 from entrance_lens.tasks.task import Task
 
-BUILT_IN = ("countdown", "math", "text")
+BUILT_IN = ("countdown", "sums", "math", "text")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class TaskChoice:
             raise InputError(f"No task is called '{self.given}'. Give one of {', '.join(BUILT_IN)}, or FILE.py:CLASS.")
         if self.name not in BUILT_IN and not self._file.is_file():
             raise InputError(f"The task's file {self._file} was not found. Check the path.")
-        if self.entrance and self.name == "countdown":
+        if self.entrance and self.name in ("countdown", "sums"):
             raise InputError("Countdown's families need its own entrances. Drop the pattern, or use the task 'text'.")
 
     @property
@@ -53,6 +54,8 @@ class TaskChoice:
     def make(self, format: Format) -> Task:
         if self.name == "countdown":
             return Countdown(format, canonical_families=self.canonical_families)
+        if self.name == "sums":
+            return Sums(format)
         if self.name in BUILT_IN:
             return (Math if self.name == "math" else TextTask)(format, self.entrance)
         name = self.name.rpartition(":")[2]

@@ -15,6 +15,7 @@ COLUMNS = {
     "completion": ("completion", "response", "output", "generation", "text"),
     "completions": ("response.body.choices", "choices", "completions", "responses", "outputs", "generations"),
     "checkpoint": ("checkpoint", "step", "global_step"),
+    "member": ("member", "adapter"),
     "correct": ("recorded_correct", "correct", "is_correct"),
     "finish_reason": ("finish_reason", "finish_reasons"),
     "id": ("custom_id", "id", "problem_id"),
@@ -30,6 +31,8 @@ class Completion(NamedTuple):
     recorded: bool | None
     """The file's own label, if it has one."""
     place: str
+    member: str | None
+    """Which of a thicket's adapters wrote it."""
 
 
 class CompletionFiles:
@@ -65,12 +68,13 @@ class CompletionFiles:
             raise self.columns.missing(row, ["completion"], "completion")
         problem, checkpoint = self._problem(row), get(row, "checkpoint")
         name = self._checkpoint("" if checkpoint is None else str(checkpoint)) or file_name
-        labels, endings = (_for_each(get(row, field), len(written), field) for field in ("correct", "finish_reason"))
-        for (text, ending), label, rows_ending in zip(written, labels, endings, strict=True):
+        beside = (_for_each(get(row, field), len(written), field) for field in ("correct", "finish_reason", "member"))
+        for (text, ending), label, rows_ending, member in zip(written, *beside, strict=True):
             recorded = None if label is None else _TRUTH.get(str(label).strip().lower())
             if recorded is None and label not in (None, ""):
                 raise InputError(f"the label {str(label)[:40]!r} is neither true nor false.")
-            yield Completion(name, problem, text, str(ending or rows_ending).lower() == "length", recorded, place)
+            cut, member = str(ending or rows_ending).lower() == "length", None if member is None else str(member)
+            yield Completion(name, problem, text, cut, recorded, place, member and self._checkpoint(member))
 
     def _checkpoint(self, written: str) -> str:
         """Names that differ only in letter case, character forms or a last full stop are one, as first written."""

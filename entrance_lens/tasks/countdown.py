@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
@@ -43,14 +43,19 @@ class Countdown:
         "numbers": ("numbers", "nums", "reward_model.ground_truth.numbers", "ground_truth.numbers", "gts.numbers"),
         "target": ("target", "reward_model.ground_truth.target", "ground_truth.target", "gts.target"),
     }
+    shown: tuple[str, ...] = ("numbers", "target")
 
     def __init__(self, format: Format, *, canonical_families: bool = False) -> None:
-        format.require_slots("numbers", "target")
+        format.require_slots(*self.shown)
         self.format = format
         self.canonical_families = canonical_families
         self.solutions = lru_cache(maxsize=1024)(self._solutions)
         self.judge = lru_cache(maxsize=1 << 15)(self._judge)
         self._answer = lru_cache(maxsize=1 << 15)(self._read_answer)
+
+    def pose(self, numbers: Sequence[int], target: int) -> Puzzle:
+        """The problem for one of the generator's draws."""
+        return Puzzle(tuple(numbers), target)
 
     def read(self, fields: Mapping[str, Any]) -> Puzzle:
         given = fields["numbers"]
@@ -80,7 +85,7 @@ class Countdown:
         lead_in = self.format.lead_in
         if self.format.finite or (lead_in and text.startswith(lead_in)):
             return self.solution_role(problem, text[len(lead_in) :])
-        return free_role(text)
+        return Role.PREAMBLE if lead_in.startswith(text) else free_role(text)
 
     def solution_role(self, problem: Puzzle, text: str) -> Role:
         if self.format.style == "expression":

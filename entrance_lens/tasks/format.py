@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from entrance_lens.errors import InputError
-from entrance_lens.settings import Settings, find_toml, read_toml
+from entrance_lens.settings import Settings, find_toml, merged, read_toml
 from entrance_lens.tasks.solver import MAX_NUMBERS
 
 BUILT_IN = Path(__file__).parent / "formats"
+
+_CONFIDENCE = re.compile(r"[^-0-9.]{0,40}([0-9]{1,3}(?:\.[0-9]{1,6})?|\.[0-9]{1,6})(\s*%)?")
 
 
 class Message(NamedTuple):
@@ -94,6 +96,11 @@ class Format(Settings):
     step_separator: str = Field(default=" ;", pattern=r"^\s*[^\s\w+*/=()-]+$")
     stop: str = ""
     """Text that ends a completion. End-of-sequence tokens always do."""
+    confidence: bool = False
+    """Whether the stop text is followed by the chance that the answer is right, from 0 to 1 or as a percentage."""
+    critique: str = ""
+    """For training: what follows a failed attempt to ask for another. `{reason}` is the verifier's, and the
+    prompt's slots may stand in it too."""
     whole_intermediates: tuple[int, int] | None = None
     """If set, the format can write only solutions whose intermediates are whole and in this range."""
     diversity_prompts: tuple[str, ...] = ()
@@ -106,6 +113,8 @@ class Format(Settings):
     def _is_consistent(self) -> Self:
         if self.lead_in and self.finite:
             raise ValueError("Only the style 'free' takes a lead_in; the others take a prefill")
+        if self.confidence and not self.stop:
+            raise ValueError("A confidence follows the stop text, so give a `stop`")
         if self.style == "steps" and (self.whole_intermediates or (-1,))[0] < 0:
             raise ValueError("The style 'steps' needs whole_intermediates, starting at 0 or above")
         return self
@@ -118,10 +127,7 @@ class Format(Settings):
 
     def fill(self, slots: Mapping[str, str]) -> tuple[Message, ...]:
         """The conversation for one problem, without the prefill. Other braces stay as they are."""
-        return tuple(
-            Message(turn.role, re.sub(r"\{(\w+)\}", lambda slot: slots.get(slot[1], slot[0]), turn.content))
-            for turn in self._turns(tuple(slots))
-        )
+        return tuple(Message(turn.role, _filled(turn.content, slots)) for turn in self._turns(tuple(slots)))
 
     def _turns(self, slots: tuple[str, ...]) -> tuple[Turn, ...]:
         if any(f"{{{slot}}}" in turn.content for slot in slots for turn in self.messages):
@@ -130,6 +136,15 @@ class Format(Settings):
 
     def until_stop(self, completion: str) -> str:
         return completion.partition(self.stop)[0] if self.stop else completion
+
+    def stated_confidence(self, completion: str) -> float | None:
+        if not (found := _CONFIDENCE.match(completion.partition(self.stop)[2])):
+            return None
+        value = float(found[1]) / (100 if found[2] else 1)
+        return value if value <= 1 else None
+
+    def critique_of(self, reason: str, slots: Mapping[str, str]) -> str:
+        return _filled(self.critique, {**slots, "reason": reason.replace("_", " ")})
 
     @property
     def opening(self) -> Literal["trace", "answer"]:
@@ -146,6 +161,10 @@ class Format(Settings):
         return self.style != "free"
 
 
+def _filled(text: str, slots: Mapping[str, str]) -> str:
+    return re.sub(r"\{(\w+)\}", lambda slot: slots.get(slot[1], slot[0]), text)
+
+
 def load_format(name: str) -> Format:
     """A built-in format, or a TOML file. `extends = "think"` in a file starts from a built-in one."""
     path = find_toml(name, BUILT_IN, "format")
@@ -159,8 +178,5 @@ def _values(path: Path) -> dict[str, Any]:
         if not (BUILT_IN / f"{parent}.toml").is_file():
             names = ", ".join(sorted(own.stem for own in BUILT_IN.glob("*.toml")))
             raise InputError(f"{path}: no built-in format is called '{parent}'. A file can extend: {names}.")
-        for key, inherited in _values(BUILT_IN / f"{parent}.toml").items():
-            own = values.setdefault(key, inherited)
-            if isinstance(own, dict) and isinstance(inherited, dict):
-                values[key] = inherited | own
+        return merged(_values(BUILT_IN / f"{parent}.toml"), values)
     return values

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 
 from entrance_lens.errors import InputError
 from entrance_lens.tasks.countdown import Countdown, Puzzle
-from entrance_lens.tasks.format import ProblemSpace
 
 HELD_OUT_ONE_IN = 11
 LISTABLE_SPACE = 250_000
@@ -44,17 +43,18 @@ def held_out(task: Countdown, at_most: int, seed: int) -> list[Puzzle]:
 
 def held_out_problems(task: Countdown, wanted: int, seed: int) -> Iterator[Puzzle]:
     """The search gives up after a number of draws that grows with how many are wanted."""
-    candidates = _candidates(task.format.problems, random.Random(seed), wanted * DRAWS_PER_PROBLEM)
+    candidates = _candidates(task, random.Random(seed), wanted * DRAWS_PER_PROBLEM)
     return (problem for problem in candidates if is_held_out(problem) and task.texts(problem))
 
 
-def training_candidates(space: ProblemSpace, seed: int) -> Iterator[Puzzle]:
+def training_candidates(task: Countdown, seed: int) -> Iterator[Puzzle]:
     """Problems of the training split in random order, solvable or not."""
-    return (p for p in _candidates(space, random.Random(seed), LISTABLE_SPACE) if not is_held_out(p))
+    return (p for p in _candidates(task, random.Random(seed), LISTABLE_SPACE) if not is_held_out(p))
 
 
-def _candidates(space: ProblemSpace, rng: random.Random, draws: int) -> Iterator[Puzzle]:
+def _candidates(task: Countdown, rng: random.Random, draws: int) -> Iterator[Puzzle]:
     """Problems in random order, no two with the same numbers and target."""
+    space = task.format.problems
     numbers = range(space.numbers[0], space.numbers[1] + 1)
     targets = range(space.targets[0], space.targets[1] + 1)
     if sum(len(numbers) ** size for size in space.sizes) * len(targets) <= LISTABLE_SPACE:
@@ -69,4 +69,4 @@ def _candidates(space: ProblemSpace, rng: random.Random, draws: int) -> Iterator
     for hand, target in drawn:
         if (hand, target) not in seen:
             seen.add((hand, target))
-            yield Puzzle(hand if space.ascending else tuple(rng.sample(hand, len(hand))), target)
+            yield task.pose(hand if space.ascending else rng.sample(hand, len(hand)), target)

@@ -12,7 +12,7 @@ from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.countdown import Countdown, Puzzle
 from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.solver import TooManySolutions
-from entrance_lens.tasks.task import Problem
+from entrance_lens.tasks.task import Judgement, Problem, Task
 
 FIELDS = ("correct", "reason", "entrance", "answer_opening", "first_calculation", "canonical", "distinct", "answer")
 T = TypeVar("T")
@@ -20,11 +20,16 @@ T = TypeVar("T")
 _task = cache(TaskChoice.make)
 
 
+def verdict(task: Task, problem: Problem, completion: str, truncated: bool) -> Judgement:
+    """As much of a judgement as needs no list of solutions."""
+    judge: Any = task.verify if isinstance(task, Countdown) else task.judge
+    return judge(problem, completion).cut_off() if truncated else judge(problem, completion)
+
+
 def judge_chunk(choice: TaskChoice, format: Format, chunk: Sequence[tuple[Problem, str, bool]]) -> list[list[Any]]:
     """A column for each of `FIELDS`. Countdown problems are not solved here, so families are left to the caller."""
     task = _task(choice, format)
-    judge: Any = task.verify if isinstance(task, Countdown) else task.judge
-    judged = [judge(problem, text).cut_off() if cut else judge(problem, text) for problem, text, cut in chunk]
+    judged = [verdict(task, *row) for row in chunk]
     return [[getattr(judgement, field) for judgement in judged] for field in FIELDS]
 
 

@@ -4,9 +4,9 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from entrance_lens.errors import InputError
 from entrance_lens.settings import Settings
@@ -76,6 +76,9 @@ def column_pairs(text: str) -> dict[str, str]:
     return {field.strip().lower(): name.strip() for field, _, name in pairs}
 
 
+ColumnNames = Annotated[dict[str, str], BeforeValidator(lambda v: column_pairs(v) if isinstance(v, str) else v)]
+
+
 def problem_columns(task: Task) -> dict[str, Sequence[str]]:
     return {**task.columns, "prompt": ("prompt",)}
 
@@ -83,7 +86,13 @@ def problem_columns(task: Task) -> dict[str, Sequence[str]]:
 def read_problems(
     source: ProblemFile | str | os.PathLike[str], task: Task, renamed: Mapping[str, str] = {}
 ) -> Iterator[Problem]:
-    """Each row's problem, in order. Rows are read only as far as they are wanted, unless they are shuffled."""
+    return (problem for problem, _ in problem_rows(source, task, renamed))
+
+
+def problem_rows(
+    source: ProblemFile | str | os.PathLike[str], task: Task, renamed: Mapping[str, str] = {}
+) -> Iterator[tuple[Problem, Any]]:
+    """Each problem with its row, in order. Rows are read only as far as they are wanted, unless they are shuffled."""
     source = source if isinstance(source, ProblemFile) else ProblemFile(source=os.fspath(source))
     columns = Columns(problem_columns(task), renamed)
     rows = read_rows(source.source, list(columns))
@@ -95,7 +104,7 @@ def read_problems(
     place = None
     for place, row in itertools.islice(rows, source.skip, source.take and source.skip + source.take):
         try:
-            yield problem_in(row, task, columns)
+            yield problem_in(row, task, columns), row
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
     if place is None:

@@ -27,8 +27,9 @@ FREE = f"""by a scripted solver that rambles. Half of its preambles announce the
 
 
 def model_card(recipe: Recipe, task: Countdown, folder: Path) -> str:
-    shape, sft, grpo, sampling = recipe.model, recipe.sft, recipe.grpo, task.format.sampling
-    steps = {"base": 0, **{f"rl-{step}": step for step in sorted(grpo.save_at)}, "rl": grpo.steps}
+    shape, sft, grpo, sampling = recipe.model, recipe.sft, recipe.rl, task.format.sampling
+    assert shape and sft and grpo
+    steps = {"base": 0} | {name: step for step, name in recipe.kept["rl"].items()}
     base, (problems, count) = load_checkpoint(folder / "base"), SIZES[task.format.finite]
     cases = [Case(task, problem, base.codec) for problem in held_out(task, problems, seed=0)]
     rows = []
@@ -49,11 +50,11 @@ for it need not hold for a large model. Each folder loads with `AutoModelForCaus
 `entrance-lens train` made it from the settings in `recipe.json`, with seed {recipe.seed}.
 
 1. SFT from scratch: {sft.steps:,} steps of {sft.batch} traces, {FINITE if task.format.finite else FREE}
-   Muon on the block matrices and AdamW on the rest, learning rate {sft.learning_rate:g}. The log is `sft.csv`.
+   Muon on the block matrices and AdamW on the rest, learning rate {sft.learning_rate:g}.
 2. GRPO on the verifier's reward: {grpo.steps} steps of {grpo.prompts} prompts by {grpo.rollouts} rollouts, \
-learning rate {grpo.learning_rate:g}, KL {grpo.kl:g}. The log is `grpo.csv`.
+learning rate {grpo.learning_rate:g}, KL {grpo.kl:g}.
 
-A hash of its numbers and target holds one problem in {HELD_OUT_ONE_IN} out of both stages.
+A hash of its numbers and target holds one problem in {HELD_OUT_ONE_IN} out of both stages. The log is `metrics.csv`.
 
 ## Scores
 

@@ -26,6 +26,7 @@ class MuonWithAdamW(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         group = self.param_groups[1]
         for matrix in group["params"]:
+            self.state[matrix].setdefault("step", torch.zeros(()))  # AdamW expects it in a state that it loads.
             velocity = self.state[matrix].setdefault("velocity", torch.zeros_like(matrix))
             velocity.lerp_(matrix.grad, 1 - MOMENTUM)
             update = orthogonalise(matrix.grad.lerp(velocity, MOMENTUM))

@@ -53,7 +53,7 @@ def draw_traces(task: Countdown, codec: Codec, count: int, seed: int) -> Traces:
     if not task.format.finite:
         return _rambling_traces(task, codec, count, seed)
     rng, trees = random.Random(seed), []
-    for problem in training_candidates(task.format.problems, seed):
+    for problem in training_candidates(task, seed):
         if texts := sorted(task.texts(problem)):
             prompt = make_prompt(task, problem, codec)
             trees += [Tree(prompt, [ids]) for ids in prompt.encode_whole(rng.choices(texts, k=TRACES_PER_PROBLEM))]
@@ -63,10 +63,10 @@ def draw_traces(task: Countdown, codec: Codec, count: int, seed: int) -> Traces:
 
 
 def _rambling_traces(task: Countdown, codec: Codec, count: int, seed: int) -> Traces:
-    solvable = filter(task.texts, training_candidates(task.format.problems, seed))
+    solvable = filter(task.texts, training_candidates(task, seed))
     problems = list(itertools.islice(solvable, count // TRACES_PER_PROBLEM))
     ids, roles = [], []
-    for problem, _, completion in demonstrations(task, problems, codec, count, seed):
+    for problem, _, completion in demonstrations(task, problems, count, seed):
         case = Case(task, problem, codec)
         trace = Trace(case, case.prompt.encode([completion])[0], truncated=False)
         tree = Tree(case.prompt, [trace.before(len(trace.ids))])

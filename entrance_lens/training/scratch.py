@@ -3,12 +3,18 @@
 import re
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+import torch
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from entrance_lens.errors import InputError
+from entrance_lens.models.codec import Codec
 from entrance_lens.tasks.expression import OPERATORS
-from entrance_lens.tasks.format import Format
+from entrance_lens.tasks.format import BUILT_IN, Format
+from entrance_lens.tasks.parser import Reason
+from entrance_lens.tasks.sums import Sums
+from entrance_lens.tasks.task import Task
+from entrance_lens.training.demonstrations import CONFIDENCES
 from entrance_lens.training.rambling import PHRASES
 from entrance_lens.training.recipe import Shape
 
@@ -52,7 +58,28 @@ def _without_slots(text: str) -> str:
     return re.sub(r"\{\w+\}", "", text)
 
 
-def new_model(shape: Shape, tokenizer: Any, format: Format) -> Any:
+def add_words(tokenizer: Any, model: Any, format: Format) -> None:
+    """Give a tokenizer of whole words those that a confidence and a critique need. Other tokenizers have no need."""
+    text = " ".join([format.stop, *CONFIDENCES, *(_without_slots(format.critique_of(r, {})) for r in Reason)])
+    if unknown := [word for word in text.split() if tokenizer.unk_token_id in tokenizer(f" {word}")["input_ids"]]:
+        tokenizer.add_tokens([AddedToken(word, single_word=True) for word in dict.fromkeys(unknown)])
+    if (BUILT_IN / f"{format.name}.toml").is_file():
+        model.config.entrance_lens_format = format.name
+
+
+@torch.no_grad()
+def grow_embeddings(model: Any, codec: Codec, format: Format) -> None:
+    """New words start at random. The stop word starts as likely as the end of the text, whose place it takes."""
+    if (known := model.config.vocab_size) < len(codec.tokenizer):
+        model.resize_token_embeddings(len(codec.tokenizer), mean_resizing=False)
+        inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        inputs[known:].normal_(std=float(inputs[:known].std()))
+        if (stop := codec.tokenizer.convert_tokens_to_ids(format.stop.strip())) >= known:
+            outputs[stop] = outputs[codec.end_ids[0]]
+
+
+def new_model(shape: Shape, tokenizer: Any, task: Task) -> Any:
+    format = task.format
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=shape.width,
@@ -65,5 +92,6 @@ def new_model(shape: Shape, tokenizer: Any, format: Format) -> Any:
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
         entrance_lens_format=format.name,
+        **({"entrance_lens_task": "sums"} if isinstance(task, Sums) else {}),
     )
     return LlamaForCausalLM(config)

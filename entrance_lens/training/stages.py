@@ -1,118 +1,97 @@
-"""The two training stages, on TRL's trainers. Each changes the model in place and returns its log."""
+"""Each stage's trainer, from TRL."""
 
-import math
-import tempfile
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import PrinterCallback, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from entrance_lens.errors import InputError
-from entrance_lens.models.codec import Codec
-from entrance_lens.tasks.countdown import Countdown, Puzzle
-from entrance_lens.training.demonstrations import Example
+from entrance_lens.models.checkpoint import load_checkpoint
+from entrance_lens.progress import say
+from entrance_lens.training import demonstrations as data
 from entrance_lens.training.muon import MuonWithAdamW
-from entrance_lens.training.recipe import Grpo, Sft
+from entrance_lens.training.policy import PolicyTrainer
+from entrance_lens.training.recipe import Dpo, Rl, Sft
+from entrance_lens.training.scratch import grow_embeddings
+from entrance_lens.training.setting import Setting
 
-Log = list[dict[str, float]]
-OnStep = Callable[[int], None]
+
+def warmup(model: Any, setting: Setting, stage: Sft, **common: Any) -> Any:
+    groups = list(data.sampled(setting.live(model), setting, stage))
+    grow_embeddings(model, setting.codec, setting.task.format)
+    return _supervised(model, setting, stage, data.warmup_examples(groups, setting, stage.budget), common)
 
 
-def sft(model: Any, tokenizer: Any, examples: Sequence[Example], settings: Sft, seed: int, on_step: OnStep) -> Log:
-    """There is an example for each place in each batch, in random order."""
-    prompts = tokenizer([example.prompt for example in examples])["input_ids"]
-    answers = tokenizer([example.completion for example in examples])["input_ids"]
-    pairs = [(prompt, [*answer, tokenizer.eos_token_id]) for prompt, answer in zip(prompts, answers, strict=True)]
-    if split := settings.micro_batches > 1:
-        order = sorted(range(len(pairs)), key=lambda i: (i // settings.batch, sum(map(len, pairs[i]))))
-        pairs = [pairs[index] for index in order]
-    data = {
-        "input_ids": [prompt + answer for prompt, answer in pairs],
-        "labels": [[-100] * len(prompt) + answer for prompt, answer in pairs],
+def sft(model: Any, setting: Setting, stage: Sft, **common: Any) -> Any:
+    if setting.teacher:
+        return _supervised(model, setting, stage, data.distilled(setting.teacher, setting, stage), common)
+    return _supervised(model, setting, stage, data.listed_examples(setting, stage.budget, stage.solutions), common)
+
+
+def _supervised(model: Any, setting: Setting, stage: Sft, examples: Sequence[data.Example], common: Any) -> Any:
+    """There is an example for each place in each batch, in random order. Sorting a batch's parts saves padding."""
+    order = sorted(range(len(examples)), key=lambda i: (i // stage.batch, sum(map(len, examples[i]))))
+    columns = {
+        "input_ids": [examples[i].prompt + examples[i].completion for i in order],
+        "labels": [(-100,) * len(examples[i].prompt) + examples[i].completion for i in order],
     }
-    with tempfile.TemporaryDirectory() as scratch:
-        config = SFTConfig(
-            **_common(scratch, settings.steps, seed),
-            per_device_train_batch_size=settings.batch // settings.micro_batches,
-            gradient_accumulation_steps=settings.micro_batches,
-            train_sampling_strategy="sequential" if split else "random",
-            dataset_kwargs={"skip_prepare_dataset": True},
-            loss_type="nll",
-            lr_scheduler_type="warmup_stable_decay",
-            warmup_steps=settings.steps // 50,
-            lr_scheduler_kwargs={
-                "num_decay_steps": round(settings.steps * settings.decay_share),
-                "decay_type": "linear",
-            },
+    config = SFTConfig(
+        **common,
+        per_device_train_batch_size=stage.batch // stage.micro_batches,
+        train_sampling_strategy="sequential",
+        dataset_kwargs={"skip_prepare_dataset": True},
+        max_length=None,
+        loss_type="nll",
+        lr_scheduler_type="warmup_stable_decay",
+        warmup_steps=stage.steps // 50,
+        lr_scheduler_kwargs={"num_decay_steps": round(stage.steps * stage.decay_share), "decay_type": "linear"},
+    )
+    return SFTTrainer(
+        model,
+        args=config,
+        train_dataset=Dataset.from_dict(columns),
+        processing_class=setting.codec.tokenizer,
+        optimizers=(MuonWithAdamW(model, stage.learning_rate) if setting.recipe.model else None, None),
+    )
+
+
+def dpo(model: Any, setting: Setting, stage: Dpo, **common: Any) -> Any:
+    if not (pairs := data.preference_pairs(list(data.sampled(setting.live(model), setting, stage)))):
+        raise InputError(
+            f"No problem has both a correct and a wrong sample among {stage.budget:,}, so there is nothing to "
+            "prefer. Use other problems, another format, more tokens or an [sft] stage."
         )
-        trainer = SFTTrainer(
-            model,
-            args=config,
-            train_dataset=Dataset.from_dict(data),
-            processing_class=tokenizer,
-            optimizers=(MuonWithAdamW(model, settings.learning_rate), None),
-        )
-        return _train(trainer, on_step)
-
-
-def grpo(
-    model: Any, tokenizer: Any, task: Countdown, problems: Sequence[Puzzle], settings: Grpo, seed: int, on_step: OnStep
-) -> Log:
-    def verifier(completions: list[str], index: list[int], **_: Any) -> list[float]:
-        return [float(task.judge(problems[i], text).correct) for i, text in zip(index, completions, strict=True)]
-
-    codec = Codec(tokenizer)
-    prompts = [codec.prompt_text(task, problem) for problem in problems]
-    data = {"prompt": prompts, "index": list(range(len(problems)))}
-    sampling = task.format.sampling
-    with tempfile.TemporaryDirectory() as scratch:
-        config = GRPOConfig(
-            **_common(scratch, settings.steps, seed),
-            per_device_train_batch_size=settings.prompts * settings.rollouts,
-            num_generations=settings.rollouts,
-            max_completion_length=sampling.max_new_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            learning_rate=settings.learning_rate,
-            lr_scheduler_type="constant",
-            beta=settings.kl,
-        )
-        trainer = GRPOTrainer(
-            model, verifier, args=config, train_dataset=Dataset.from_dict(data), processing_class=tokenizer
-        )
-        return _train(trainer, on_step)
-
-
-def _common(scratch: str, steps: int, seed: int) -> dict[str, Any]:
-    """TRL's defaults of bfloat16 and gradient checkpointing slow a tiny model several times over."""
-    return {
-        "output_dir": scratch,
-        "max_steps": steps,
-        "seed": seed,
-        "bf16": False,
-        "activation_checkpointing": False,
-        "use_cpu": not torch.cuda.is_available(),
-        "save_strategy": "no",
-        "logging_steps": max(1, steps // 60),
-        "logging_nan_inf_filter": False,
-        "disable_tqdm": True,
-        "report_to": "none",
+    say(f"{len(pairs):,} preference pairs from {stage.budget:,} samples")
+    tokenizer = setting.codec.tokenizer
+    texts = {
+        "prompt": [right.case.prompt.text.removeprefix(_added_bos(tokenizer)) for right, _ in pairs],
+        "chosen": [right.text for right, _ in pairs],
+        "rejected": [wrong.text for _, wrong in pairs],
     }
+    config = DPOConfig(
+        **common,
+        per_device_train_batch_size=stage.batch // stage.micro_batches,
+        beta=stage.beta,
+        max_length=None,
+        lr_scheduler_type="constant",
+    )
+    reference = None if setting.recipe.lora else copy.deepcopy(model)
+    return DPOTrainer(model, reference, args=config, train_dataset=Dataset.from_dict(texts), processing_class=tokenizer)
 
 
-def _train(trainer: Any, on_step: OnStep) -> Log:
-    class Watch(TrainerCallback):
-        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            on_step(state.global_step)
+def _added_bos(tokenizer: Any) -> str:
+    """TRL tokenizes the prompt again, so a chat template's own BOS must not be in it if the tokenizer adds one."""
+    return tokenizer.bos_token if tokenizer.bos_token_id in tokenizer("")["input_ids"] else ""
 
-        def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-            if not math.isfinite(logs.get("loss", 0.0)):
-                raise InputError(f"The loss is not finite at step {state.global_step}. Lower the learning rate.")
 
-    trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(Watch())
-    trainer.train()
-    return [entry for entry in trainer.state.log_history if "loss" in entry]
+def rl(model: Any, setting: Setting, stage: Rl, **common: Any) -> Any:
+    with torch.random.fork_rng():
+        frozen = model if setting.recipe.lora else copy.deepcopy(model)  # An adapter is merged into copies.
+        reference = load_checkpoint(frozen, tokenizer=setting.codec.tokenizer) if stage.kl else None
+    return PolicyTrainer(model, reference, setting, stage, **common)
+
+
+TRAINERS: dict[str, Any] = {"warmup": warmup, "sft": sft, "dpo": dpo, "rl": rl}

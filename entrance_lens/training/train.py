@@ -1,80 +1,127 @@
-"""Run a recipe: supervised training from scratch, then GRPO, with ordinary checkpoints as the result."""
+"""Run a recipe's stages in order, with ordinary checkpoints or PEFT adapters as the result."""
 
 import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pandas as pd
+import peft
+import torch
 import transformers
 
 from entrance_lens import folders
 from entrance_lens.errors import InputError
-from entrance_lens.models import checkpoint
+from entrance_lens.models import checkpoint, hub, layouts
 from entrance_lens.models.codec import Codec
-from entrance_lens.progress import bar, say
+from entrance_lens.models.reading import quiet
+from entrance_lens.settings import read_text
 from entrance_lens.tasks.countdown import Countdown
-from entrance_lens.tasks.format import load_format
-from entrance_lens.tasks.generator import training_candidates
-from entrance_lens.training import scratch, stages
+from entrance_lens.tasks.task import Problem, Task
+from entrance_lens.training import loop, scratch
 from entrance_lens.training.card import model_card
-from entrance_lens.training.demonstrations import demonstrations
+from entrance_lens.training.fit import recipe_task
 from entrance_lens.training.recipe import Recipe
+from entrance_lens.training.setting import Setting, training_problems
+from entrance_lens.training.stages import TRAINERS
 
 MARKER = "recipe.json"
-FORMAT_VERSION = 1
+METRICS = "metrics.csv"
 
 
-def train(recipe: Recipe, out: Path) -> None:
-    """Write `base`, `rl-STEP` for each kept step, `rl` and a model card. A finished stage is not run again."""
-    transformers.logging.disable_progress_bar()
-    datasets.disable_progress_bars()
-    task = Countdown(load_format(recipe.format))
-    tokenizer = scratch.new_tokenizer(task.format)
+def train(recipe: Recipe, out: Path, problems: list[Problem] | None = None) -> None:
+    """Write each kept checkpoint and the metrics. The same call again goes on where an interrupted one stopped."""
+    task = recipe_task(recipe)
+    with claimed(recipe, out), quiet():
+        datasets.disable_progress_bars()
+        start = None
+        for name, kept in recipe.kept.items():
+            last = out / kept[max(kept)]
+            if not last.exists():
+                problems = problems or list(training_problems(recipe, task))
+                _run_stage(recipe, name, task, problems, start, out)
+            shutil.rmtree(out / f".{name}", ignore_errors=True)
+            start = last
+        if recipe.model and recipe.rl and type(task) is Countdown and not (out / "README.md").exists():
+            folders.write_text(out / "README.md", model_card(recipe, task, out))
+
+
+@contextmanager
+def claimed(recipe: Recipe, out: Path) -> Iterator[None]:
+    """A folder that is new or holds this same recipe."""
+    record = recipe.model_dump(mode="json", exclude_none=True)
     with folders.claim(out, MARKER):
-        record = {"format_version": FORMAT_VERSION, **recipe.model_dump(mode="json")}
         if (out / MARKER).exists():
-            folders.require_same(out, "recipe", json.loads((out / MARKER).read_text("utf-8")), record)
-        folders.write_text(out / MARKER, json.dumps(record, indent=2) + "\n")
-        if not (out / "rl").exists():
-            _run_stages(recipe, task, tokenizer, out)
-        folders.write_text(out / "README.md", model_card(recipe, task, out))
+            try:
+                stored = Recipe.parse(json.loads(read_text(out / MARKER)), out / MARKER)
+            except ValueError:
+                raise InputError(f"{out / MARKER} is no recipe, and is left as it is. Choose another --out.") from None
+            folders.require_same(out, "recipe", stored.model_dump(mode="json", exclude_none=True), record)
+        else:
+            folders.write_text(out / MARKER, json.dumps(record, indent=2) + "\n")
+        yield
 
 
-def _run_stages(recipe: Recipe, task: Countdown, tokenizer: Any, out: Path) -> None:
-    say("Solving the training problems")
-    candidates = training_candidates(task.format.problems, recipe.seed)
-    problems = [problem for problem in candidates if task.texts(problem)]
-    if len(problems) < recipe.grpo.prompts:
-        raise InputError(f"The format has only {len(problems)} training problems. Widen its [problems] ranges.")
+def _run_stage(recipe: Recipe, name: str, task: Task, problems: list[Problem], start: Path | None, out: Path) -> None:
+    stage, kept = recipe.stages[name], recipe.kept[name]
+    transformers.set_seed(recipe.seed)
+    model, codec = _starting_point(recipe, name, task, start, out)
+    setting = Setting(recipe, task, codec, problems)
+    trainer = TRAINERS[name](model, setting, stage, **loop.arguments(stage, recipe.seed, out / f".{name}"))
 
-    def save(name: str) -> None:
-        if not (out / name).exists():
-            model.config.use_cache = True
-            with folders.atomic(out / name) as partial:
-                checkpoint.save(model, tokenizer, partial)
+    def save(step: int) -> None:
+        if step in kept and not (out / kept[step]).exists():
+            with folders.atomic(out / kept[step]) as partial:
+                _save(model, codec.tokenizer, partial)
 
-    if not (out / "base").exists():
-        transformers.set_seed(recipe.seed)
-        model = scratch.new_model(recipe.model, tokenizer, task.format)
-        examples = demonstrations(task, problems, Codec(tokenizer), recipe.sft.steps * recipe.sft.batch, recipe.seed)
-        with bar("SFT", recipe.sft.steps) as advance:
-            log = stages.sft(model, tokenizer, examples, recipe.sft, recipe.seed, lambda _: advance(1))
-        _save_log(out / "sft.csv", log, ["step", "loss", "mean_token_accuracy"])
-        save("base")
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(out / "base")
-    with bar("GRPO", recipe.grpo.steps) as advance:
-
-        def on_step(step: int) -> None:
-            advance(1)
-            if step in recipe.grpo.save_at:
-                save(f"rl-{step}")
-
-        log = stages.grpo(model, tokenizer, task, problems, recipe.grpo, recipe.seed, on_step)
-    _save_log(out / "grpo.csv", log, ["step", "reward", "entropy"])
-    save("rl")
+    try:
+        log = loop.run(trainer, name.replace("warmup", "warm-up"), lambda step: save(step * (step < stage.steps)))
+    except OSError as error:
+        raise folders.write_failure(out, error) from None
+    log.insert(0, "stage", name)
+    log.insert(2, "completions", -(-log["step"] // getattr(stage, "reuse", 1)) * stage.size)
+    earlier = [pd.read_csv(out / METRICS).query("stage != @name")] if (out / METRICS).exists() else []
+    folders.write_text(out / METRICS, pd.concat([*earlier, log]).to_csv(index=False, float_format="%.6g"))
+    save(stage.steps)
 
 
-def _save_log(path: Path, log: stages.Log, columns: list[str]) -> None:
-    folders.write_text(path, pd.DataFrame(log)[columns].to_csv(index=False, float_format="%.4f"))
+def _starting_point(recipe: Recipe, stage: str, task: Task, start: Path | None, out: Path) -> tuple[Any, Codec]:
+    """The model that a stage trains. One adapter goes on through all the stages."""
+    if recipe.model and not start:
+        tokenizer = scratch.new_tokenizer(task.format)
+        return scratch.new_model(recipe.model, tokenizer, task), Codec(tokenizer)
+    adapter = start if start and layouts.adapter_folder(start) else None
+    base = base_of(recipe, out) if adapter or not start else str(start)
+    source = checkpoint.find(base)
+    model = source.model(getattr(torch, recipe.dtype)).to(checkpoint.choose_device("auto")).requires_grad_(True)
+    model.set_attn_implementation("sdpa")
+    if stage == "warmup":
+        scratch.add_words(source.tokenizer, model, task.format)
+    elif adapter:
+        model = peft.PeftModel.from_pretrained(model, str(adapter), is_trainable=True)
+    elif lora := recipe.lora:
+        if source.has_adapter:
+            raise InputError(f"'{base}' is an adapter itself. Merge it into its model, or train without LoRA.")
+        alpha = lora.alpha or 2 * lora.rank
+        config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, config)
+        config = model.peft_config["default"]
+        config.base_model_name_or_path, config.revision = hub.portable_name(base)
+    return model, Codec.for_sources([source])
+
+
+def base_of(recipe: Recipe, out: Path) -> str:
+    """The checkpoint that the results are to be compared with."""
+    return str(out / "base") if (out / "base").exists() or not recipe.base else recipe.base
+
+
+def _save(model: Any, tokenizer: Any, folder: Path) -> None:
+    if isinstance(model, peft.PeftModel):
+        model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # An empty template.
+    else:
+        model.config.use_cache = True
+        checkpoint.save(model, tokenizer, folder)

@@ -35,7 +35,7 @@ from entrance_lens.hooks import (
     sample,
     score,
 )
-from entrance_lens.hooks.distribution import draw, entropy, next_token_logprobs
+from entrance_lens.hooks.distribution import Distribution, entropy, next_token
 from entrance_lens.models.checkpoint import load_checkpoint
 from entrance_lens.models.sites import UNEMBEDDING
 
@@ -177,14 +177,24 @@ def test_a_stop_text_may_span_tokens(llama):
     assert (one.text, one.truncated) == (" 30 +", False)
 
 
-def test_top_p_agrees_with_transformers():
-    logits = 3 * torch.randn(50, 40, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize(("size", "spread"), [(40, 3), (3000, 3), (3000, 0.5)])
+def test_top_p_agrees_with_transformers(size, spread):
+    logits = spread * torch.randn(20, size, generator=torch.Generator().manual_seed(0))
     expected = transformers.TopPLogitsWarper(0.9)(None, logits / 0.7).log_softmax(-1)
-    ours = next_token_logprobs(logits, torch.zeros(50, dtype=torch.long), Sampling(temperature=0.7, top_p=0.9))
-    assert_close(ours, expected)
+    ours = next_token(logits, torch.zeros(20, dtype=torch.long), Sampling(temperature=0.7, top_p=0.9))
+    rows, tokens = torch.cartesian_prod(torch.arange(20), torch.arange(size)).T
+    assert_close(ours.of(rows, tokens).view(20, size), expected)
+    uniforms = torch.linspace(0.01, 0.99, 20)
+    assert torch.equal(ours.draw(rows[::size], uniforms), Distribution(expected).draw(rows[::size], uniforms))
+
+
+def test_top_p_keeps_the_first_of_tied_tokens_however_many_there_are():
+    table = next_token(torch.zeros(1, 1024), torch.zeros(1, dtype=torch.long), Sampling(top_p=0.125))
+    assert table.ids[table.logprobs.isfinite()].tolist() == list(range(128))
 
 
 def test_masked_logits_have_finite_entropy_and_are_never_drawn():
     logprobs = torch.tensor([-math.inf, 2.0, 2.0, 2.0, -math.inf]).log_softmax(-1)
     assert entropy(logprobs).item() == pytest.approx(math.log(3))
-    assert draw(logprobs.expand(3, 5), torch.tensor([0.0, 0.5, 1.0])).tolist() == [1, 2, 3]
+    drawn = Distribution(logprobs[None]).draw(torch.zeros(3, dtype=torch.long), torch.tensor([0.0, 0.5, 1.0]))
+    assert drawn.tolist() == [1, 2, 3]

@@ -4,7 +4,7 @@ from tokenizers import processors
 
 from entrance_lens import Countdown, InputError, Puzzle, load_format
 from entrance_lens.models.codec import Codec
-from entrance_lens.models.sources import locate
+from entrance_lens.models.sources import Saved
 from entrance_lens.probes.cases import Case
 from entrance_lens.probes.free_case import FreeCase
 from entrance_lens.tasks.format import Message, Turn
@@ -57,7 +57,7 @@ def test_ids_beyond_the_tokenizer_decode_to_a_placeholder():
 
 
 def test_the_organisms_numbers_are_whole_tokens_and_unknown_words_are_refused():
-    codec, steps = Codec.for_sources([locate("organism:rl")]), Countdown(load_format("steps"))
+    codec, steps = Codec.for_sources([Saved("organism:rl")]), Countdown(load_format("steps"))
     prompt = Case(steps, Puzzle((1, 3, 4, 5), 18), codec).prompt
     text = "".join(map(codec.piece, prompt.encode([" 3 * 4 = 12 ; 5 + 1"])[0]))
     assert prompt.role_after(text) == "other"
@@ -69,7 +69,7 @@ def test_the_organisms_numbers_are_whole_tokens_and_unknown_words_are_refused():
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_real_tokenizers_write_entrances_as_prefixes_of_solutions_and_of_free_text(name):
     try:
-        tokenizer = locate(name).tokenizer
+        tokenizer = Saved(name).tokenizer
     except InputError:
         pytest.skip("the hub cannot be reached")
     case = case_of(tokenizer, load_format("direct"))

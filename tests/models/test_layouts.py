@@ -14,7 +14,7 @@ import trl
 
 from entrance_lens import InputError, load_checkpoint
 from entrance_lens.cli import main
-from entrance_lens.models.sources import expand, locate
+from entrance_lens.models.sources import Saved, expand
 from entrance_lens.studies import check
 from entrance_lens.studies.resolve import find_sources, pair_notes
 from entrance_lens.studies.study import Study
@@ -75,7 +75,7 @@ def test_a_trl_run_expands_to_its_checkpoints_in_step_order(llama, tmp_path, lor
 def test_an_adapter_is_merged_into_the_model_that_it_names(llama, tmp_path, settings):
     (model := with_lora(llama.base.name, **settings)).save_pretrained(tmp_path)
     assert_loads_as(tmp_path, model)
-    assert locate(str(tmp_path)).fingerprint != locate(llama.base.name).fingerprint
+    assert Saved(str(tmp_path)).fingerprint != Saved(llama.base.name).fingerprint
 
 
 def verl_actor(llama, tmp_path, step=20):
@@ -125,7 +125,7 @@ def test_an_adapter_beside_full_weights_is_applied_once_and_said_to_be(llama, tm
     folder = shutil.copytree(llama.base.name, tmp_path / "both")
     (model := with_lora(llama.base.name)).save_pretrained(folder / inside)
     assert_loads_as(folder, model)
-    assert "applied on top" in locate(str(folder)).notes[0]
+    assert "applied on top" in Saved(str(folder)).notes[0]
 
 
 def test_an_adapter_that_was_not_applied_is_flagged(llama, tmp_path):

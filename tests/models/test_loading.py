@@ -12,7 +12,7 @@ from entrance_lens import InputError, load_checkpoint
 from entrance_lens.models import architectures, hub
 from entrance_lens.models.hub import ORGANISM
 from entrance_lens.models.pair import check_pair
-from entrance_lens.models.sources import locate
+from entrance_lens.models.sources import Saved
 from entrance_lens.models.verification import build_network
 
 
@@ -52,26 +52,26 @@ def test_a_wrong_table_entry_is_caught_at_load(monkeypatch, mlp, message):
 def test_a_mismatched_pair_names_the_difference(llama, tmp_path, family, changes, message):
     other = tiny.save(tiny.random_model(family, **changes), tmp_path)
     with pytest.raises(InputError, match=message):
-        check_pair(locate(llama.base.name), locate(str(other)))
+        check_pair(Saved(llama.base.name), Saved(str(other)))
 
 
 def test_vocabularies_of_one_size_must_still_agree(llama, tmp_path):
     other = tiny.save(tiny.random_model("llama"), tmp_path, tiny.byte_tokenizer(["quite another corpus"]))
     with pytest.raises(InputError, match="the vocabulary's id of"):
-        check_pair(locate(llama.base.name), locate(str(other)))
+        check_pair(Saved(llama.base.name), Saved(str(other)))
 
 
 def test_differences_that_allow_a_comparison_are_noted(llama, tmp_path):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.chat_template, tokenizer.bos_token = "{{ messages[0].content }}", "<s>"
     model = tiny.random_model("llama", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
-    notes = check_pair(locate(llama.base.name), locate(str(tiny.save(model, tmp_path, tokenizer))))
+    notes = check_pair(Saved(llama.base.name), Saved(str(tiny.save(model, tmp_path, tokenizer))))
     assert [note.split(" differ")[0] for note in notes] == [
         "rope_parameters",
         "The special tokens",
         "The chat templates",
     ]
-    assert check_pair(locate(llama.base.name), locate(llama.rl.name)) == []
+    assert check_pair(Saved(llama.base.name), Saved(llama.rl.name)) == []
 
 
 def _drop_a_tensor(folder):

@@ -16,7 +16,7 @@ from entrance_lens.analysis import arms, coverage, families, store
 from entrance_lens.analysis.claims import CLAIMS
 from entrance_lens.analysis.intervals import mean
 from entrance_lens.figures import report
-from entrance_lens.studies import runner
+from entrance_lens.studies import resolve
 from entrance_lens.studies.api import report_seeds
 
 SMALL = {"problems": 4, "samples": 4, "probes": "access,likelihood", "device": "cpu"}
@@ -80,7 +80,7 @@ def test_the_report_is_rebuilt_from_tables_without_torch(organism_run, tmp_path)
 
 
 def test_an_interrupted_run_resumes_to_the_same_tables(tmp_path, monkeypatch, no_figures):
-    monkeypatch.setitem(runner.PROBLEMS_PER_UNIT, "small", 2)
+    monkeypatch.setitem(resolve.PROBLEMS_PER_UNIT, "small", 2)
     whole = compare("organism:base", "organism:rl", out=tmp_path / "whole", **SMALL)
     write_part, written = store.write_part, []
 
@@ -101,7 +101,7 @@ def test_an_interrupted_run_resumes_to_the_same_tables(tmp_path, monkeypatch, no
     for name in whole.tables:
         pd.testing.assert_frame_equal(resumed.table(name), whole.table(name))
 
-    monkeypatch.setattr(runner, "load", None)
+    monkeypatch.setattr(resolve, "load", None)
     assert compare("organism:base", "organism:rl", out=tmp_path / "cut", **SMALL).summary == whole.summary
 
 

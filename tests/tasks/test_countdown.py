@@ -168,7 +168,7 @@ def test_roles_name_the_slot_that_is_predicted():
 
 
 def test_evaluation_problems_are_disjoint_from_training_problems():
-    training = set(training_candidates(STEPS.format.problems, seed=0))
+    training = set(training_candidates(STEPS, seed=0))
     evaluation = generate(STEPS, 200, seed=5)
     assert len(training) > 10_000
     assert len(set(evaluation)) == 200

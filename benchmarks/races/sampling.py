@@ -1,0 +1,112 @@
+"""Sampling at temperature 0.7 and top-p 0.9. No token ends a sample early, so all contenders write as much."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from entrance_lens.hooks import ActivationPatch, ForcedPrefix, Role, Sampling, Site, Tree, sample, score
+from entrance_lens.models.codec import Codec
+from races import subjects
+from races.subjects import BASE, RL
+from races.track import Result, race
+
+SAMPLES, TOKENS, PATCHED_BLOCK = 64, 24, 20
+SAMPLING = Sampling(temperature=0.7, top_p=0.9, max_new_tokens=TOKENS)
+SETTINGS = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "max_new_tokens": TOKENS}
+GENERATE = SETTINGS | {"top_k": 0, "eos_token_id": None, "pad_token_id": 0}
+LONG_LENGTHS = np.linspace(32, 512, 16).astype(int)
+
+
+def _endless():
+    """The entrance is taken to be the first token alone, which lets a peer's hook act once, on the prompt."""
+    codec = Codec(subjects.ours(RL).codec.tokenizer)
+    codec.end_ids = ()
+    role = lambda text: Role.OTHER if text else Role.FIRST_OPERAND  # noqa: E731
+    prompt = dataclasses.replace(subjects.prompt(), stop="", codec=codec, role_after=role)
+    torch.manual_seed(0)
+    return prompt, torch.tensor([prompt.ids])
+
+
+def _engine(prompt, edits=()):
+    def work(seed):
+        return [one.ids for one in sample(subjects.ours(RL), [prompt], SAMPLES, SAMPLING, seed=seed, edits=edits)[0]]
+
+    return race("entrance-lens", work, 3)
+
+
+def _same_distribution(prompt, runs, sampling=SAMPLING, edits=()) -> str:
+    """The random numbers differ. So each token must be one that the engine could draw, with the expected surprise."""
+    worst = 0.0
+    for run in runs:
+        (scored,) = score(subjects.ours(RL), [Tree(prompt, run.outputs[0])], sampling, edits=edits)
+        excess = (-scored.token_logprobs - scored.entropies)[scored.tree.written]
+        inside = excess[excess.isfinite()]  # Rounding can move a token across the edge of top-p.
+        worst = max(worst, abs(float(inside.mean() / inside.std())) * len(inside) ** 0.5)
+        if len(excess) - len(inside) > 1 or not worst < 4:
+            raise SystemExit(f"{run.name} draws from another distribution: z = {worst:.1f}.")
+    return f"the tokens lie inside the engine's top-p, and their surprise is its entropy (|z| up to {worst:.1f})"
+
+
+@torch.no_grad()
+def short() -> dict[str, Result]:
+    (prompt, ids), model = _endless(), subjects.plain(RL)
+
+    def generate(_):
+        return model.generate(ids, num_return_sequences=SAMPLES, **GENERATE)[:, ids.shape[1] :].tolist()
+
+    runs = [_engine(prompt), race("generate", generate, 2)]
+    return {"sampling": Result(runs[0], runs[1:], _same_distribution(prompt, runs))}
+
+
+@torch.no_grad()
+def patched() -> dict[str, Result]:
+    (prompt, ids), name = _endless(), f"blocks.{PATCHED_BLOCK}.hook_resid_post"
+    edits = [ActivationPatch(subjects.ours(BASE), [Site("residual", PATCHED_BLOCK)], [Role.FIRST_OPERAND])]
+    bridges, envoys = ([load(name) for name in (BASE, RL)] for load in (subjects.bridge, subjects.envoy))
+
+    def lens(_):
+        value = bridges[0].run_with_cache(ids, names_filter=name, stop_at_layer=PATCHED_BLOCK + 1)[1][name][0, -1]
+
+        def patch(activation, hook):
+            if activation.shape[1] > 1:
+                activation[:, -1] = value
+
+        with bridges[1].hooks(fwd_hooks=[(name, patch)]):
+            drawn = bridges[1].generate(ids.expand(SAMPLES, -1), **SETTINGS, stop_at_eos=False, verbose=False)
+        return drawn[:, ids.shape[1] :].tolist()
+
+    def nnsight(_):
+        with envoys[0].trace(ids) as tracer:
+            value = envoys[0].model.layers[PATCHED_BLOCK].output[0, -1].save()
+            tracer.stop()
+        with envoys[1].generate(ids, num_return_sequences=SAMPLES, **GENERATE) as tracer:
+            envoys[1].model.layers[PATCHED_BLOCK].output[:, -1] = value
+            drawn = tracer.result.save()
+        return drawn[:, ids.shape[1] :].tolist()
+
+    runs = [_engine(prompt, edits), race("TransformerLens", lens, 1), race("nnsight", nnsight, 1)]
+    return {"patched_sampling": Result(runs[0], runs[1:], _same_distribution(prompt, runs, edits=edits))}
+
+
+@torch.no_grad()
+def long() -> dict[str, Result]:
+    """Rows of 32 to 512 tokens. The engine draws at every step, and is then made to take the peer's token."""
+    (prompt, ids), model, limits = _endless(), subjects.plain(RL), torch.tensor(LONG_LENGTHS)
+    sampling, end = SAMPLING.model_copy(update={"max_new_tokens": 512}), len(prompt.codec.tokenizer) - 1
+    prompt.codec.end_ids = (end,)
+
+    def generate(_):
+        ended = [lambda written, _: written.shape[1] - ids.shape[1] >= limits]
+        settings = GENERATE | {"max_new_tokens": 512, "stopping_criteria": ended, "num_return_sequences": len(limits)}
+        drawn = model.generate(ids, **settings)[:, ids.shape[1] :].tolist()
+        return [tuple(row[:limit]) for row, limit in zip(drawn, LONG_LENGTHS, strict=True)]
+
+    peer = race("generate", generate, 1)
+    forced = ForcedPrefix([(*row[:-1], end) for row in peer.outputs[0]])
+    ours = race(
+        "entrance-lens", lambda _: sample(subjects.ours(RL), [prompt] * len(limits), 1, sampling, edits=[forced]), 1
+    )
+    if [len(one.ids) for (one,) in ours.outputs[0]] != LONG_LENGTHS.tolist():
+        raise SystemExit("The engine wrote rows of other lengths.")
+    return {"long_sampling": Result(ours, [peer], _same_distribution(prompt, [peer], sampling))}

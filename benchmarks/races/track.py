@@ -1,0 +1,98 @@
+"""Timing, peak memory and a count of matrix products, taken in the same way for every contender."""
+
+import gc
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    times: list[float]
+    peak_bytes: int
+    """How far the process's resident memory rose."""
+    flops: float
+    """In linear layers."""
+    outputs: list[Any]
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.times)
+
+
+@dataclass(frozen=True)
+class Result:
+    ours: Run
+    peers: Sequence[Run]
+    check: str
+
+    @property
+    def peer(self) -> Run:
+        return min(self.peers, key=lambda run: run.seconds)
+
+    @property
+    def ratio(self) -> float:
+        return self.peer.seconds / self.ours.seconds
+
+    def details(self, peak: float) -> dict[str, Any]:
+        return {
+            "peer": self.peer.name,
+            "low": min(self.peer.times) / max(self.ours.times),
+            "high": max(self.peer.times) / min(self.ours.times),
+            "ceiling": self.peer.flops / self.ours.flops,
+            "share_of_peak": self.ours.flops / self.ours.seconds / peak,
+            "seconds": {run.name: run.times for run in (self.ours, *self.peers)},
+            "peak_bytes": {run.name: run.peak_bytes for run in (self.ours, *self.peers)},
+            "check": self.check,
+        }
+
+
+def race(name: str, work: Callable[[int], Any], repeats: int, scale: float = 1) -> Run:
+    """`work` gets the repeat's number. If it does a part of the job each time, `scale` is the whole over that part."""
+    times, outputs = [], []
+    with _watching() as seen:
+        for number in range(repeats):
+            start = time.perf_counter()
+            outputs.append(work(number))
+            times.append(scale * (time.perf_counter() - start))
+    return Run(name, times, seen["peak"], scale * seen["flops"] / repeats, outputs)
+
+
+@contextmanager
+def _watching() -> Iterator[dict[str, int]]:
+    gc.collect()
+    process, seen, over = psutil.Process(), {"peak": 0, "flops": 0}, threading.Event()
+    before = process.memory_info().rss
+
+    def watch() -> None:
+        while not over.wait(0.02):
+            seen["peak"] = max(seen["peak"], process.memory_info().rss - before)
+
+    def count(module: Any, _: Any, output: Any) -> None:
+        if type(module) is torch.nn.Linear:
+            seen["flops"] += 2 * output.numel() * module.in_features
+
+    threading.Thread(target=watch, daemon=True).start()
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        yield seen
+    over.set()
+
+
+def agree(ours: torch.Tensor, *theirs: torch.Tensor, limit: float = 2e-3) -> str:
+    error = max(float((ours - own).abs().max()) for own in theirs)
+    if not error < limit:
+        raise SystemExit(f"The results differ by {error:.1e}, and the limit is {limit:g}.")
+    return f"the results agree to {error:.1e}"
+
+
+def matrix_peak() -> float:
+    matrix = torch.randn(1024, 1024)
+    return 2 * 1024**3 / min(race("", lambda _: (matrix @ matrix)[0, 0], 30).times)

@@ -1,0 +1,62 @@
+"""Time and peak memory of whole studies, each in a process of its own, beside what --dry-run forecasts.
+
+python benchmarks/scaling.py [problems] [smollm2] [qwen]
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+COMMAND = [sys.executable, "-m", "entrance_lens", "compare", "--device", "cpu"]
+QWEN_SHAPE = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14}
+QWEN_SHAPE |= {"num_key_value_heads": 2, "vocab_size": 151_936, "tie_word_embeddings": True}
+SMOLLM2 = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+
+def study(name: str, arguments: list[str], folder: Path) -> tuple[float, float]:
+    forecast = subprocess.run([*COMMAND, *arguments, "--dry-run"], capture_output=True, text=True, check=True).stdout
+    start = time.perf_counter()
+    with (folder / "log").open("w") as log:
+        child = subprocess.Popen([*COMMAND, *arguments, "--out", str(folder / name)], stdout=log, stderr=log)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise SystemExit((folder / "log").read_text())
+    seconds, peak = time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+    print(f"{name}: {seconds / 60:.1f} min, {peak:.2f} GB\n  {forecast.splitlines()[-1]}", flush=True)
+    return seconds, peak
+
+
+def problems(folder: Path) -> None:
+    arguments = ["organism:base", "organism:rl", "--probes", "attribution", "--problems"]
+    few, many = (study(f"{count} problems", [*arguments, str(count)], folder) for count in (32, 320))
+    print(f"Ten times the problems: {many[0] / few[0]:.1f} times the time, {many[1] / few[1]:.2f} times the memory")
+
+
+def smollm2(folder: Path) -> None:
+    study("SmolLM2", [*SMOLLM2, "--problems", "2", "--samples", "16", "--probes", "attribution"], folder)
+
+
+def qwen(folder: Path) -> None:
+    """Random weights of Qwen2.5-0.5B's shape, made in a child process, with SmolLM2's tokenizer."""
+    script = f"""
+import sys, torch, transformers
+model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen2Config(**{QWEN_SHAPE}), dtype=torch.bfloat16)
+for folder in sys.argv[1:]:
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained({SMOLLM2[0]!r}).save_pretrained(folder)
+    for weight in model.parameters():
+        weight.data.mul_(1.02)
+"""
+    pair = [str(folder / name) for name in ("base", "rl")]
+    subprocess.run([sys.executable, "-c", script, *pair], check=True, capture_output=True)
+    small = ["--format", "direct", "--problems", "1", "--samples", "8", "--max-new-tokens", "12"]
+    study("Qwen2.5-0.5B's shape", [*pair, *small], folder)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in sys.argv[1:] or ["problems", "smollm2", "qwen"]:
+            {"problems": problems, "smollm2": smollm2, "qwen": qwen}[name](Path(scratch))

@@ -1,0 +1,128 @@
+"""Training several recipes at once, with each thicket split into its members and its control."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from entrance_lens import folders
+from entrance_lens.errors import InputError
+from entrance_lens.models import layouts
+from entrance_lens.models.thicket import Listing
+from entrance_lens.pool import Pool
+from entrance_lens.progress import bar, silenced
+from entrance_lens.tasks.rows import column_name, lookup
+from entrance_lens.tasks.task import Problem
+from entrance_lens.training.fit import recipe_task
+from entrance_lens.training.recipe import Recipe
+from entrance_lens.training.setting import training_problems
+from entrance_lens.training.train import METRICS, claimed, train
+
+SEED_STRIDE = 1009
+
+
+@dataclass(frozen=True)
+class Training:
+    recipe: Recipe
+    out: Path
+    problems: list[Problem] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return all((self.out / kept[max(kept)]).exists() for kept in self.recipe.kept.values())
+
+
+def train_all(recipes: Mapping[Path, Recipe], pool: Pool) -> None:
+    """Each recipe into its folder. Members and recipes train side by side if the pool has workers."""
+    with ExitStack() as claims:
+        trainings = []
+        for out, recipe in recipes.items():
+            if recipe.thicket:
+                claims.enter_context(claimed(recipe, out))
+            trainings += _parts(recipe, out) if recipe.thicket else [Training(recipe, out)]
+        if len(trainings) == 1:
+            list(pool.map(_train, trainings))
+        else:
+            pending = [training for training in trainings if not training.finished]
+            for training in trainings:
+                if training.finished:
+                    _train(training)  # It refuses a folder that holds another recipe.
+            with bar("training", len(trainings), len(trainings) - len(pending)) as advance, silenced():
+                for _ in pool.map(_train, pending):
+                    advance(1)
+        for out, recipe in recipes.items():
+            if recipe.thicket:
+                _list_members(recipe, out)
+
+
+def _train(training: Training) -> None:
+    try:
+        train(training.recipe, training.out, training.problems)
+    except InputError as error:
+        named = str(training.out) in str(error)
+        raise InputError(str(error) if named else f"{error} (Training {training.out}.)") from None
+
+
+def shards(rows: Sequence[Mapping[str, Any]], count: int, by: str, seed: int) -> list[np.ndarray]:
+    """Indices, in parts of equal size. Sorting by a field keeps its groups together, as far as equal sizes allow."""
+    order = np.random.default_rng(seed).permutation(len(rows))
+    if by.strip().lower() != "random":
+        values = pd.Series([lookup(row, column_name(by)) for row in rows], dtype=object)
+        if values.isna().any():
+            known = ", ".join(map(str, rows[int(values.isna().argmax())]))
+            raise InputError(f"A problem has no '{by}' to group it by. Its fields are: {known}.")
+        numbers = pd.to_numeric(values.map(str), errors="coerce")
+        keys = numbers if numbers.notna().all() else values.map(lambda value: str(value).strip().casefold())
+        order = order[np.argsort(keys.to_numpy()[order], kind="stable")]
+    return [np.sort(part) for part in np.array_split(order, count)]
+
+
+def _parts(recipe: Recipe, out: Path) -> list[Training]:
+    thicket, stage = recipe.thicket, recipe.rl
+    assert thicket and stage
+    steps, rows = stage.steps // thicket.members, training_problems(recipe, recipe_task(recipe))
+    problems, parts = list(rows), shards(list(rows.values()), thicket.members, thicket.shards, recipe.seed)
+    if len(parts[-1]) < stage.prompts:
+        raise InputError(f"A shard has {len(parts[-1])} problems, and a batch takes {stage.prompts}. Add problems.")
+    listed = {str(number): [problems[index].key for index in part] for number, part in enumerate(parts)}
+    folders.write_text(out / "shards.json", json.dumps(listed, indent=1) + "\n")
+
+    def single(seed: int, **changes: Any) -> Recipe:
+        return recipe.model_copy(update={"thicket": None, "seed": seed % 2**31, "rl": stage.model_copy(update=changes)})
+
+    saves = tuple(step // thicket.members for step in stage.save_at)
+    members = [
+        Training(
+            single(recipe.seed + SEED_STRIDE * number, steps=steps, save_at=saves),
+            out / "members" / str(number),
+            [problems[index] for index in part],
+        )
+        for number, part in enumerate(parts)
+    ]
+    matched = tuple(sorted({*stage.save_at, steps} - {stage.steps}))
+    return [Training(single(recipe.seed, save_at=matched), out / "full", problems)] * thicket.controls + members
+
+
+def _list_members(recipe: Recipe, out: Path) -> None:
+    """A thicket for each kept step, the members' metrics, and the rollouts that each arm really drew."""
+    thicket, stage = recipe.thicket, recipe.rl
+    assert thicket and stage
+    numbers = range(thicket.members)
+    logs = pd.concat({n: pd.read_csv(out / "members" / str(n) / METRICS) for n in numbers}, names=["member"])
+    folders.write_text(out / METRICS, logs.droplevel(1).to_csv())
+    budgets = [("thicket", "rl", logs.groupby("member")["completions"].max().sum())]
+    if thicket.controls:
+        drawn, steps = pd.read_csv(out / "full" / METRICS).set_index("step")["completions"], len(logs.loc[0])
+        matched = f"full/rl-{steps}" if thicket.members > 1 else "full/rl"
+        budgets += [("full budget", "full/rl", drawn.max()), ("step-matched", matched, drawn[steps])]
+    table = pd.DataFrame(budgets, columns=["arm", "checkpoint", "rollouts"])
+    folders.write_text(out / "budgets.csv", table.to_csv(index=False))
+    for step, name in recipe.kept["rl"].items():
+        own = "rl" if name == "rl" else f"rl-{step // thicket.members}"
+        listing = Listing(members=tuple(f"../members/{number}/{own}" for number in numbers))
+        folders.write_text(out / name / layouts.THICKET, listing.model_dump_json(indent=2) + "\n")
