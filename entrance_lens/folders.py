@@ -93,7 +93,7 @@ def write_failure(path: Path, error: OSError) -> InputError:
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="replace", newline="")
 
 
 def _partial(path: Path) -> Path:

@@ -7,6 +7,7 @@ import tiny
 import torch
 from hypothesis import settings
 
+from entrance_lens.figures import catalogue
 from entrance_lens.models.checkpoint import load_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -16,7 +17,10 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that the workers finish together."""
     items.sort(
-        key=lambda item: (item.path.stem not in ("test_runs", "test_validate"), item.path.parent.name != "studies")
+        key=lambda item: (
+            item.path.stem not in ("test_runs", "test_validate"),
+            item.path.parent.name not in ("studies", "training"),
+        )
     )
 
 
@@ -55,6 +59,11 @@ def pair(request, pair_of):
 @pytest.fixture
 def llama(pair_of):
     return pair_of("llama")
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(catalogue, "SECTIONS", {})
 
 
 @pytest.fixture(scope="session")

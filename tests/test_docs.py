@@ -5,7 +5,7 @@ import pytest
 
 import entrance_lens
 from entrance_lens import Countdown, Puzzle, hooks, load_format
-from entrance_lens.figures import report
+from entrance_lens.figures import catalogue
 from entrance_lens.studies.study import PROBES, Study
 from entrance_lens.tasks.format import Format
 
@@ -20,7 +20,7 @@ def snippets(page, language):
 @pytest.mark.parametrize("code", snippets("python", "python"), ids=["study", "engine", "hook"])
 def test_the_python_snippets_run(code, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(report, "SECTIONS", {})
+    monkeypatch.setattr(catalogue, "SECTIONS", {})
     exec(code, {})  # noqa: S102
     assert capsys.readouterr().out.startswith("[")
 

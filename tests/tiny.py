@@ -11,6 +11,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from entrance_lens.figures import plot
+from entrance_lens.figures.page import Drawn
 from entrance_lens.hooks import Sampling, make_prompt
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case
@@ -111,6 +113,12 @@ def _fit(model, tokenizer, texts, steps, rate):
         model(batch.clamp(min=0), attention_mask=batch >= 0, labels=batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+def unsaved(table, stem):
+    """In place of `save_figure`: the table is drawn, and nothing is laid out or written."""
+    plot(table)
+    return Drawn("", "", [])
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
 """Whether training found new solutions or sharpened old ones, and how far the trade of entropy for accuracy can go."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
@@ -59,16 +61,21 @@ def token_entropy(entropies: pd.DataFrame) -> pd.Series:
 def entropy_law(accuracy: pd.DataFrame, entropy: pd.DataFrame) -> dict[str, Estimate]:
     """The least-squares R = -a exp(H) + b over [problem, checkpoint] tables. The ceiling, b - a, is R at H = 0."""
     both = np.stack([accuracy.to_numpy(), entropy.loc[accuracy.index, accuracy.columns].to_numpy()], axis=1)
+    return {name: statistic(both, partial(_fitted, name)) for name in ("a", "b", "ceiling", "r_squared")}
 
-    def fit(means: np.ndarray) -> dict[str, np.ndarray]:
-        r, x = means[..., 0, :], np.exp(means[..., 1, :])
-        dr, dx = r - r.mean(-1, keepdims=True), x - x.mean(-1, keepdims=True)
-        a = -(dr * dx).sum(-1) / (dx**2).sum(-1)
-        b = r.mean(-1) + a * x.mean(-1)
-        return {"a": a, "b": b, "ceiling": b - a, "r_squared": a**2 * (dx**2).sum(-1) / (dr**2).sum(-1)}
 
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return {name: statistic(both, lambda means: fit(means)[name]) for name in fit(both.mean(0))}  # noqa: B023
+def _fitted(name: str, means: np.ndarray) -> np.ndarray:
+    return fit_law(means)[name]
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def fit_law(means: np.ndarray) -> dict[str, np.ndarray]:
+    """From [..., accuracy or entropy, checkpoint]."""
+    r, x = means[..., 0, :], np.exp(means[..., 1, :])
+    dr, dx = r - r.mean(-1, keepdims=True), x - x.mean(-1, keepdims=True)
+    a = -(dr * dx).sum(-1) / (dx**2).sum(-1)
+    b = r.mean(-1) + a * x.mean(-1)
+    return {"a": a, "b": b, "ceiling": b - a, "r_squared": a**2 * (dx**2).sum(-1) / (dr**2).sum(-1)}
 
 
 def means_of(table: pd.DataFrame) -> dict[str, dict[str, float]]:

@@ -108,6 +108,16 @@ def crossed(values: ArrayLike) -> Estimate:
     return Estimate(float(values.mean()), float(values.mean() - reach), float(values.mean() + reach), int(sizes[1]))
 
 
+def crossed_ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
+    """The ratio of two `crossed` means, by the delta method. It has no interval if the lower one's includes zero."""
+    top, bottom = np.asarray(top, dtype=float), np.asarray(bottom, dtype=float)
+    over, under = crossed(top), crossed(bottom)
+    value = over.estimate / under.estimate if under.estimate else math.nan
+    if not under.excludes_zero:
+        return Estimate(value, math.nan, math.nan, over.n)
+    return crossed(value + (top - value * bottom) / under.estimate)
+
+
 def across_seeds(values: ArrayLike) -> Estimate:
     """The mean of a few independent runs, with a Student's t interval. Here `n` counts the runs."""
     values = np.asarray(values, dtype=float)

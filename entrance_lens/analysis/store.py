@@ -48,6 +48,33 @@ class Run:
         return json.loads(read_text(self.folder / "summary.json"))
 
     @property
+    def claims(self) -> pd.DataFrame:
+        """By claim: the verdict, and the contrast least in its favour."""
+        columns = ["verdict", "estimate", "low", "high", "n", "contrast"]
+        return (
+            pd.DataFrame.from_dict(self.summary.get("claims", {}), "index")
+            .reindex(columns=columns)
+            .rename_axis("claim")
+        )
+
+    @property
+    def measures(self) -> pd.DataFrame:
+        """By checkpoint, or arm, and measure: the estimate, its interval and the number of problems."""
+        summary = self.summary
+        groups = summary.get("arms", {}).items() or [(entry["name"], entry) for entry in summary["checkpoints"]]
+        rows = [
+            {"of": name, "measure": key} | value for name, entry in groups for key, value in entry["measures"].items()
+        ]
+        return (
+            pd.DataFrame(rows)
+            .set_index(["of", "measure"])
+            .rename_axis(["arm" if "arms" in summary else "checkpoint", "measure"])
+        )
+
+    def _repr_html_(self) -> str:
+        return (self.claims if len(self.claims) else self.measures).to_html(float_format="{:.3f}".format, na_rep="")
+
+    @property
     def tables(self) -> list[str]:
         """The names that `table` takes."""
         return sorted({*self._tables, *self.manifest.get("tables", ()), *(p.stem for p in self._parts("*"))})

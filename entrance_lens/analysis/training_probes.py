@@ -90,7 +90,8 @@ def sentences(run: Run) -> Iterator[str]:
             gained, lost, net_gain, net_loss = (of(f"{kind}_found", name) for name in found[f"{kind}_found"])
             yield (
                 f"RL alone finds {gained:.1%} of the {kind}, and the base alone {lost:.1%}. On half of the samples, "
-                f"beyond what a second draw from the base would show, RL gains {net_gain:+.1%} and loses {net_loss:+.1%}."
+                f"beyond what a second draw from the base would show, RL gains {net_gain:+.1%} "
+                f"and loses {net_loss:+.1%}."
             )
     if "entropy_law" in found:
         yield (
@@ -114,5 +115,6 @@ def sentences(run: Run) -> Iterator[str]:
     if "members" in found:
         yield (
             f"The entrance tells {of('members', 'divergence')} nats about which member wrote it. The thicket covers "
-            f"{of('members', 'lead'):+.3f} more than a member, and entrances give {of('members', 'by_entrance'):.0%} of that."
+            f"{of('members', 'lead'):+.3f} more than a member, "
+            f"and entrances give {of('members', 'by_entrance'):.0%} of that."
         )

@@ -142,7 +142,7 @@ def score(
 
 @app.command()
 def report(folder: Annotated[Path, Argument(help="A finished run's folder.")]) -> None:
-    """Rebuild a run's figures, summary and report from its tables."""
+    """Rebuild a run's figures, summary and report, and export its tables as CSV and LaTeX."""
     from entrance_lens.cli.printing import print_run
     from entrance_lens.studies.api import rebuild_report
 

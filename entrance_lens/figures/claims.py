@@ -1,62 +1,47 @@
 """The figures behind the verdicts on coverage, access and execution."""
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from entrance_lens.analysis import coverage, families
-from entrance_lens.analysis.intervals import mean, means_by
-from entrance_lens.analysis.naming import UNIT_NAMES, checkpoint_labels, coverage_name, settings_line
+from entrance_lens.analysis.intervals import means_by
+from entrance_lens.analysis.naming import UNIT_NAMES, coverage_name, settings_line
 from entrance_lens.analysis.store import RL, Run
-from entrance_lens.figures import style
+from entrance_lens.figures.panels import Plot, by_checkpoint, checkpoint_names, estimates, figure, panel
 
 
-def always_solved(run: Run) -> Figure:
-    study, labels = run.manifest["study"], checkpoint_labels(run)
-    half, subset = study["samples"] // 2, coverage.always_solved(run)
-    everything = coverage.sampled(run, study["unit"], half)
-    figure, (ax,) = style.panels(height=2.8)
-    groups = {
-        f"{name} ({len(table)})": (pd.DataFrame([vars(mean(table[label])) for label in labels]), color)
-        for name, table, color in (("all problems", everything, "0.7"), ("always solved", subset, style.GREEN))
-    }
-    style.grouped_bars(ax, [style.short_name(entry["name"]) for entry in run.manifest["checkpoints"]], groups)
-    ax.set(xlabel="checkpoint", ylabel=f"{UNIT_NAMES[study['unit']]} coverage@{half}")
-    style.shared_legend(figure, ax)
-    return style.footer(figure, settings_line(run))
+def always_solved(run: Run) -> pd.DataFrame:
+    study, names = run.manifest["study"], checkpoint_names(run)
+    half, parts = study["samples"] // 2, []
+    groups = {"all problems": coverage.sampled(run, study["unit"], half), "always solved": coverage.always_solved(run)}
+    for group, table in groups.items():
+        means, quantity = estimates({names[k]: table[k] for k in names}), f"{UNIT_NAMES[study['unit']]} coverage@{half}"
+        parts.append(panel("bar", means, "name", quantity, "checkpoint", series=f"{group} ({len(table)})"))
+    return figure(*parts, note=settings_line(run))
 
 
-def split(run: Run) -> Figure:
-    parts, rates = families.loss_split(run), families.low_access(run)
-    figure, (left, right) = style.panels(2, height=2.5)
-    style.interval_rows(left, {name: mean(parts[name]) for name in parts})
+def split(run: Run) -> pd.DataFrame:
+    parts, rates = estimates(dict(families.loss_split(run).items())), families.low_access(run)
     name = coverage_name(run, None if "crossed_samples" in run.tables else "family")
-    left.set(title="The loss, split in two", xlabel=f"part of the gap in {name}")
     names = {"rl_free": "RL, not forced", "rl_forced": "RL, forced", "base_forced": "base, forced", "chance": "chance"}
-    style.interval_rows(right, {name: mean(rates[column]) for column, name in names.items()})
-    right.set(title=f"Low-access families ({len(rates)} problems)", xlabel="completion rate (probability)")
-    return style.footer(figure, settings_line(run))
+    forced, title = estimates({names[key]: rates[key] for key in names}), f"Low-access families ({len(rates)} problems)"
+    return figure(
+        panel("row", parts, "name", f"part of the gap in {name}", panel="The loss, split in two"),
+        *[panel("row", forced, "name", "completion rate (probability)", panel=title)] * bool(len(rates)),
+        note=settings_line(run),
+    )
 
 
-def staircase(run: Run) -> Figure:
-    table = run.table("staircase")
+def staircase(run: Run) -> pd.DataFrame:
+    table, last = run.table("staircase"), {"whole solution": 1, "infeasible entrance": 2}
     rates = table.groupby(["checkpoint", "stair", "problem"], sort=False)[["correct", "chance"]].mean().reset_index()
-    last = {"whole solution": 1, "infeasible entrance": 2}
-    stairs = sorted(rates["stair"].unique(), key=lambda stair: last.get(stair, 0))
-
-    def by_stair(label: str, column: str) -> pd.DataFrame:
-        return means_by(rates[rates["checkpoint"] == label], ["stair"], column).set_index("stair").loc[stairs]
-
-    looks = style.checkpoint_styles(run, pair_only=True)
-    groups = {look["label"]: (by_stair(label, "correct"), look["color"]) for label, look in looks.items()}
-    figure, (ax,) = style.panels()
-    names = [stair.replace(" ", "\n") for stair in stairs]
-    style.grouped_bars(ax, names, groups | {"chance": (by_stair(RL, "chance"), "0.7")})
-    ax.set(xlabel="what the model is given", ylabel="completion rate (share of samples)")
-    style.shared_legend(figure, ax)
-    return style.footer(figure, settings_line(run, samples=int(table["sample"].max()) + 1))
+    rates = rates.sort_values("stair", key=lambda stairs: stairs.map(last).fillna(0), kind="stable")
+    chance = means_by(rates[rates["checkpoint"] == RL], ["stair"], "chance").assign(series="chance", look="muted")
+    means = pd.concat([by_checkpoint(run, means_by(rates, ["checkpoint", "stair"], "correct"), pair_only=True), chance])
+    bars = panel("bar", means, "stair", "completion rate (share of samples)", "what the model is given")
+    return figure(bars, note=settings_line(run, samples=int(table["sample"].max()) + 1))
 
 
-ALWAYS_SOLVED = style.Plot(
+ALWAYS_SOLVED = Plot(
     "always_solved",
     "Problems that every checkpoint solves",
     "A fall on these problems cannot come from problems that were lost altogether. They are chosen on half of the "
@@ -64,7 +49,7 @@ ALWAYS_SOLVED = style.Plot(
     ("always_solved",),
     always_solved,
 )
-SPLIT = style.Plot(
+SPLIT = Plot(
     "split",
     "Locked out, or unable?",
     "Left: the two-factor Shapley split of the gap in coverage; in free reasoning, access includes the preamble. "
@@ -74,7 +59,7 @@ SPLIT = style.Plot(
     ("access", "solutions"),
     split,
 )
-STAIRCASE = style.Plot(
+STAIRCASE = Plot(
     "staircase",
     "The prefix staircase",
     "Each problem's model is given more and more of one solution. Chance is blind play with correct arithmetic. After "

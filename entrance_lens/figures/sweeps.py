@@ -2,45 +2,34 @@
 
 from functools import partial
 
-from matplotlib.figure import Figure
+import pandas as pd
 
 from entrance_lens.analysis.intervals import means_by
 from entrance_lens.analysis.naming import metric_name, settings_line, words
-from entrance_lens.analysis.store import Run
-from entrance_lens.figures import style
-
-_DIRECTIONS = {
-    "restore": {"label": "restore: base into RL", "color": style.BLUE, "marker": "o"},
-    "induce": {"label": "induce: RL into base", "color": style.VERMILION, "marker": "s", "linestyle": "--"},
-}
+from entrance_lens.analysis.store import BASE, RL, Run
+from entrance_lens.figures.panels import Plot, figure, panel
 
 
-def curves(run: Run, span: str) -> Figure:
-    table = run.table("sweeps").query("span == @span")
-    means = means_by(table, ["intervention", "direction", "first", "last"], "effect")
-    kinds = list(means["intervention"].unique())
-    figure, axes = style.panels(len(kinds), height=3.4, sharey=True)
-    for ax, kind in zip(axes, kinds, strict=True):
-        own = means[means["intervention"] == kind]
-        for direction, look in _DIRECTIONS.items():
-            style.band(ax, own[own["direction"] == direction], "first", markersize=3, **look)
-        where = (
-            f"alpha {run.manifest['study']['alpha']:g}, all positions" if kind == "weight_blend" else "at the entrance"
-        )
-        ax.set_title(f"{words(kind)}\n({where})")
-        style.zero_line(ax)
-        if span == "window":
-            windows = own.drop_duplicates("first")
-            ax.set_xticks(windows["first"], [f"{w.first}–{w.last}" for w in windows.itertuples()], fontsize=7.5)
-        else:
-            style.whole_ticks(ax)
-        ax.set_xlabel("block" if span == "block" else "blocks")
-    axes[0].set_ylabel(f"{metric_name(run)}\nrestored or taken away")
-    style.shared_legend(figure, axes[0])
-    return style.footer(figure, settings_line(run, top_p=False))
+def curves(run: Run, span: str) -> pd.DataFrame:
+    means = means_by(
+        run.table("sweeps").query("span == @span"), ["intervention", "direction", "first", "last"], "effect"
+    )
+    everywhere = f"alpha {run.manifest['study']['alpha']:g}, all positions"
+    means = means.assign(
+        series=means["direction"].map({"restore": "restore: base into RL", "induce": "induce: RL into base"}),
+        look=means["direction"].map({"restore": BASE, "induce": RL}),
+        panel=[
+            f"{words(k)} ({everywhere if k == 'weight_blend' else 'at the entrance'})" for k in means["intervention"]
+        ],
+        block=means["first"],
+        blocks=means["first"].astype(str) + "–" + means["last"].astype(str),
+    )
+    x, scale = ("block", "") if span == "block" else ("blocks", "names")
+    lines = panel("curve", means, x, f"{metric_name(run)} restored or taken away", x, scale=scale)
+    return figure(lines, note=settings_line(run, top_p=False))
 
 
-BY_BLOCK = style.Plot(
+BY_BLOCK = Plot(
     "sweep_blocks",
     "One block at a time",
     "Above zero, the intervention moves the recipient in the direction of the gap. A residual patch carries every "
@@ -49,7 +38,7 @@ BY_BLOCK = style.Plot(
     ("sweeps",),
     partial(curves, span="block"),
 )
-BY_WINDOW = style.Plot(
+BY_WINDOW = Plot(
     "sweep_windows",
     "A third of the blocks at a time",
     "The same interventions on windows of equal size.",

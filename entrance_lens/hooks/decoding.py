@@ -76,8 +76,12 @@ class Decoding:
         trees, places, _ = np.array(self.rows).T
         live, prefixes, waiting = np.arange(0), np.arange(0), np.arange(len(self.rows))
         texts: dict[int, str] = {}
+
+        def has_room() -> bool:
+            return len(waiting) > 0 and capacity - len(live) >= min(len(waiting), REFILL_SHARE * capacity)
+
         while len(live) or len(waiting):
-            if len(waiting) and capacity - len(live) >= min(len(waiting), REFILL_SHARE * capacity):
+            if has_room():
                 new, waiting = np.split(waiting, [capacity - len(live)])
                 begun, root_of = np.unique(trees[new], return_inverse=True)
                 self._draw(self.prefill, roots[begun], new, root_of)
@@ -92,9 +96,8 @@ class Decoding:
             unfinished = np.array([text is not None for text in grown])
             self.finished[live] = ~unfinished[child_of]
             goes_on = unfinished & (self.lengths[leaders] < limit)
-            live, child_of = live[goes_on[child_of]], child_of[goes_on[child_of]]
-            if not len(live):
-                prefixes = live
+            live, prefixes, child_of = (column[goes_on[child_of]] for column in (live, prefixes, child_of))
+            if not len(live) or has_room():
                 continue
             slots = np.full(len(first), -1)
             slots[goes_on] = cache.advance(*(x[goes_on] for x in (parents, trees[leaders], self.lengths[leaders] - 1)))

@@ -25,7 +25,8 @@ def members(thicket: Thicket, cases: Sequence[Case], sampling: Sampling, unit: s
     for index, case in enumerate(cases):
         access = torch.stack([case.entrances.probabilities(own[2 * index]) for own in scores]).clamp(min=1e-300)
         opening = [
-            case.entrances.labels.index(solution.family or str(case.task.judge(case.problem, solution.text).entrance)) for solution in case.solutions
+            case.entrances.labels.index(solution.family or str(case.task.judge(case.problem, solution.text).entrance))
+            for solution in case.solutions
         ]
         written = torch.stack([own[2 * index + 1] for own in scores])
         reopened = written + (access.mean(0) / access).log()[:, opening]

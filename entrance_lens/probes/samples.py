@@ -29,16 +29,15 @@ def draw_samples(
 ) -> Tables:
     """`samples`, keyed by problem and sample, and `entropy`, by problem, step and role.
 
-    In free reasoning a sample also has its token ids, and the step at which its entrance starts. A thicket's has
-    its `member`.
+    In free reasoning a sample also has the step at which its entrance starts, and a thicket's has its `member`.
     """
     groups = sample(checkpoint, [case.prompt for case in cases], count, sampling, seed=seed, edits=edits)
     table = judge_samples(cases, groups)
     if isinstance(checkpoint, Thicket):
         table["member"] = (table["sample"] % checkpoint.size).astype("string")
+    table["ids"] = [one.ids for group in groups for one in group]
     if not cases[0].task.format.finite:
         traces = [[Trace(case, one.ids, one.truncated) for one in own] for case, own in zip(cases, groups, strict=True)]
-        table["ids"] = [trace.ids for own in traces for trace in own]
         table["entrance_step"] = pd.array(
             [t.spans[0].start if t.spans else None for own in traces for t in own], "Int64"
         )

@@ -60,12 +60,14 @@ def require_training() -> None:
 
 
 def rebuild_report(folder: StrPath) -> Run:
-    """Make a finished run's summary, figures and report again from its tables. No model is loaded."""
+    """Make a finished run's summary, figures and report again from its tables, and export those. No model is loaded."""
+    from entrance_lens.figures.export import export
     from entrance_lens.figures.report import write_report
 
     run = store.open_run(folder)
     with folders.claim(run.folder, store.MANIFEST):
         write_report(run)
+        export(run)
     return run
 
 

@@ -12,7 +12,7 @@ def demo_study(quick: bool, out: Path | None) -> Study:
             rl=("organism:rl",),
             problems=24,
             samples=32,
-            probes=("likelihood", "attribution", "blends"),
+            probes=("likelihood", "attribution", "blends", "examples"),
             out=str(out or "runs/demo-quick"),
         )
     trajectory = ("organism:rl-50", "organism:rl-150", "organism:rl")

@@ -101,6 +101,7 @@ def run_experiment(experiment: Experiment, folder: Path) -> Run:
         tables["solutions"] = solution_table(resolved.cases())
     manifest["experiment"] = {
         "unit": resolved.unit,
+        "finite": resolved.task.format.finite,
         "exact": _is_exact(resolved),
         "sampling": resolved.sampling.model_dump(),
         "controls": _controls(experiment),
@@ -159,11 +160,11 @@ def _measure(probe: Probe) -> Tables:
     with memory_budget(experiment.memory):
         tables = draw_samples(model, cases, count, sampling, seed=0)
         tables["measures"] = _per_problem(model, cases, tables, resolved, exact)
-        del tables["entropy"]
+        del tables["entropy"], tables["samples"]["ids"]
         if resolved.task.format.confidence and probe.place != "between":
             tables |= confidence(model, cases, experiment.samples_between or count, sampling, seed=0)
         if probe.place == "last" and experiment.mapped:
-            tables |= _mapped(model, cases[: experiment.mapped], tables["samples"], resolved, experiment)
+            tables |= _mapped(model, cases[: experiment.mapped], resolved, experiment)
     return {name: table.assign(checkpoint=probe.checkpoint) for name, table in tables.items()}
 
 
@@ -181,9 +182,7 @@ def _per_problem(model: Checkpoint, cases: Sequence[Case], drawn: Tables, resolv
     return table.reset_index()
 
 
-def _mapped(
-    model: Checkpoint, cases: Sequence[Case], samples: pd.DataFrame, resolved: Resolved, experiment: Experiment
-) -> Tables:
+def _mapped(model: Checkpoint, cases: Sequence[Case], resolved: Resolved, experiment: Experiment) -> Tables:
     sampling, finite = resolved.sampling, resolved.task.format.finite
     if isinstance(model, Thicket):
         counts = sorted({min(experiment.votes, default=experiment.samples), experiment.samples})
@@ -193,8 +192,11 @@ def _mapped(
     base = resolved.load(BASE)
     if finite:
         return attribute(base, model, cases, metrics.coverage(resolved.unit, experiment.samples), sampling)
-    before = draw_samples(base, cases, experiment.samples, sampling, seed=0)["samples"]
-    both = pd.concat([before.assign(checkpoint=BASE), samples.assign(checkpoint=RL)], ignore_index=True)
+    drawn = {
+        k: draw_samples(m, cases, experiment.samples, sampling, seed=0)["samples"]
+        for k, m in ((BASE, base), (RL, model))
+    }
+    both = pd.concat(drawn, names=["checkpoint"]).reset_index("checkpoint")
     return attribute(
         base, model, free_cases(cases, both, (BASE, RL), resolved.study.traces), metrics.ENTRANCE_ENTROPY, sampling
     )

@@ -10,6 +10,7 @@ import pandas as pd
 
 from entrance_lens.analysis import attribution as attribution_map
 from entrance_lens.analysis import coverage, preambles
+from entrance_lens.analysis.explorer import EXAMPLES
 from entrance_lens.analysis.store import BASE, RL
 from entrance_lens.hooks import Role
 from entrance_lens.models.checkpoint import Thicket
@@ -19,6 +20,7 @@ from entrance_lens.probes.attribution import Cell, attribute, swap_cells
 from entrance_lens.probes.cases import Case, Tables, solution_table, stack
 from entrance_lens.probes.confidence import confidence
 from entrance_lens.probes.direct import direct_attribution
+from entrance_lens.probes.examples import examples
 from entrance_lens.probes.first_token import first_token
 from entrance_lens.probes.free_access import free_access
 from entrance_lens.probes.free_case import FreeCase
@@ -46,6 +48,9 @@ def study_jobs(runner: Runner) -> Iterator[Job]:
     probed = runner.probed()
     for label in (BASE, RL):
         yield from _checkpoint_jobs(runner, label, probed)
+    if "examples" in probes:
+        first = runner.results().table("samples").query(f"sample < {EXAMPLES} and checkpoint in {[BASE, RL]}")
+        yield Job("examples", lambda cases: examples(*runner.pair, cases, first))
     if "residuals" in probes:
         yield Job("residuals", lambda cases: compare_streams(*runner.pair, cases), cases=probed)
     if "weights" in probes:

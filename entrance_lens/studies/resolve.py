@@ -119,6 +119,9 @@ class Resolved:
                 "dtype": _dtype_name(self.dtype),
                 "weights": fingerprints,
             },
+            "given": self.given.model_dump(
+                mode="json", exclude_unset=True, exclude_none=True, exclude={"out", "format_version"}
+            ),
             "seed": self.study.seed,
             "checkpoints": [
                 {"label": label, "name": source.name, "fingerprint": fingerprints[label]}

@@ -17,7 +17,7 @@ MAX_PROBLEMS = 5_000
 PROBES = (
     *("samples", "first_token", "access", "likelihood", "lens", "staircase", "residuals", "weights", "direct"),
     *("attribution", "sweeps", "heads", "shapley", "trace_attribution", "blends", "controls", "prompts"),
-    *("confidence", "members"),
+    *("examples", "confidence", "members"),
 )
 COSTLY = ("staircase", "sweeps", "heads", "shapley", "trace_attribution", "controls")
 """In the default only for a small model in a finite format."""

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +97,8 @@ def _starting_point(recipe: Recipe, stage: str, task: Task, start: Path | None, 
     base = base_of(recipe, out) if adapter or not start else str(start)
     source = checkpoint.find(base)
     model = source.model(getattr(torch, recipe.dtype)).to(checkpoint.choose_device("auto")).requires_grad_(True)
-    model.set_attn_implementation("sdpa")
+    with suppress(ValueError):  # Some families have only the plain attention, which is slower.
+        model.set_attn_implementation("sdpa")
     if stage == "warmup":
         scratch.add_words(source.tokenizer, model, task.format)
     elif adapter:

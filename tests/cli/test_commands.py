@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,10 +31,11 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(capsys, tmp_path):
     assert "format: steps (the default" in out
     assert "top-p 0.8" in out
     assert "probes: samples, access, sweeps" in out
+    assert re.search(r"forecast: about [0-9,]+ tokens and [0-9.]+ min; peak memory 0.[0-9]+ GB", out)
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("study", [path for path in STUDIES if path.stem.startswith("organism")], ids=lambda p: p.name)
+@pytest.mark.parametrize("study", [path for path in STUDIES if path.stem != "smollm2"], ids=lambda p: p.name)
 def test_the_shipped_study_files_resolve(capsys, study):
     assert call(capsys, "run", study, "--dry-run")[0] == 0
 
@@ -61,6 +63,12 @@ def test_the_shipped_study_files_resolve(capsys, study):
         ("validate --pairs retry --out {tmp}/out", "No pair is called 'retry'"),
         ("report {tmp}", "not a run folder"),
         ("solve 1 2 3 4 5 6 7 8 9 10 11 12 --target 5", "2 to 6 numbers"),
+        ("compare {pair} --device cpu --device-map auto --out {tmp}/out", "and not both"),
+        ("compare {pair} --memory 0 --out {tmp}/out", "'memory' cannot be 0"),
+        ("train grpo --steps 3 --out {tmp}/out", "multiple of reuse"),
+        ("train thicket --steps 6 --out {tmp}/out", "so that the budgets are equal"),
+        ("train calibration --format steps --out {tmp}/out", "has neither"),
+        ("train sft --task math --out {tmp}/out", "Name a `teacher`"),
         ("train organsim --out {tmp}/out", "No recipe is called"),
     ],
 )

@@ -6,7 +6,7 @@ import tiny
 import torch
 from tiny import SAMPLING
 
-from entrance_lens import compare
+from entrance_lens import compare, load_checkpoint
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, ModuleSwap, Site, Tree, WeightBlend, branches, sample, score
 
 pytestmark = pytest.mark.gpu
@@ -30,6 +30,15 @@ def test_gpu_samples_have_the_probabilities_that_the_cpu_gives_them(pair_of, fam
         for pair in (gpu, cpu):
             (scored,) = score(pair.rl, [tree], SAMPLING, edits=edits(pair))
             torch.testing.assert_close(scored.token_logprobs[tree.written], drawn, atol=tolerance, rtol=0)
+
+
+def test_a_pair_spread_over_two_devices_gives_the_same_scores(llama):
+    second = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
+    spread = tiny.Pair(*(load_checkpoint(c.name, device_map=f"cuda:0,{second}") for c in (llama.base, llama.rl)))
+    assert len({weight.device for weight in spread.rl.model.parameters()}) == 2
+    ours, theirs = (score(pair.rl, llama.trees, SAMPLING, edits=edits(pair)) for pair in (spread, llama))
+    torch.testing.assert_close([s.logprobs for s in ours], [s.logprobs for s in theirs], atol=1e-3, rtol=0)
+    assert len(sample(spread.rl, llama.prompts, 4, SAMPLING, edits=edits(spread))) == 4
 
 
 def test_a_study_gives_the_same_attribution_on_both_devices(tmp_path):

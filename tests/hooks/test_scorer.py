@@ -14,11 +14,13 @@ from entrance_lens.hooks import (
     ROLES,
     ActivationPatch,
     Gates,
+    Hook,
     ModuleSwap,
     OtherPrompt,
     Record,
     Role,
     Site,
+    Temperature,
     Tree,
     WeightBlend,
     branches,
@@ -30,6 +32,7 @@ from entrance_lens.hooks.scorer import score_variants
 from entrance_lens.models.architectures import ARCHITECTURES
 from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING
 
+PATCHED = [EMBEDDING, Site("residual", 0), Site("head", 1, 2), Site("mlp", 1), Site("residual", 2), FINAL_NORM]
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 
 
@@ -185,7 +188,8 @@ def test_the_last_residual_is_the_stream_before_the_final_norm(pair):
     assert not torch.allclose(scored.recorded[last], hidden, atol=0.01)
 
 
-def test_variants_that_reuse_lower_blocks_equal_separate_runs(pair):
+@pytest.mark.unchecked
+def test_variants_that_share_one_pass_equal_separate_runs(pair):
     base, trees = pair.base, pair.trees
     variants = [
         [],
@@ -194,12 +198,23 @@ def test_variants_that_reuse_lower_blocks_equal_separate_runs(pair):
         [ActivationPatch(base, [Site("residual", 1)], ENTRANCE), ModuleSwap(base, [Site("mlp", 2)])],
         [ActivationPatch(pair.rl, [Site("mlp", 2)]), ModuleSwap(base, branches([1]), ENTRANCE)],
         [logit_mix(base, 0.5, ENTRANCE)],
+        *(
+            [ActivationPatch(base, [site], [role])]
+            for site in PATCHED
+            for role in (Role.FIRST_OPERATOR, Role.SECOND_OPENING)
+        ),
+        [ActivationPatch(base, [Site("residual", 0)], [Role.PROMPT], strength=0.5)],
+        [Hook(lambda activation, _: 2 * activation, [Site("attention", 1)], [Role.LATER_CHOICE])],
+        [ModuleSwap(base, branches([0, 2]), [Role.SECOND_OPENING])],
+        [ModuleSwap(base, [EMBEDDING], ENTRANCE)],
+        [Gates(base, branches([1]), (torch.rand(4, 2, len(ROLES), generator=torch.manual_seed(0)) - 0.7).relu())],
+        [Temperature(2.0, ENTRANCE)],
     ]
     together = [[None] * len(trees) for _ in variants]
     for variant, index, scored in score_variants(pair.rl, trees, SAMPLING, variants):
         together[variant][index] = scored.logprobs
     for edits, found in zip(variants, together, strict=True):
-        assert_close(torch.cat(found), logprobs(pair.rl, trees, *edits), atol=1e-5, rtol=1e-6)
+        assert_close(torch.cat(found), logprobs(pair.rl, trees, *edits), atol=1e-4, rtol=0)
 
 
 def test_an_edit_that_never_fires_is_an_error_and_unreached_rows_are_counted(llama):

@@ -11,7 +11,7 @@ import tiny
 from entrance_lens import InputError, compare, run_study
 from entrance_lens.analysis import arms, attribution, coverage, preambles
 from entrance_lens.analysis.claims import CLAIMS
-from entrance_lens.figures import report
+from entrance_lens.figures import catalogue, report
 from entrance_lens.models import hub
 from entrance_lens.studies import api, repair_search
 from entrance_lens.studies.repair import repair
@@ -25,7 +25,7 @@ CHAT = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assista
 @pytest.fixture
 def undrawn(monkeypatch):
     """Figures are built, and not rendered."""
-    monkeypatch.setattr(report, "save_figure", lambda figure, stem: "")
+    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
 
 
 def test_the_think_organism_gets_every_contrast_and_only_the_finalists_are_sampled(tmp_path, undrawn):
@@ -135,7 +135,7 @@ def stand_ins(monkeypatch, tmp_path):
     monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", snapshot)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(api, "execute", lambda study: execute(study.model_copy(update=small)))
-    monkeypatch.setattr(report, "SECTIONS", {})
+    monkeypatch.setattr(catalogue, "SECTIONS", {})
     return asked
 
 

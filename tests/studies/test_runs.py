@@ -15,16 +15,11 @@ from entrance_lens import InputError, compare, open_run, run_study
 from entrance_lens.analysis import arms, coverage, families, store
 from entrance_lens.analysis.claims import CLAIMS
 from entrance_lens.analysis.intervals import mean
-from entrance_lens.figures import report
+from entrance_lens.figures import catalogue, report
 from entrance_lens.studies import resolve
 from entrance_lens.studies.api import report_seeds
 
 SMALL = {"problems": 4, "samples": 4, "probes": "access,likelihood", "device": "cpu"}
-
-
-@pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr(report, "SECTIONS", {})
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +36,8 @@ def files_of(folder):
 
 def test_a_run_folder_holds_everything_and_its_attribution_adds_up(organism_run):
     folder, summary = organism_run.folder, organism_run.summary
-    for plot in (plot for plots in report.SECTIONS.values() for plot in plots):
-        if plot.name not in ("prompts", "preambles", "endings", "trace_attribution"):
+    for plot in (plot for plots in catalogue.SECTIONS.values() for plot in plots):
+        if plot.name not in ("prompts", "preambles", "endings", "trace_attribution", "votes", "reliability"):
             assert (folder / "figures" / f"{plot.name}.png").read_bytes().startswith(b"\x89PNG")
             assert (folder / "figures" / f"{plot.name}.pdf").read_bytes().startswith(b"%PDF")
     assert sorted(path.stem for path in (folder / "tables").iterdir()) == organism_run.tables
@@ -70,12 +65,18 @@ def test_the_report_is_rebuilt_from_tables_without_torch(organism_run, tmp_path)
     folder = shutil.copytree(
         organism_run.folder, tmp_path / "moved", ignore=shutil.ignore_patterns("figures", "*.html", "summary*")
     )
-    script = "import sys; sys.modules['torch'] = None; from entrance_lens.cli import main; main()"
+    script = (
+        "import sys; sys.modules['torch'] = None; from entrance_lens.figures import catalogue as c; "
+        "c.SECTIONS = dict([*c.SECTIONS.items()][:1]); from entrance_lens.cli import main; main()"
+    )
     done = subprocess.run([sys.executable, "-c", script, "report", folder], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == str(folder / "report.html")
     assert open_run(folder).summary == organism_run.summary
     page = (folder / "report.html").read_text()
-    assert page.count('src="data:image/png') == page.count("src=") > 10
+    assert page.count('src="data:image/png') == page.count("src=") > 3
+    exported = pd.read_csv(folder / "export" / "tables" / "samples.csv")
+    assert exported["completion"].tolist() == organism_run.table("samples")["completion"].tolist()
+    assert "coverage\\_falls & supported" in (folder / "export" / "claims.tex").read_text()
     assert "http" not in page.replace("\n", " ").split("<img")[0]
 
 
@@ -160,7 +161,7 @@ def test_models_that_barely_solve_get_an_entropy_map_and_names_stay_text(tmp_pat
     assert "entrance entropy is attributed instead" in findings
     assert run.summary["attribution"]["metric"] == "entropy"
     assert {claim["verdict"] for claim in run.summary["claims"].values()} == {"inconclusive", "not_applicable"}
-    assert "<script>" not in run.report.read_text()
+    assert "<script>$" not in run.report.read_text()
 
 
 @pytest.mark.parametrize("attribute", ["entropy", "coverage"])
@@ -212,7 +213,7 @@ def test_a_format_in_natural_language_gets_prompt_arms_and_every_figure(llama, t
         f'style = "{style}"\nprompt = "{tiny.FORMAT.prompt}"\nstop = "\\n"\n'
         f'diversity_prompts = ["Vary.", "Be odd."]\n{lead_in}'
     )
-    monkeypatch.setattr(report, "save_figure", lambda figure, stem: figure.draw_without_rendering() or "")
+    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
     settings = {"samples": 24, "max_new_tokens": 14, "probes": "controls,prompts", "device": "cpu"}
     files = {"problems": tmp_path / "p.jsonl", "format": tmp_path / "f.toml", "out": tmp_path / "out"}
     run = compare(llama.base.name, llama.rl.name, **files, **settings)

@@ -28,14 +28,15 @@ def test_a_recipe_trains_saves_and_goes_on_after_its_last_finished_stage(tmp_pat
     (tmp_path / "recipe.toml").write_text(RECIPE.format(format=format))
     recipe, out = load_recipe(str(tmp_path / "recipe.toml")), tmp_path / "out"
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(stages, "grpo", None)
+        patch.setitem(stages.TRAINERS, "rl", None)
         train(recipe, out)
-    monkeypatch.setattr(stages, "sft", None)
+    monkeypatch.setitem(stages.TRAINERS, "sft", None)
     train(recipe, out)
 
-    loss = pd.read_csv(out / "sft.csv")["loss"]
+    log = pd.read_csv(out / "metrics.csv").set_index("stage")
+    loss = log.loc["sft", "loss"]
     assert loss.iloc[-1] < 0.3 * loss.iloc[0]
-    assert 0 < pd.read_csv(out / "grpo.csv")["reward"].mean() < 1
+    assert 0 < log.loc["rl", "reward"].mean() < 1
     base, middle, rl = (load_checkpoint(out / name).model.lm_head.weight for name in ("base", "rl-2", "rl"))
     assert not torch.equal(base, middle) and not torch.equal(middle, rl)
     assert "| `rl-2` | 2 |" in (out / "README.md").read_text()

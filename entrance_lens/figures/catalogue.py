@@ -1,0 +1,105 @@
+"""Which figures a run has, and their tables."""
+
+import pandas as pd
+
+from entrance_lens.analysis import arms, training_probes, votes
+from entrance_lens.analysis.coverage import always_solved, verified
+from entrance_lens.analysis.preambles import split
+from entrance_lens.analysis.store import Run, derived
+from entrance_lens.errors import InputError
+from entrance_lens.figures import (
+    attribution,
+    blends,
+    claims,
+    coverage,
+    depth,
+    entrances,
+    experiments,
+    fine,
+    positions,
+    preambles,
+    sweeps,
+    tradeoffs,
+    training,
+)
+from entrance_lens.figures.panels import Plot
+
+SECTIONS = {
+    "Where the gap sits": (
+        attribution.HEATMAP,
+        attribution.SWAP_CHECK,
+        preambles.CROSSED,
+        attribution.TRACE_HEATMAP,
+        sweeps.BY_BLOCK,
+        sweeps.BY_WINDOW,
+    ),
+    "What was lost": (
+        coverage.AGAINST_K,
+        coverage.TRAJECTORY,
+        claims.ALWAYS_SOLVED,
+        training.ENTROPY_LAW,
+        training.VOTES,
+        training.RELIABILITY,
+    ),
+    "The entrance": (
+        entrances.DISTRIBUTIONS,
+        entrances.ACCESS_AND_EXECUTION,
+        claims.SPLIT,
+        preambles.ENDINGS,
+        claims.STAIRCASE,
+        positions.SHIFT,
+        positions.ENTROPY,
+    ),
+    "What brings it back": (
+        blends.LATE_LAYERS,
+        blends.GRID,
+        blends.ENTRANCE_OR_MIDWAY,
+        blends.PROMPTS,
+        tradeoffs.FRONTIER,
+        *tradeoffs.SWEEPS,
+    ),
+    "Inside the layers": (attribution.SHAPLEY, *fine.PLOTS, depth.LENS, depth.RESIDUALS),
+}
+SCORED_SECTIONS = {
+    "Accuracy and diversity": (coverage.AGAINST_K, coverage.TRAJECTORY, claims.ALWAYS_SOLVED, training.VOTES)
+}
+
+
+def sections(run: Run) -> dict[str, list[Plot]]:
+    offered = (
+        experiments.SECTIONS
+        if "experiment" in run.manifest
+        else SCORED_SECTIONS
+        if "scored" in run.manifest
+        else SECTIONS
+    )
+    return {title: own for title, plots in offered.items() if (own := [p for p in plots if set(p.needs) <= _has(run)])}
+
+
+def figure_names(run: Run) -> list[str]:
+    """The names that `figure_table` takes for this run."""
+    return [plot.name for plots in sections(run).values() for plot in plots]
+
+
+def figure_table(run: Run, name: str) -> pd.DataFrame:
+    """A row for each mark of the figure, with its estimate, interval and number of problems."""
+    for plot in (plot for plots in sections(run).values() for plot in plots if plot.name == name):
+        return plot.table(run)
+    raise InputError(f"This run has no figure '{name}'. It has: {', '.join(figure_names(run))}.")
+
+
+@derived
+def _has(run: Run) -> set[str]:
+    if "experiment" in run.manifest:
+        voting, kept = bool(run.manifest["study"]["votes"]), run.table("checkpoints").groupby("arm")["step"].nunique()
+        conditions = {"votes": voting, "matched": not voting, "kept": kept.max() > 2}
+        return {*run.tables, *(name for name, holds in conditions.items() if holds)}
+    compared = len(run.manifest["checkpoints"]) > 1
+    conditions = {
+        "verified": verified(run),
+        "votes": votes.has_one_answer(run),
+        "entropy_law": "entropy_law" in training_probes.entries(run),
+        "always_solved": compared and len(always_solved(run)),
+        "loss_split": "crossed_access" in run.tables and len(split(run)),
+    }
+    return {*run.tables, *arms.kinds(run), *(name for name, holds in conditions.items() if holds)}

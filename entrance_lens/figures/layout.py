@@ -1,0 +1,131 @@
+"""From a figure's table to matplotlib axes. Text sizes follow the caller's settings, and no setting is changed."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from entrance_lens.errors import InputError
+from entrance_lens.figures import cells, marks
+from entrance_lens.figures.panels import COLUMNS
+
+WIDTH, NARROWEST_PANEL = 9.0, 2.2
+"""In inches."""
+_TEXT = ["panel", "series", "quantity", "over", "mark", "look", "scale"]
+_DRAW = marks.DRAW | {"cell": cells.cells}
+
+
+def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width: float = WIDTH) -> Any:
+    """Draw a table from `figure_table`, some of its rows, or its CSV as read. Returns the axes, or a list of several.
+
+    `ax` is one axes for each panel, or a single one, whose place they share. Without it a figure of `width` inches is
+    made, in which panels go one under another if they must.
+    """
+    panels = panels_of(table)
+    axes = _new_axes(panels, width) if ax is None else _given_axes(ax, len(panels))
+    whole = pd.concat(panels)
+    order = list(whole.loc[whole["look"].isin(["", "between", "apart", "stress"]), "series"].unique())
+    for place, (own, panel) in enumerate(zip(axes, panels, strict=True)):
+        beside = place > 0 and math.isclose(own.get_position().y0, axes[place - 1].get_position().y0)
+        _draw(own, panel, order)
+        if beside:
+            _share(own, panel, axes[place - 1], panels[place - 1])
+    _legend(axes, own_figure=ax is None)
+    if ax is None and (note := table.attrs.get("note")):
+        axes[0].figure.supxlabel(marks.text(note, int(15 * width)), fontsize="x-small", color=marks.GREY)
+    return axes[0] if len(axes) == 1 else axes
+
+
+def panels_of(table: pd.DataFrame) -> list[pd.DataFrame]:
+    if not len(table) or not {"mark", "x", "estimate"} <= set(table) or not set(table["mark"]) <= _DRAW.keys():
+        raise InputError("This is no figure's table, or it has no rows. Get one with figure_table(run, name).")
+    table = table.reindex(columns=COLUMNS).reset_index(drop=True)
+    table[_TEXT] = table[_TEXT].fillna("").astype(str)
+    return [own for _, own in table.groupby(["panel", "mark", "quantity", "over"], sort=False)]
+
+
+def _new_axes(panels: Sequence[pd.DataFrame], width: float) -> list[Axes]:
+    most = max(1, min(int(width / NARROWEST_PANEL), 3 if len(panels) > 4 else 4))
+    rows = math.ceil(len(panels) / most)
+    columns = math.ceil(len(panels) / rows)
+    heights = [max(_height(own, width / columns) for own in panels[row * columns :][:columns]) for row in range(rows)]
+    figure = Figure(figsize=(width, sum(heights) + 0.6), layout="constrained")
+    margins = any((own["series"] == cells.ROW_SUM).any() for own in panels)
+    named = any(own["mark"].iloc[0] in ("row", "cell") for own in panels)
+    first_guess = {
+        "left": (0.9 if named else 0.6) / width,
+        "right": 0.68 if margins else 0.96,
+        "top": 0.8 if margins else 0.92,
+    }
+    grid = figure.add_gridspec(rows, columns, height_ratios=heights)
+    figure.subplotpars.update(**first_guess)  # Until the layout runs, so that labels are fitted to about the real size.
+    return [figure.add_subplot(grid[place]) for place in range(len(panels))]
+
+
+def _height(panel: pd.DataFrame, width: float) -> float:
+    mark = panel["mark"].iloc[0]
+    if mark == "row":
+        return 1.0 + panel["x"].nunique() * (0.16 + 0.06 * panel["series"].nunique())
+    if mark == "cell":
+        margins = 1.2 * (panel["series"] == cells.ROW_SUM).any()
+        return margins + 1.2 + min(max(0.24 * panel["y"].nunique(), 1.4 + margins), 6.5, 1.3 * width)
+    return min(0.9 * width, 4.6) if mark == "point" else 2.7
+
+
+def _given_axes(ax: Axes | Sequence[Axes], count: int) -> list[Axes]:
+    axes = list(np.ravel(np.array(ax, dtype=object)))
+    if len(axes) == 1 < count and (place := axes[0].get_subplotspec()):
+        figure = axes[0].figure
+        axes[0].remove()
+        return [figure.add_subplot(part) for part in place.subgridspec(1, count)]
+    if len(axes) != count:
+        raise InputError(f"The table has {count} panels, and {len(axes)} axes were given. Select its rows by `panel`.")
+    return axes
+
+
+def _draw(ax: Axes, panel: pd.DataFrame, order: Sequence[str]) -> None:
+    first, (width, height) = panel.iloc[0], marks.room(ax)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.tick_params(labelsize=marks.SMALL)
+    _DRAW[first["mark"]](ax, panel, order)
+    marks.set_scale(ax, panel)
+    across, up = {"row": (first["quantity"], ""), "cell": (first["over"], "")}.get(
+        first["mark"], first[["over", "quantity"]]
+    )
+    ax.set_xlabel(marks.text(across, max(int(width), 18)), fontsize=marks.SMALL)
+    ax.set_ylabel(marks.text(up, max(int(1.7 * height), 18)), fontsize=marks.SMALL)
+    ax.set_title(marks.text(first["panel"], max(int(1.1 * width), 18)), fontsize=marks.SMALL)
+
+
+def _share(ax: Axes, panel: pd.DataFrame, left: Axes, before: pd.DataFrame) -> None:
+    """Neighbours of one quantity get one scale, and neighbours of the same rows one set of names."""
+    mine, theirs = panel.iloc[0], before.iloc[0]
+    if mine["mark"] == theirs["mark"] == "row":
+        if list(panel["x"].unique()) == list(before["x"].unique()):
+            ax.tick_params(labelleft=False)
+    elif mine["quantity"] == theirs["quantity"] and {mine["mark"], theirs["mark"]} <= {"bar", "curve"}:
+        ax.sharey(left)
+        ax.set_ylabel("")
+        ax.autoscale(axis="y")
+
+
+def _legend(axes: Sequence[Axes], *, own_figure: bool) -> None:
+    def entries(ax: Axes) -> dict[str, Any]:
+        """Unlike matplotlib's own search, this keeps a name that starts with an underscore."""
+        named = {str(artist.get_label()): artist for artist in (*ax.lines, *ax.containers)}
+        return {
+            name: artist for name, artist in named.items() if name and not name.startswith(("_child", "_no", "_con"))
+        }
+
+    each = list(map(entries, axes))
+    if found := {name: artist for own in each for name, artist in own.items()}:
+        options: dict[str, Any] = {"frameon": False, "fontsize": "x-small"}
+        if own_figure:
+            fit = axes[0].figure.bbox.width / axes[0].figure.dpi / (0.55 + 0.058 * max(map(len, found)))
+            options |= {"loc": "outside upper center", "ncols": max(1, min(len(found), int(fit)))}
+        holder = axes[0].figure if own_figure else axes[int(np.argmax(list(map(len, each))))]
+        holder.legend(list(found.values()), list(found), **options)

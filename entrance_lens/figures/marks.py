@@ -1,0 +1,188 @@
+"""Drawing one panel of a figure's table onto axes, with its intervals. The palette is Okabe and Ito's."""
+
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.font_manager import FontProperties
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+BLUE, VERMILION, GREEN, ORANGE, SKY, PINK = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7"
+GREY, BLACK = "#777777", "#222222"
+COLOURS, MARKERS = (BLACK, GREEN, ORANGE, PINK, SKY, "#8C510A", GREY), "osD^vP*Xp<>"
+LOOKS: dict[str, dict[str, Any]] = {
+    "base": {"color": BLUE, "marker": "o"},
+    "rl": {"color": VERMILION, "marker": "s", "linestyle": "--"},
+    "between": {"linestyle": ":", "marker": "."},
+    "stress": {"color": VERMILION},
+    "muted": {"color": "0.7"},
+    "guide": {"color": GREY, "marker": "", "linewidth": 0.8},
+    "halo": {"color": "#F0E442", "marker": "", "linewidth": 7, "alpha": 0.7, "zorder": 1},
+    "dots": {"color": BLACK, "marker": ".", "linestyle": "", "alpha": 0.4, "markeredgewidth": 0, "markersize": 6},
+    "apart": {"linestyle": ""},
+    "ring": {"color": VERMILION, "marker": "o", "linestyle": "", "markersize": 11, "markerfacecolor": "none"},
+    "numbered": {"color": "0.75", "marker": ".", "linewidth": 0.7},
+}
+SMALL = "small"
+
+
+def text(value: object, width: int = 0) -> str:
+    """A dollar sign stays one, whatever matplotlib's settings."""
+    plain = "" if pd.isna(value) else str(value)  # type: ignore[call-overload]
+    return (textwrap.fill(plain, width, break_long_words=False) if width else plain).replace("$", r"\$")
+
+
+def room(ax: Axes) -> tuple[float, float]:
+    """The width in characters and the height in lines of small text, before any layout."""
+    points, box = FontProperties(size=SMALL).get_size_in_points() * ax.figure.dpi / 72, ax.get_window_extent()
+    return box.width / (0.56 * points), box.height / (1.25 * points)
+
+
+def series_of(table: pd.DataFrame, order: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame, dict[str, Any]]]:
+    """`order` has the series of the whole figure that have no colour of their own, so that panels agree."""
+    for name, own in table.groupby("series", sort=False):
+        place, look = order.index(name) if name in order else 0, own["look"].iloc[0]
+        style = {"color": COLOURS[place % len(COLOURS)], "marker": MARKERS[place % len(MARKERS)], "markersize": 3.5}
+        if look == "between":
+            style["color"] = f"{0.65 - 0.4 * place / max(len(order) - 1, 1):.2f}"
+        yield name, own, style | LOOKS.get(look, {})
+
+
+def errors(table: pd.DataFrame, middle: str = "estimate", ends: Sequence[str] = ("low", "high")) -> np.ndarray:
+    return np.nan_to_num([table[middle] - table[ends[0]], table[ends[1]] - table[middle]]).clip(min=0)
+
+
+def name_ticks(ax: Axes, axis: str, names: Sequence[object]) -> None:
+    """Names are wrapped, slanted or thinned out until they fit. The first and the last always stand."""
+    width, height = room(ax)
+    labels, count, options = [str(name) for name in names], len(names), dict[str, Any]()
+    each, longest = width / count, max(len(word) for label in labels for word in label.split() or [""])
+    if axis == "y":
+        labels, step = [text(label, 34) if height > 2.2 * count else text(label) for label in labels], count / height
+    elif longest < 1.15 * each:
+        labels, step = [text(label, max(int(each) - 1, longest)) for label in labels], 1
+        options = {"fontsize": "x-small"} if longest > each - 1 else {}
+    elif longest <= 3:
+        labels, step = list(map(text, labels)), (longest + 1) / each
+    else:
+        labels, step = list(map(text, labels)), 2.6 / each
+        options = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
+    step = int(np.ceil(step))
+    shown = [*(place for place in range(0, count - 1, step) if count - 1 - place >= step), count - 1]
+    getattr(ax, f"set_{axis}ticks")(shown, [labels[place] for place in shown], **options)
+
+
+def zero_line(ax: Axes, *, vertical: bool = False) -> None:
+    (ax.axvline if vertical else ax.axhline)(0, color=GREY, linewidth=0.7, zorder=1)
+
+
+def curves(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
+    """Over numbers, or over names at even steps."""
+    numbers, names = pd.to_numeric(table["x"], errors="coerce"), list(table["x"].unique())
+    named = table["scale"].iloc[0] == "names"
+    table = table.assign(x=table["x"].map(names.index) if named else numbers)
+    for name, own, style in series_of(table, order):
+        own = own.sort_values("x")
+        marker = "o" if len(own) == 1 and not style["marker"] else style["marker"] if len(own) <= 20 else ""
+        ax.plot(own["x"], own["estimate"], label=text(name), **style | {"marker": marker})
+        if len(own) == 1:
+            ax.errorbar(own["x"], own["estimate"], errors(own), color=style["color"], linewidth=1)
+        ax.fill_between(own["x"], own["low"], own["high"], color=style["color"], alpha=0.16, linewidth=0)
+    if named:
+        name_ticks(ax, "x", names)
+    elif (numbers % 1 == 0).all():
+        ax.xaxis.set_major_locator(MaxNLocator(nbins="auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    if table["low"].min() < 0 < table["high"].max():
+        zero_line(ax)
+
+
+def bars(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
+    names, width = list(table["x"].unique()), 0.8 / table["series"].nunique()
+    for place, (name, own, style) in enumerate(series_of(table, order)):
+        x = own["x"].map(names.index) + (place + 0.5) * width - 0.4
+        colour = "0.6" if style["color"] == BLACK else style["color"]
+        ax.bar(x, own["estimate"], width, yerr=errors(own), color=colour, label=text(name), error_kw={"linewidth": 1})
+        ax.plot(x, own["estimate"], ".", color=BLACK, markersize=3)  # A bar of zero still shows.
+    name_ticks(ax, "x", names)
+    zero_line(ax)
+
+
+def rows(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
+    """One name a line, from the top down."""
+    names, count = list(table["x"].unique()), table["series"].nunique()
+    for place, (name, own, style) in enumerate(
+        series_of(table.assign(look=table["look"].replace("stress", "")), order)
+    ):
+        y, stressed = (
+            own["x"].map(names.index) + 0.6 * ((place + 0.5) / count - 0.5),
+            table.loc[own.index, "look"] == "stress",
+        )
+        ax.hlines(y, own["low"], own["high"], np.where(stressed, VERMILION, style["color"]).tolist(), linewidth=1.3)
+        ax.plot(own["estimate"], y, label=text(name), **style | {"linestyle": "", "markersize": 4})
+        ax.plot(own["estimate"][stressed], y[stressed], "o", color=VERMILION, markersize=4)
+    ax.set_yticks(range(len(names)), [text(name, 44) for name in names])
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    ax.locator_params(axis="x", nbins=4)
+    if table["estimate"].min() < table["estimate"].max() / 2 or table["low"].min() <= 0:
+        zero_line(ax, vertical=True)
+
+
+def points(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
+    """A numbered series ends in the first word of its name, and has no entry in the legend."""
+    ends = []
+    for name, own, style in series_of(table.assign(x=pd.to_numeric(table["x"])), order):
+        numbered, size = (
+            own["look"].iloc[0] == "numbered",
+            {"markersize": 8 if own["look"].iloc[0] in ("base", "rl") and len(own) == 1 else 4},
+        )
+        ax.plot(
+            own["x"],
+            own["estimate"],
+            label="" if numbered else text(name),
+            **style | {"linewidth": 0.8} | size | LOOKS.get(own["look"].iloc[0], {}),
+        )
+        sure = own[own["low"].notna()]
+        across = errors(sure, "x", ("x_low", "x_high"))
+        ax.errorbar(sure["x"], sure["estimate"], errors(sure), across, "none", ecolor=style["color"], elinewidth=0.8)
+        ends += [(name.split()[0], own["x"].iloc[-1], own["estimate"].iloc[-1])] * numbered
+    _label_ends(ax, ends)
+
+
+def _label_ends(ax: Axes, ends: Sequence[tuple[str, float, float]]) -> None:
+    """Each label goes to the nearest free place around its point."""
+    ax.autoscale_view()
+    scale, turns = 72 / ax.figure.dpi, np.exp(1j * np.pi * np.arange(8) / 4)
+    at = [complex(*ax.transData.transform(end[1:])) * scale for end in ends]
+    taken, offsets = list(at), np.concatenate([radius * turns for radius in (9, 18, 28, 40)])
+    for (label, *point), here in zip(ends, at, strict=True):
+        clear = np.abs(here + offsets[:, None] - np.array(taken)) > np.where(np.arange(len(taken)) < len(at), 7, 12)
+        offset = offsets[clear.all(axis=1).argmax()]
+        taken.append(here + offset)
+        ax.plot(*point, "o", color=BLACK, markersize=3.5)
+        line = {"arrowstyle": "-", "linewidth": 0.4, "shrinkA": 0, "shrinkB": 1} if abs(offset) > 10 else None
+        where: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "center", "arrowprops": line}
+        ax.annotate(text(label), (point[0], point[1]), (offset.real, offset.imag), fontsize="x-small", **where)
+
+
+def set_scale(ax: Axes, table: pd.DataFrame) -> None:
+    plain, scale = FuncFormatter(lambda value, _: f"{value:g}"), table["scale"].iloc[0]
+    if scale == "log":
+        most = int(pd.to_numeric(table["x"]).max())
+        ax.set_xscale("log")
+        ax.set_xticks([4**power for power in range(8) if 2 * 4**power <= most] + [most])
+    elif scale == "log-log":
+        ax.set(xscale="log", yscale="log")
+        ax.yaxis.set(major_formatter=plain, minor_locator=NullLocator())
+    if scale in ("log", "log-log"):
+        ax.xaxis.set(major_formatter=plain, minor_locator=NullLocator())
+
+
+DRAW: dict[str, Callable[[Axes, pd.DataFrame, Sequence[str]], None]] = {
+    "curve": curves,
+    "bar": bars,
+    "row": rows,
+    "point": points,
+}

@@ -1,0 +1,71 @@
+"""A figure is a table: a row for each mark, with all that is needed to draw it. This file builds such tables."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from entrance_lens.analysis.intervals import Estimate, mean
+from entrance_lens.analysis.store import BASE, RL, Run
+
+Mark = Literal["curve", "bar", "row", "cell", "point"]
+VALUES = ["estimate", "low", "high", "n"]
+COLUMNS = ["panel", "series", "x", "y", *VALUES, "x_low", "x_high", "quantity", "over", "mark", "look", "scale"]
+"""`quantity` names the estimate and `over` names x. Only cells have a y. `look` is a key of `marks.LOOKS`."""
+
+
+@dataclass(frozen=True)
+class Plot:
+    """One figure of the report."""
+
+    name: str
+    title: str
+    caption: str
+    needs: tuple[str, ...]
+    """It is drawn if the run has all of these tables and kinds of arm."""
+    table: Callable[[Run], pd.DataFrame]
+
+
+def panel(mark: Mark, table: pd.DataFrame, x: str, quantity: str, over: str = "", **columns: Any) -> pd.DataFrame:
+    """From a table of estimates whose column `x` says where each goes. `columns` adds others, such as the `panel`."""
+    return table.assign(x=table[x].astype(object), mark=mark, quantity=quantity, over=over, **columns)
+
+
+def estimates(values: Mapping[str, ArrayLike | Estimate]) -> pd.DataFrame:
+    """A row for each `name`, with the mean over problems of its values."""
+    found = {name: own if isinstance(own, Estimate) else mean(own) for name, own in values.items()}
+    return pd.DataFrame([{"name": name} | vars(own) for name, own in found.items()], columns=["name", *VALUES])
+
+
+def figure(*panels: pd.DataFrame, note: str = "") -> pd.DataFrame:
+    table = pd.concat(panels, ignore_index=True)
+    table = table[[name for name in COLUMNS if name in table]]
+    table.attrs["note"] = note
+    return table
+
+
+def short_name(name: str, length: int = 28, *, path: bool = True) -> str:
+    last = re.sub(r"(/actor|/huggingface|/)+$", "", name).rpartition("/")[2].removeprefix("organism:") if path else name
+    return last if len(last) <= length else f"…{last[1 - length :]}"
+
+
+def checkpoint_names(run: Run) -> dict[str, str]:
+    """By label, in training order. A name that two checkpoints share gets their labels."""
+    names = {entry["label"]: short_name(entry["name"]) for entry in run.manifest["checkpoints"]}
+    return {
+        label: name if list(names.values()).count(name) == 1 else f"{name} ({label})" for label, name in names.items()
+    }
+
+
+def by_checkpoint(run: Run, table: pd.DataFrame, *, pair_only: bool = False) -> pd.DataFrame:
+    """With a series for each checkpoint: the base in blue, the last in vermilion, and those between in greys."""
+    names = checkpoint_names(run) | ({} if "scored" in run.manifest else {BASE: "base", RL: "RL"})
+    parts = (
+        table[table["checkpoint"] == label].assign(series=name, look=label if label in (BASE, RL) else "between")
+        for label, name in names.items()
+        if label in (BASE, RL) or not pair_only
+    )
+    return pd.concat(parts)

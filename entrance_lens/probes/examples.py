@@ -1,0 +1,37 @@
+"""The first few samples of both checkpoints, token by token, with how much less likely RL finds each token."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import pandas as pd
+
+from entrance_lens.hooks import Sampling, Tree, score
+from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.probes.cases import Case, Tables
+
+END = " ⏹"
+
+
+def examples(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], samples: pd.DataFrame) -> Tables:
+    """`examples`, keyed by checkpoint, problem and sample. `shift` is RL's minus the base's NLL, at temperature 1."""
+    groups = [samples[samples["problem"] == case.key] for case in cases]
+    trees = [
+        Tree(case.prompt, [tuple(map(int, ids)) for ids in own["ids"]]) for case, own in zip(cases, groups, strict=True)
+    ]
+    whole = Sampling(max_new_tokens=int(max(tree.lengths.max() for tree in trees)))
+    tables = []
+    for own, before, after in zip(groups, score(base, trees, whole), score(rl, trees, whole), strict=True):
+        written, codec = before.tree.continuations, before.tree.prompt.codec
+        shifts = [
+            row[: len(ids)].tolist()
+            for row, ids in zip(before.token_logprobs - after.token_logprobs, written, strict=True)
+        ]
+        tokens = [
+            [
+                END if token in codec.end_ids else codec.decode(ids)[a:b]
+                for token, (a, b) in zip(ids, pairwise([0, *codec.offsets(ids)]), strict=True)
+            ]
+            for ids in written
+        ]
+        tables.append(own[["checkpoint", "problem", "sample"]].assign(tokens=tokens, shift=shifts))
+    return {"examples": pd.concat(tables, ignore_index=True)}

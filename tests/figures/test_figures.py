@@ -1,0 +1,119 @@
+"""Figures from a stored run's tables: they fit, at any width and depth, and leave matplotlib's settings alone."""
+
+import csv
+import io
+import itertools
+
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from entrance_lens import InputError, open_run
+from entrance_lens.analysis.store import Run
+from entrance_lens.analysis.summary import summarise
+from entrance_lens.figures import figure_names, figure_table, plot
+from entrance_lens.figures.export import as_csv, as_latex
+
+COLUMN = 3.3
+
+
+def test_a_run_of_format_1_opens_whole_and_gives_the_results_that_it_stored(stored):
+    run = open_run(stored)
+    assert sorted(path.stem for path in (stored / "tables").iterdir()) == run.tables
+    assert all(len(run.table(name)) for name in run.tables)
+    again = summarise(run)
+    for name, claim in run.summary["claims"].items():
+        assert again["claims"][name]["verdict"] == claim["verdict"]
+        assert claim["estimate"] is None or again["claims"][name]["estimate"] == pytest.approx(claim["estimate"])
+    assert again["attribution"]["blocks"] == pytest.approx(run.summary["attribution"]["blocks"])
+    assert all(len(figure_table(run, name)) for name in figure_names(run))
+
+
+def test_a_run_shows_as_a_table(stored):
+    run = open_run(stored)
+    assert run.claims.loc["coverage_falls", "estimate"] == run.summary["claims"]["coverage_falls"]["estimate"]
+    assert run.measures.loc[("organism:rl", "pass_at_1"), "n"] == 6
+    assert "<th>coverage_falls</th>" in run._repr_html_()
+
+
+def with_blocks(run, count):
+    """The run as if its model had this many blocks."""
+    tables = {}
+    for name in ("attribution", "weights", "heads"):
+        table = run.table(name)
+        inside = [table[table["block"] == block % 6].assign(block=block) for block in range(count)]
+        tables[name] = pd.concat([table[table["block"] < 0], *inside]).sort_values("block", kind="stable")
+    return Run(run.folder, run.manifest, tables)
+
+
+def assert_legible(axes):
+    figure = np.ravel(axes)[0].figure
+    figure.draw_without_rendering()
+    hidden = set()
+    for axis in (axis for ax in figure.findobj(matplotlib.axes.Axes) for axis in (ax.xaxis, ax.yaxis)):
+        low, high = sorted(axis.get_view_interval())
+        ticks = [tick for tick in axis.majorTicks[: len(axis.get_majorticklocs())] if low <= tick.get_loc() <= high]
+        hidden |= {
+            label
+            for tick in axis.majorTicks + axis.minorTicks
+            if tick not in ticks
+            for label in (tick.label1, tick.label2)
+        }
+        upright = [
+            t.label1.get_window_extent() for t in ticks if t.label1.get_visible() and not t.label1.get_rotation()
+        ]
+        assert not any(a.padded(-0.5).overlaps(b.padded(-0.5)) for a, b in itertools.pairwise(upright)), (
+            axis.get_ticklabels()
+        )
+    for text in figure.findobj(Text):
+        if text.get_visible() and text.get_text() and text not in hidden:
+            assert all(figure.bbox.padded(1).contains(*corner) for corner in text.get_window_extent().corners()), text
+
+
+@pytest.mark.parametrize(("blocks", "width"), [(4, COLUMN), (80, COLUMN), (80, 9)])
+@pytest.mark.parametrize("name", ["attribution", "branches", "heads", "weights"])
+def test_labels_fit_from_4_to_80_blocks(stored, name, blocks, width):
+    assert_legible(plot(figure_table(with_blocks(open_run(stored), blocks), name), width=width))
+
+
+@pytest.mark.parametrize("name", ["coverage", "frontier", "late_layers", "shift", "sweep_windows", "blend_grid"])
+def test_labels_fit_in_one_column(stored, name):
+    assert_legible(plot(figure_table(open_run(stored), name), width=COLUMN))
+
+
+def test_a_table_is_drawn_on_given_axes_and_no_setting_changes(stored):
+    table, before = figure_table(open_run(stored), "coverage"), dict(matplotlib.rcParams)
+    left, right = Figure().subplots(1, 2)
+    own = table[table["panel"] == "pass@k"]
+    assert plot(pd.read_csv(io.StringIO(as_csv(own))), ax=left) is left
+    assert left.lines[0].get_ydata() == pytest.approx(own.loc[own["series"] == "base", "estimate"].to_numpy(), abs=1e-5)
+    assert len(plot(table, ax=right)) == 4 == len(left.figure.axes) - 1
+    assert dict(matplotlib.rcParams) == before
+    with pytest.raises(InputError, match="4 panels, and 2 axes"):
+        plot(table, ax=Figure().subplots(2))
+    with pytest.raises(InputError, match=r"no figure 'votes'\. It has: attribution"):
+        figure_table(open_run(stored), "votes")
+
+
+def test_text_stays_text_in_plots_csv_and_latex(hostile_run, hostile):
+    axes = plot(figure_table(hostile_run, "coverage").replace({"series": {"RL": f"_{hostile}"}}))
+    axes[0].figure.draw_without_rendering()
+    assert axes[0].figure.legends[0].texts[-1].get_text().replace(r"\$", "$") == f"_{hostile}"
+    for name in ("tables/samples", "measures"):
+        cells = set(
+            itertools.chain(*csv.reader(io.StringIO((hostile_run.folder / "export" / f"{name}.csv").read_text())))
+        )
+        assert f"'{hostile}" in cells and not any(cell.lstrip().startswith("=") for cell in cells)
+    escaped = (
+        r"=1+1 \textless{}/script\textgreater{}\textless{}img src=x\textgreater{} \$\textbackslash{}frac\{ \%\_\& \$ & "
+    )
+    assert escaped in (hostile_run.folder / "export" / "measures.tex").read_text()
+
+
+def test_numbers_stay_numbers_in_exports():
+    table = pd.DataFrame({"x": ["-3", -2.5, "-3+4", " @a"], "estimate": -0.5, "low": -1, "high": 0, "n": 9})
+    assert pd.read_csv(io.StringIO(as_csv(table)))["x"].tolist() == ["-3", "-2.5", "'-3+4", "' @a"]
+    assert r"-3 & -0.500 {[}-1.000, 0.000] & 9 \\" in as_latex(table)

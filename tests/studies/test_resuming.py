@@ -1,0 +1,136 @@
+"""Runs that are killed, run out of disk, lose a worker or meet another run end with the same tables."""
+
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import threading
+import time
+
+import pandas as pd
+import psutil
+import pytest
+
+from entrance_lens import InputError, compare, open_run
+from entrance_lens.studies import api, resolve
+from entrance_lens.studies.study import Study
+
+SETTINGS = {"problems": 6, "samples": 4, "probes": "access,likelihood", "device": "cpu", "threads": 1}
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    ["entrance_lens.studies.jobs", "entrance_lens.figures.report", "transformers.models.llama.modeling_llama"]
+)
+
+
+def run(out, **changes):
+    study = Study.parse({"base": "organism:base", "rl": "organism:rl", "out": out} | SETTINGS | changes, "test")
+    return api.execute(study, figures=False)
+
+
+CHILD = """
+from entrance_lens.studies import api, resolve, study
+resolve.PROBLEMS_PER_UNIT["small"] = 1
+api.execute(study.Study.parse(settings, "test"), figures=False)
+"""
+
+
+def started(out):
+    settings = {"base": "organism:base", "rl": "organism:rl", "out": str(out)} | SETTINGS
+    (child := PROCESSES.Process(target=exec, args=(CHILD, {"settings": settings}))).start()
+    return child
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_units():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(resolve.PROBLEMS_PER_UNIT, "small", 1)
+        yield
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, small_units):
+    return run(tmp_path_factory.mktemp("whole"))
+
+
+def assert_same(folder, undisturbed):
+    found = open_run(folder)
+    assert found.tables == undisturbed.tables and found.manifest["threads"] == 1
+    for name in found.tables:
+        pd.testing.assert_frame_equal(found.table(name), undisturbed.table(name), check_exact=True)
+
+
+def parts(folder):
+    return len(list(folder.glob("parts/[!.]*")))
+
+
+def test_twenty_kills_at_random_moments(tmp_path, undisturbed):
+    """Each comes a few milliseconds after something new appears, in one of the phases of a run."""
+    rng, kills, folders = random.Random(0), 0, 0
+    while kills < 20:
+        out = tmp_path / str(folders)
+        child, seen = started(out), len(list(out.rglob("*")))
+        seen += rng.choice([0, 0, 3, 8, 20, 30])
+        while child.is_alive() and len(list(out.rglob("*"))) <= seen and not (out / "tables").exists():
+            time.sleep(0.002)
+        time.sleep(rng.random() * 0.03)
+        child.kill()
+        child.join()
+        kills += child.exitcode == -signal.SIGKILL
+        if (out / "tables").exists() or kills == 20:
+            run(out)
+            assert_same(out, undisturbed)
+            folders += 1
+
+
+def test_a_full_disk(tmp_path, undisturbed):
+    """A limit on the size of files makes writes fail halfway, as a full disk does."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (6000, limits[1]))
+    try:
+        with pytest.raises(InputError, match="What was finished is kept"):
+            run(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert parts(tmp_path) > 0
+    run(tmp_path)
+    assert_same(tmp_path, undisturbed)
+
+
+def test_a_second_run_is_kept_out_of_a_folder_in_use(tmp_path, undisturbed):
+    child = started(tmp_path)
+    while not parts(tmp_path):
+        time.sleep(0.005)
+    os.kill(child.pid, signal.SIGSTOP)
+    try:
+        with pytest.raises(InputError, match="Another run is writing"):
+            run(tmp_path)
+    finally:
+        os.kill(child.pid, signal.SIGCONT)
+    child.join()
+    assert_same(tmp_path, undisturbed)
+
+
+def test_two_workers_of_which_one_is_killed(tmp_path, undisturbed):
+    killed, over = [], threading.Event()
+
+    def kill_one():
+        while not killed and not over.wait(0.01):
+            if parts(tmp_path) >= 8:
+                for process in psutil.Process().children(recursive=True):
+                    if not killed and "_Worker.call" in " ".join(process.cmdline()):
+                        killed.append(process.kill())
+
+    (killer := threading.Thread(target=kill_one)).start()
+    try:
+        run(tmp_path, workers=2, threads=None)
+    finally:
+        over.set()
+        killer.join()
+    assert killed
+    assert_same(tmp_path, undisturbed)
+
+
+def test_workers_cannot_take_a_loaded_model(tmp_path, llama):
+    with pytest.raises(InputError, match="Each worker loads saved checkpoints"):
+        compare(llama.base.name, llama.rl.model, out=tmp_path, workers=1)
