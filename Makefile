@@ -1,4 +1,7 @@
 PYTHON ?= python3
+WORKERS ?= 2
+FIGURES := demo/figures/attribution demo/figures/frontier remedies/figures/methods_frontier \
+	remedies/figures/methods_layers remedies/figures/reliability thickets/figures/votes thickets/figures/votes_over_training
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
@@ -22,8 +25,11 @@ lint: .venv/.installed-dev
 unit: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-figures: demo
-	cp runs/demo/figures/attribution.png runs/demo/figures/frontier.png figures/
+# The two studies take hours the first time. Once they are in runs/, only their reports are made again.
+figures: demo .venv/.installed-dev
+	$(BIN)/entrance-lens run studies/remedies.toml --workers $(WORKERS)
+	$(BIN)/entrance-lens run studies/thickets.toml --workers $(WORKERS)
+	cp $(FIGURES:%=runs/%.png) figures/
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -4,10 +4,14 @@ from pathlib import Path
 import pytest
 
 import entrance_lens
-from entrance_lens import Countdown, Puzzle, hooks, load_format
-from entrance_lens.figures import catalogue
+from entrance_lens import Countdown, Puzzle, figures, hooks, load_format
+from entrance_lens.figures import report
+from entrance_lens.figures.page import Drawn
+from entrance_lens.studies.api import study_from_file
+from entrance_lens.studies.experiment import Experiment
 from entrance_lens.studies.study import PROBES, Study
 from entrance_lens.tasks.format import Format
+from entrance_lens.training import recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")}
@@ -17,10 +21,12 @@ def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("code", snippets("python", "python"), ids=["study", "engine", "hook"])
+@pytest.mark.parametrize(
+    "code", snippets("python", "python") + snippets("report", "python"), ids=["study", "engine", "hook", "figure"]
+)
 def test_the_python_snippets_run(code, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(catalogue, "SECTIONS", {})
+    monkeypatch.setattr(report, "save_figure", lambda *_: Drawn("", "", []))
     exec(code, {})  # noqa: S102
     assert capsys.readouterr().out.startswith("[")
 
@@ -30,17 +36,33 @@ def test_the_format_snippet_loads(tmp_path):
     assert "[1, 2]" in Countdown(load_format(str(path))).prompt(Puzzle((1, 2), 3))
 
 
+def test_the_training_snippets_load(tmp_path):
+    own, study = snippets("training", "toml")
+    (tmp_path / "mine.toml").write_text(own)
+    (tmp_path / "study.toml").write_text(study)
+    assert study_from_file(tmp_path / "study.toml", None).arms["mine"].lora.rank == 16
+
+
+def test_every_recipe_and_its_keys_are_documented():
+    kinds = (recipe.Recipe, recipe.Sft, recipe.Dpo, recipe.Rl, recipe.Lora, recipe.Thicket, recipe.Shape, Experiment)
+    names = [
+        *(key for kind in kinds for key in kind.model_fields),
+        *(path.stem for path in recipe.BUILT_IN.glob("*.toml")),
+    ]
+    assert [name for name in names if not re.search(rf"`\[?{name}\]?`", PAGES["training"])] == []
+
+
 def test_every_key_and_probe_is_documented():
     assert [name for name in (*Study.model_fields, *PROBES) if f"`{name}`" not in PAGES["usage"]] == []
     assert [name for name in Format.model_fields if f"`{name}`" not in PAGES["inputs"]] == ["name"]
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("studies/*/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("studies/*/*.md")):
         for target in re.findall(r"\]\(([^):#]+)[)#]", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
-@pytest.mark.parametrize("module", [entrance_lens, hooks])
+@pytest.mark.parametrize("module", [entrance_lens, hooks, figures])
 def test_every_public_name_exists(module):
     assert [name for name in module.__all__ if not hasattr(module, name)] == []

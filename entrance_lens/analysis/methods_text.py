@@ -13,7 +13,7 @@ def paragraph(run: Run) -> str:
     sampling, model, versions = study["sampling"], manifest["model"], manifest["versions"]
     sentences = [
         f"We compared {rl} with its reference {base} ({model['parameters']:,} parameters, {model['blocks']} blocks)"
-        f"{f', and {len(between)} checkpoints between them,' if between else ''} on {manifest['problems']['studied']} "
+        f"{f', with {len(between)} more between them,' if between else ''} on {manifest['problems']['studied']} "
         f"problems of the task {study['task']}, in the format {study['format']['name']}.",
         f"Each checkpoint drew {study['samples']} samples a problem at temperature {sampling['temperature']:g} and "
         f"top-p {sampling['top_p']:g}, of up to {sampling['max_new_tokens']} tokens, on the same random numbers "

@@ -23,7 +23,7 @@ def heatmap(run: Run, table: str = attribution.MAP) -> pd.DataFrame:
     rows = rows[~rows["role"].isin({role.value for role in ROLES} - used)]
     rows = rows.assign(role=rows["role"].map(words, "ignore"), y=rows["layer"].map(layer_name, "ignore"))
     title = f"Gap in {metric_name(run, table)}, base minus RL: {attribution.completeness(run, table).gap:+.3f}"
-    over = "position, by the role that it predicts (the entrance: first operand and operator)"
+    over = "position, by the role that it predicts"
     return figure(
         panel("cell", rows, "role", "part of the gap", over, panel=title), note=settings_line(run, top_p=False)
     )
@@ -51,6 +51,7 @@ def shapley(run: Run) -> pd.DataFrame:
 HEATMAP = Plot(
     "attribution",
     "By layer and position",
+    "The entrance is the first operand and operator. "
     "Each cell is the part of the gap that comes back as that layer takes the base's modules at positions of that "
     "role. Orange gives back what RL lost, and purple goes the other way. The cells add up to the gap. A number is "
     "printed where the cell's interval excludes zero, with no correction for the number of cells. "

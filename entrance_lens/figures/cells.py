@@ -65,7 +65,10 @@ def _margins(ax: Axes, table: pd.DataFrame, rows: list[object], columns: list[ob
     beside.set_xlabel("sum", fontsize=marks.SMALL)
     above.tick_params(labelbottom=False, labelsize="x-small")
     beside.tick_params(labelleft=False, labelsize="x-small")
-    beside.locator_params(axis="x", nbins=2 if marks.room(beside)[0] > 11 else 1)
+    beside.locator_params(axis="x", nbins=2)
+    if marks.room(ax)[0] < 50:
+        beside.set_xticks([float(f"{np.nan_to_num(side['estimate'].abs().max()):.1g}")])
+        beside.xaxis.set_major_formatter("{x:g}")
     for inset in (above, beside):
         inset.spines[["top", "right"]].set_visible(False)
         marks.zero_line(inset, vertical=inset is beside)

@@ -16,6 +16,7 @@ from entrance_lens.figures.panels import COLUMNS
 WIDTH, NARROWEST_PANEL = 9.0, 2.2
 """In inches."""
 _TEXT = ["panel", "series", "quantity", "over", "mark", "look", "scale"]
+_LEGEND: dict[str, Any] = {"frameon": False, "fontsize": "x-small"}
 _DRAW = marks.DRAW | {"cell": cells.cells}
 
 
@@ -26,25 +27,47 @@ def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width:
     made, in which panels go one under another if they must.
     """
     panels = panels_of(table)
-    axes = _new_axes(panels, width) if ax is None else _given_axes(ax, len(panels))
+    if ax is not None:
+        _draw_all(axes := _given_axes(ax, len(panels)), panels)
+        if entries := _legend_entries(axes):
+            fullest = max(axes, key=lambda own: len(_legend_entries([own])))
+            fullest.legend(list(entries.values()), list(entries), **_LEGEND)
+        return axes[0] if len(axes) == 1 else axes
+
+    title = panels[0]["panel"].iloc[0] if len(panels) == 1 and panels[0]["mark"].iloc[0] == "cell" else ""
+    panels = [panels[0].assign(panel="")] if title else panels
+    _draw_all(axes := _new_axes(panels, width), panels)
+    figure: Any = axes[0].figure
+    if entries := _legend_entries(axes):
+        columns = max(1, min(len(entries), int(width / (0.55 + 0.058 * max(map(len, entries))))))
+        figure.legend(list(entries.values()), list(entries), loc="outside upper center", ncols=columns, **_LEGEND)
+        figure.set_figheight(figure.get_figheight() + 0.17 * (math.ceil(len(entries) / columns) - 1))
+    if title:
+        figure.suptitle(marks.text(title, int(13 * width)), fontsize=marks.SMALL)
+    if note := table.attrs.get("note"):
+        figure.supxlabel(marks.text(note, int(15 * width)), fontsize="x-small", color=marks.GREY)
+    if width < WIDTH:  # Labels are fitted again, to the room that the layout leaves.
+        figure.get_layout_engine().execute(figure)
+        for own in axes:
+            own.clear()
+        _draw_all(axes, panels)
+    return axes[0] if len(axes) == 1 else axes
+
+
+def _draw_all(axes: Sequence[Axes], panels: Sequence[pd.DataFrame]) -> None:
     whole = pd.concat(panels)
     order = list(whole.loc[whole["look"].isin(["", "between", "apart", "stress"]), "series"].unique())
     for place, (own, panel) in enumerate(zip(axes, panels, strict=True)):
-        beside = place > 0 and math.isclose(own.get_position().y0, axes[place - 1].get_position().y0)
         _draw(own, panel, order)
-        if beside:
+        if place and math.isclose(own.get_position().y0, axes[place - 1].get_position().y0):
             _share(own, panel, axes[place - 1], panels[place - 1])
-    _legend(axes, own_figure=ax is None)
-    if ax is None and (note := table.attrs.get("note")):
-        axes[0].figure.supxlabel(marks.text(note, int(15 * width)), fontsize="x-small", color=marks.GREY)
-    return axes[0] if len(axes) == 1 else axes
 
 
 def panels_of(table: pd.DataFrame) -> list[pd.DataFrame]:
     if not len(table) or not {"mark", "x", "estimate"} <= set(table) or not set(table["mark"]) <= _DRAW.keys():
         raise InputError("This is no figure's table, or it has no rows. Get one with figure_table(run, name).")
     table = table.reindex(columns=COLUMNS).reset_index(drop=True)
-    table[_TEXT] = table[_TEXT].fillna("").astype(str)
+    table[_TEXT] = table[_TEXT].astype(object).fillna("").astype(str)
     return [own for _, own in table.groupby(["panel", "mark", "quantity", "over"], sort=False)]
 
 
@@ -52,7 +75,7 @@ def _new_axes(panels: Sequence[pd.DataFrame], width: float) -> list[Axes]:
     most = max(1, min(int(width / NARROWEST_PANEL), 3 if len(panels) > 4 else 4))
     rows = math.ceil(len(panels) / most)
     columns = math.ceil(len(panels) / rows)
-    heights = [max(_height(own, width / columns) for own in panels[row * columns :][:columns]) for row in range(rows)]
+    heights = [max(_height(own, width, columns) for own in panels[row * columns :][:columns]) for row in range(rows)]
     figure = Figure(figsize=(width, sum(heights) + 0.6), layout="constrained")
     margins = any((own["series"] == cells.ROW_SUM).any() for own in panels)
     named = any(own["mark"].iloc[0] in ("row", "cell") for own in panels)
@@ -66,14 +89,15 @@ def _new_axes(panels: Sequence[pd.DataFrame], width: float) -> list[Axes]:
     return [figure.add_subplot(grid[place]) for place in range(len(panels))]
 
 
-def _height(panel: pd.DataFrame, width: float) -> float:
+def _height(panel: pd.DataFrame, width: float, columns: int) -> float:
     mark = panel["mark"].iloc[0]
     if mark == "row":
-        return 1.0 + panel["x"].nunique() * (0.16 + 0.06 * panel["series"].nunique())
+        wraps = panel["x"].astype(str).str.len().max() > marks.name_length(width)
+        return 1.0 + panel["x"].nunique() * (0.16 + 0.06 * panel["series"].nunique() + 0.08 * wraps)
     if mark == "cell":
         margins = 1.2 * (panel["series"] == cells.ROW_SUM).any()
-        return margins + 1.2 + min(max(0.24 * panel["y"].nunique(), 1.4 + margins), 6.5, 1.3 * width)
-    return min(0.9 * width, 4.6) if mark == "point" else 2.7
+        return margins + 1.2 + min(max(0.24 * panel["y"].nunique(), 1.4 + margins), 6.5, 1.3 * width / columns)
+    return min(0.9 * width / columns, 4.6) if mark == "point" else 2.7
 
 
 def _given_axes(ax: Axes | Sequence[Axes], count: int) -> list[Axes]:
@@ -96,7 +120,7 @@ def _draw(ax: Axes, panel: pd.DataFrame, order: Sequence[str]) -> None:
     across, up = {"row": (first["quantity"], ""), "cell": (first["over"], "")}.get(
         first["mark"], first[["over", "quantity"]]
     )
-    ax.set_xlabel(marks.text(across, max(int(width), 18)), fontsize=marks.SMALL)
+    ax.set_xlabel(marks.text(across, max(int(1.1 * width), 24)), fontsize=marks.SMALL)
     ax.set_ylabel(marks.text(up, max(int(1.7 * height), 18)), fontsize=marks.SMALL)
     ax.set_title(marks.text(first["panel"], max(int(1.1 * width), 18)), fontsize=marks.SMALL)
 
@@ -113,19 +137,7 @@ def _share(ax: Axes, panel: pd.DataFrame, left: Axes, before: pd.DataFrame) -> N
         ax.autoscale(axis="y")
 
 
-def _legend(axes: Sequence[Axes], *, own_figure: bool) -> None:
-    def entries(ax: Axes) -> dict[str, Any]:
-        """Unlike matplotlib's own search, this keeps a name that starts with an underscore."""
-        named = {str(artist.get_label()): artist for artist in (*ax.lines, *ax.containers)}
-        return {
-            name: artist for name, artist in named.items() if name and not name.startswith(("_child", "_no", "_con"))
-        }
-
-    each = list(map(entries, axes))
-    if found := {name: artist for own in each for name, artist in own.items()}:
-        options: dict[str, Any] = {"frameon": False, "fontsize": "x-small"}
-        if own_figure:
-            fit = axes[0].figure.bbox.width / axes[0].figure.dpi / (0.55 + 0.058 * max(map(len, found)))
-            options |= {"loc": "outside upper center", "ncols": max(1, min(len(found), int(fit)))}
-        holder = axes[0].figure if own_figure else axes[int(np.argmax(list(map(len, each))))]
-        holder.legend(list(found.values()), list(found), **options)
+def _legend_entries(axes: Sequence[Axes]) -> dict[str, Any]:
+    """Unlike matplotlib's own search, this keeps a name that starts with an underscore."""
+    named = {str(artist.get_label()): artist for ax in axes for artist in (*ax.lines, *ax.containers)}
+    return {name: artist for name, artist in named.items() if name and not name.startswith(("_child", "_no", "_con"))}

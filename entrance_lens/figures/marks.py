@@ -35,6 +35,11 @@ def text(value: object, width: int = 0) -> str:
     return (textwrap.fill(plain, width, break_long_words=False) if width else plain).replace("$", r"\$")
 
 
+def name_length(inches: float) -> int:
+    """The characters in a line of a row's name, in a figure of this width."""
+    return min(int(7 * inches), 48)
+
+
 def room(ax: Axes) -> tuple[float, float]:
     """The width in characters and the height in lines of small text, before any layout."""
     points, box = FontProperties(size=SMALL).get_size_in_points() * ax.figure.dpi / 72, ax.get_window_extent()
@@ -123,7 +128,7 @@ def rows(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
         ax.hlines(y, own["low"], own["high"], np.where(stressed, VERMILION, style["color"]).tolist(), linewidth=1.3)
         ax.plot(own["estimate"], y, label=text(name), **style | {"linestyle": "", "markersize": 4})
         ax.plot(own["estimate"][stressed], y[stressed], "o", color=VERMILION, markersize=4)
-    ax.set_yticks(range(len(names)), [text(name, 44) for name in names])
+    ax.set_yticks(range(len(names)), [text(name, name_length(ax.figure.bbox.width / ax.figure.dpi)) for name in names])
     ax.set_ylim(len(names) - 0.5, -0.5)
     ax.locator_params(axis="x", nbins=4)
     if table["estimate"].min() < table["estimate"].max() / 2 or table["low"].min() <= 0:

@@ -9,7 +9,7 @@ from entrance_lens.hooks import Sampling, Tree, score
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case, Tables
 
-END = " ⏹"
+END = " (end)"
 
 
 def examples(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], samples: pd.DataFrame) -> Tables:

@@ -93,7 +93,8 @@ def _answer_beliefs(groups: Groups) -> list[np.ndarray]:
         (ids,) = prompt.encode([f" \\boxed{{{answer}}}"])
         stems = [Passage(rollout.ids[:end], rollout.passage.roles[:end]) for end in _step_ends(rollout)]
         trees.append(Tree(prompt, [Passage(ids, (Role.OTHER,) * len(ids))] * len(stems), stems))
-    return [scored.logprobs.numpy() for scored in score(groups.policy, trees, groups.sampling)]
+    whole = groups.sampling.model_copy(update={"max_new_tokens": max(int(tree.lengths.max()) for tree in trees)})
+    return [scored.logprobs.numpy() for scored in score(groups.policy, trees, whole)]
 
 
 REWARDS: dict[str, Callable[[Groups], list[float]]] = {

@@ -60,6 +60,10 @@ def assert_same(folder, undisturbed):
         pd.testing.assert_frame_equal(found.table(name), undisturbed.table(name), check_exact=True)
 
 
+def entries(folder):
+    return sum(len(files) for _, _, files in os.walk(folder))
+
+
 def parts(folder):
     return len(list(folder.glob("parts/[!.]*")))
 
@@ -69,9 +73,9 @@ def test_twenty_kills_at_random_moments(tmp_path, undisturbed):
     rng, kills, folders = random.Random(0), 0, 0
     while kills < 20:
         out = tmp_path / str(folders)
-        child, seen = started(out), len(list(out.rglob("*")))
+        child, seen = started(out), entries(out)
         seen += rng.choice([0, 0, 3, 8, 20, 30])
-        while child.is_alive() and len(list(out.rglob("*"))) <= seen and not (out / "tables").exists():
+        while child.is_alive() and entries(out) <= seen and not (out / "tables").exists():
             time.sleep(0.002)
         time.sleep(rng.random() * 0.03)
         child.kill()

@@ -8,9 +8,9 @@
     tip.textContent = words;
     tip.style.left = "0";
     tip.style.left = `${Math.max(0, Math.min(event.clientX + 12, innerWidth - tip.offsetWidth - 20))}px`;
-    tip.style.top = `${Math.max(0, event.clientY - tip.offsetHeight - 10)}px`;
+    tip.style.top = `${event.pageY - tip.offsetHeight - 10}px`;
   };
   addEventListener("pointermove", show);
   addEventListener("pointerdown", show);
-  addEventListener("wheel", () => (tip.hidden = true), { passive: true });
+  addEventListener("resize", () => (tip.hidden = true));
 }
