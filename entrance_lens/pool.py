@@ -85,7 +85,7 @@ class Pool:
         if not ray.is_initialized():
             own = {} if address else {"num_cpus": (workers or 1) * self.threads, "include_dashboard": False}
             try:
-                ray.init(address or "local", logging_level="ERROR", log_to_driver=False, **own)  # type: ignore[arg-type]
+                ray.init(address or "local", logging_level="ERROR", log_to_driver=False, **own)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise InputError(f"Ray did not start at '{address or 'local'}': {str(error).strip()[:200]}") from None
             self.cleanup.callback(ray.shutdown)

@@ -55,10 +55,8 @@ def test_the_readmes_commands_run_from_the_wheel(wheel, tmp_path):
     lines = re.findall(r"^entrance-lens (.*)", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
     commands = [shlex.split(line.replace("BASE RL", "organism:base organism:rl"), comments=True) for line in lines]
     commands = [[*words, *SMALLER.get(words[0], "").split()] for words in commands] + [["train", "grpo", "--out", "x"]]
-    arguments, settings = (
-        [sys.executable, "-c", SCRIPT, site, json.dumps(commands)],
-        os.environ | {"PYTHONPATH": str(site)},
-    )
+    arguments = [sys.executable, "-c", SCRIPT, site, json.dumps(commands)]
+    settings = os.environ | {"PYTHONPATH": str(site)}
     done = subprocess.run(arguments, cwd=tmp_path, env=settings, capture_output=True, text=True, check=True)
     codes = re.findall(r"^exit (\w+) (\d)", done.stdout, re.MULTILINE)
     assert len(codes) == len(commands) > 3, done.stderr

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.estimators import found_within_strata, label_entropies, strata
+from entrance_lens.analysis.estimators import found_within_strata, label_entropies, predicted_found, strata
 from entrance_lens.analysis.intervals import MIN_PROBLEMS, Estimate, mean
 from entrance_lens.analysis.store import BASE, RL, Run, derived
 from entrance_lens.tasks.parser import Reason
@@ -101,7 +101,7 @@ def sampled(run: Run, measure: str, k: int | None = None) -> pd.DataFrame:
 def predicted(run: Run, unit: str) -> pd.DataFrame:
     """[problem, checkpoint]: coverage from exact probabilities, with the same settings as the samples."""
     table = run.table("unit_probabilities").query("unit == @unit")
-    table["covered"] = 1 - (1 - table["probability"].clip(upper=1)) ** run.manifest["study"]["samples"]
+    table["covered"] = predicted_found(table["probability"], run.manifest["study"]["samples"])
     return table.pivot_table(index="problem", columns="checkpoint", values="covered")
 
 

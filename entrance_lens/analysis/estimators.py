@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,11 @@ def found_within(hits: ArrayLike, samples: int, k: int) -> np.ndarray:
     left = samples - np.arange(k)
     misses = (left - np.asarray(hits)[..., None]).clip(min=0)
     return 1 - np.cumprod(misses / left, axis=-1)
+
+
+def predicted_found(chance: Any, samples: int) -> Any:
+    """The chance that so many samples hold a hit, from an array or a series of chances for one sample."""
+    return 1 - (1 - chance.clip(0, 1)) ** samples
 
 
 def found_within_strata(hits: ArrayLike, each: int) -> np.ndarray:

@@ -8,6 +8,8 @@ import pandas as pd
 from entrance_lens.analysis.intervals import Estimate, mean, statistic
 
 MIN_LAW_POINTS = 3
+MOST_KS = 512
+"""With more samples, the crossover is sought on a geometric grid."""
 
 
 def crossover(base: pd.DataFrame, trained: pd.DataFrame) -> Estimate:
@@ -16,6 +18,8 @@ def crossover(base: pd.DataFrame, trained: pd.DataFrame) -> Estimate:
     It is infinite where the trained model still leads at the largest k, and 1 where it never leads.
     """
     lead = (trained - base).dropna()
+    if lead.shape[1] > MOST_KS:
+        lead = lead[np.unique(np.geomspace(1, lead.shape[1], MOST_KS).round().astype(int))]
 
     def first(means: np.ndarray) -> np.ndarray:
         level_from_here = np.flip(np.logical_and.accumulate(np.flip(means <= 1e-12, -1), -1), -1)

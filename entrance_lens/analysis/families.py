@@ -3,6 +3,7 @@
 import pandas as pd
 
 from entrance_lens.analysis import coverage
+from entrance_lens.analysis.estimators import predicted_found
 from entrance_lens.analysis.store import BASE, RL, Run, derived
 
 LOW_ACCESS = 0.05
@@ -30,8 +31,8 @@ def loss_split(run: Run) -> pd.DataFrame:
 
 
 def _predicted(run: Run, access: str, execution: str) -> pd.Series:
-    chance = (feasible(run)["access", access] * feasible(run)["execution", execution]).clip(upper=1)
-    return (1 - (1 - chance) ** run.manifest["study"]["samples"]).groupby("problem").mean()
+    chance = feasible(run)["access", access] * feasible(run)["execution", execution]
+    return predicted_found(chance, run.manifest["study"]["samples"]).groupby("problem").mean()
 
 
 def _sampled(run: Run, access: str, execution: str) -> pd.Series:

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.estimators import plug_in_entropy, shapley_weights
+from entrance_lens.analysis.estimators import plug_in_entropy, predicted_found, shapley_weights
 from entrance_lens.analysis.store import BASE, RL, Run, derived
 
 PAIR = (RL, BASE)
@@ -50,7 +50,7 @@ def coverage_split(run: Run) -> pd.DataFrame:
         access = own.pivot(index="family", columns=["checkpoint", "preambles"], values="access")
         ends = [transitions(run, label)[problem].reindex(access.index, fill_value=0.0).to_numpy() for label in PAIR]
         chances = [access[PAIR[model], PAIR[preambles]].to_numpy() @ ends[rest] for preambles, model, rest in corners]
-        rows[problem] = shapley_weights(corners) @ (1 - (1 - np.clip(chances, 0, 1)) ** samples).mean(axis=1)
+        rows[problem] = shapley_weights(corners) @ predicted_found(np.array(chances), samples).mean(axis=1)
     return pd.DataFrame.from_dict(rows, orient="index", columns=["preamble", "entrance", "what follows"])
 
 

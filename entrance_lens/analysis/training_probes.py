@@ -20,11 +20,11 @@ def entries(run: Run) -> dict[str, Any]:
             curves[curves["checkpoint"] == x].pivot(index="problem", columns="k", values="pass") for x in (BASE, RL)
         )
         found["crossover"] = vars(expansion.crossover(*passes))
-        pair = [samples[samples["checkpoint"] == label] for label in (BASE, RL)]
-        found["problems_found"] = expansion.means_of(expansion.gained_and_lost(*pair))
+        base, rl = (samples[samples["checkpoint"] == label] for label in (BASE, RL))
+        found["problems_found"] = expansion.means_of(expansion.gained_and_lost(base, rl))
         if coverage.enumerated(run):
             families = coverage.solutions(run).query("family != ''").groupby("problem")["family"].nunique()
-            found["families_found"] = expansion.means_of(expansion.gained_and_lost(*pair, families))
+            found["families_found"] = expansion.means_of(expansion.gained_and_lost(base, rl, families))
     if coverage.verified(run) and "entropy" in run.tables and len(labels) >= expansion.MIN_LAW_POINTS:
         law = expansion.entropy_law(coverage.sampled(run, "pass", 1), token_entropy(run))
         found["entropy_law"] = {name: vars(value) for name, value in law.items()}

@@ -139,5 +139,6 @@ def _share(ax: Axes, panel: pd.DataFrame, left: Axes, before: pd.DataFrame) -> N
 
 def _legend_entries(axes: Sequence[Axes]) -> dict[str, Any]:
     """Unlike matplotlib's own search, this keeps a name that starts with an underscore."""
-    named = {str(artist.get_label()): artist for ax in axes for artist in (*ax.lines, *ax.containers)}
+    artists: list[Any] = [artist for ax in axes for artist in (*ax.lines, *ax.containers)]
+    named = {str(artist.get_label()): artist for artist in artists}
     return {name: artist for name, artist in named.items() if name and not name.startswith(("_child", "_no", "_con"))}

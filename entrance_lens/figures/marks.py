@@ -27,11 +27,12 @@ LOOKS: dict[str, dict[str, Any]] = {
     "numbered": {"color": "0.75", "marker": ".", "linewidth": 0.7},
 }
 SMALL = "small"
+MOST_MARKERS = 20
 
 
 def text(value: object, width: int = 0) -> str:
     """A dollar sign stays one, whatever matplotlib's settings."""
-    plain = "" if pd.isna(value) else str(value)  # type: ignore[call-overload]
+    plain = "" if pd.isna(value) else str(value)
     return (textwrap.fill(plain, width, break_long_words=False) if width else plain).replace("$", r"\$")
 
 
@@ -50,7 +51,7 @@ def series_of(table: pd.DataFrame, order: Sequence[str]) -> Iterator[tuple[str, 
     """`order` has the series of the whole figure that have no colour of their own, so that panels agree."""
     for name, own in table.groupby("series", sort=False):
         place, look = order.index(name) if name in order else 0, own["look"].iloc[0]
-        style = {"color": COLOURS[place % len(COLOURS)], "marker": MARKERS[place % len(MARKERS)], "markersize": 3.5}
+        style = {"color": COLOURS[place % len(COLOURS)], "marker": MARKERS[place % len(MARKERS)], "markersize": 4}
         if look == "between":
             style["color"] = f"{0.65 - 0.4 * place / max(len(order) - 1, 1):.2f}"
         yield name, own, style | LOOKS.get(look, {})
@@ -91,8 +92,8 @@ def curves(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     table = table.assign(x=table["x"].map(names.index) if named else numbers)
     for name, own, style in series_of(table, order):
         own = own.sort_values("x")
-        marker = "o" if len(own) == 1 and not style["marker"] else style["marker"] if len(own) <= 20 else ""
-        ax.plot(own["x"], own["estimate"], label=text(name), **style | {"marker": marker})
+        style["marker"] = style["marker"] if len(own) <= MOST_MARKERS else ""
+        ax.plot(own["x"], own["estimate"], label=text(name), **style)
         if len(own) == 1:
             ax.errorbar(own["x"], own["estimate"], errors(own), color=style["color"], linewidth=1)
         ax.fill_between(own["x"], own["low"], own["high"], color=style["color"], alpha=0.16, linewidth=0)
@@ -121,12 +122,11 @@ def rows(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     for place, (name, own, style) in enumerate(
         series_of(table.assign(look=table["look"].replace("stress", "")), order)
     ):
-        y, stressed = (
-            own["x"].map(names.index) + 0.6 * ((place + 0.5) / count - 0.5),
-            table.loc[own.index, "look"] == "stress",
-        )
+        y = own["x"].map(names.index) + 0.6 * ((place + 0.5) / count - 0.5)
+        stressed = table.loc[own.index, "look"] == "stress"
         ax.hlines(y, own["low"], own["high"], np.where(stressed, VERMILION, style["color"]).tolist(), linewidth=1.3)
-        ax.plot(own["estimate"], y, label=text(name), **style | {"linestyle": "", "markersize": 4})
+        style["linestyle"] = ""
+        ax.plot(own["estimate"], y, label=text(name), **style)
         ax.plot(own["estimate"][stressed], y[stressed], "o", color=VERMILION, markersize=4)
     ax.set_yticks(range(len(names)), [text(name, name_length(ax.figure.bbox.width / ax.figure.dpi)) for name in names])
     ax.set_ylim(len(names) - 0.5, -0.5)
@@ -139,16 +139,12 @@ def points(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     """A numbered series ends in the first word of its name, and has no entry in the legend."""
     ends = []
     for name, own, style in series_of(table.assign(x=pd.to_numeric(table["x"])), order):
-        numbered, size = (
-            own["look"].iloc[0] == "numbered",
-            {"markersize": 8 if own["look"].iloc[0] in ("base", "rl") and len(own) == 1 else 4},
-        )
-        ax.plot(
-            own["x"],
-            own["estimate"],
-            label="" if numbered else text(name),
-            **style | {"linewidth": 0.8} | size | LOOKS.get(own["look"].iloc[0], {}),
-        )
+        look = own["look"].iloc[0]
+        numbered = look == "numbered"
+        style.setdefault("linewidth", 0.8)
+        if look in ("base", "rl") and len(own) == 1:
+            style["markersize"] = 8
+        ax.plot(own["x"], own["estimate"], label="" if numbered else text(name), **style)
         sure = own[own["low"].notna()]
         across = errors(sure, "x", ("x_low", "x_high"))
         ax.errorbar(sure["x"], sure["estimate"], errors(sure), across, "none", ecolor=style["color"], elinewidth=0.8)

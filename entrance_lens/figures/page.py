@@ -62,7 +62,7 @@ def save_figure(table: pd.DataFrame, stem: Path) -> Drawn:
 
 
 def _cells(ax: Axes, panel: pd.DataFrame) -> list[tuple[str, str]]:
-    found, to_percent = [], ax.transData + ax.figure.transFigure.inverted()  # type: ignore[union-attr]
+    found, to_percent = [], ax.transData + ax.figure.transFigure.inverted()
     for cell in grid_of(panel)[0].itertuples():
         corners = 100 * to_percent.transform([(cell.column - 0.5, cell.row - 0.5), (cell.column + 0.5, cell.row + 0.5)])
         (left, bottom), (right, top) = corners.min(axis=0), corners.max(axis=0)

@@ -15,10 +15,8 @@ def crossed(run: Run) -> pd.DataFrame:
     for label, name in NAMES.items():
         means = estimates({f"after {NAMES[whose]}'s preambles": entropy[label, whose] for whose in NAMES})
         bars.append(panel("bar", means, "name", "entrance entropy (nats)", series=f"{name} chooses", look=label))
-    shares, title = (
-        estimates(dict(parts.items()) | {"in all": parts.sum(axis=1)}),
-        f"The gap, split ({len(parts)} problems)",
-    )
+    shares = estimates(dict(parts.items()) | {"in all": parts.sum(axis=1)})
+    title = f"The gap, split ({len(parts)} problems)"
     rows = panel("row", shares, "name", f"part of the gap in {split_name(run)}", panel=title)
     return figure(*bars, rows, note=settings_line(run))
 

@@ -123,8 +123,8 @@ class Decoding:
         tokens = table.draw(own, uniforms).where(forced < 0, forced)
         columns = (tokens, table.of(own, tokens).where(forced < 0, 0), entropy(table.logprobs)[own], roles[own])
         drawn = torch.stack([column.float() for column in columns]).cpu().numpy()  # Exact for ids under 2 ** 24.
-        for array, column in zip((self.ids, self.logprobs, self.entropies, self.roles), drawn, strict=True):
-            array[rows, steps] = column
+        at = rows, steps
+        self.ids[at], self.logprobs[at], self.entropies[at], self.roles[at] = drawn
         self.lengths[rows] += 1
         for site in self.record.sites:
             wanted = np.isin(self.roles[rows, steps], role_indices(self.record.roles))

@@ -7,9 +7,8 @@ against itself and those ancestors, and its cost is linear in the number of node
 
 import itertools
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -36,8 +35,7 @@ class Tokens:
     variants: Int[Tensor, " token"] | None = None
 
     def take(self, rows: Int[Tensor, " row"] | slice) -> "Tokens":
-        columns: list[Any] = [getattr(self, column.name) for column in fields(self)]
-        return Tokens(*(column if column is None else column[rows] for column in columns))
+        return Tokens(**{name: column[rows] for name, column in vars(self).items() if column is not None})
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ class Forest:
         place = np.append(0, kept.cumsum())
         parents = np.where(self.parents < 0, -1, place[self.parents])
         columns = (self.ids, self.positions, self.roles, self.prompts, parents, place[self.ends])
-        return Forest(*(column[kept] for column in columns), self.device)  # type: ignore[call-arg, arg-type]
+        return Forest(*(column[kept] for column in columns), self.device)  # type: ignore[call-arg]
 
     @cached_property
     def _tiles(self) -> Tiles:

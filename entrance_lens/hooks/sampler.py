@@ -101,7 +101,7 @@ def _sample(
         decoding = Decoding(rows, prompts, prefill, sampling, seed, record)
         decoding.run(cache, np.array([place[-1] for place in nodes]), capacity())
         reached = plan.reached(decoding.roles)
-        return rows, [decoding.result(row, not fired) for row, fired in enumerate(reached.all(axis=1))], reached
+        return rows, [decoding.result(row, not fired.all()) for row, fired in enumerate(reached)], reached
 
     in_tokens = prompt_tokens() / (WAITING * capacity())
     sizes = [

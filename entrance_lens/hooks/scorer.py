@@ -97,10 +97,8 @@ def score_variants(
         reader = Reader(sampling, budget.fit(budget.costs.logit_row), recompute)
         if not (network or record.sites or gradients):
             return batch, edges, [(scores, {}) for scores in _sweep(plans, forest, edges, reader, limit())]
-        donors, nodes = (
-            donor_passes(plans, forest),
-            [place[recorded[i]] for i, place in zip(batch, places, strict=True)],
-        )
+        donors = donor_passes(plans, forest)
+        nodes = [place[recorded[i]] for i, place in zip(batch, places, strict=True)]
 
         def whole(plan: Plan) -> tuple[Tensor, dict[Site, Sequence[Tensor]]]:
             run = (plan, network or plan.network(), forest.tokens, forest.attend, record.sites)
@@ -153,7 +151,7 @@ def _sweep(plans: Sequence[Plan], forest: Forest, edges: Edges, reader: Reader, 
 
 def _groups(plans: Sequence[Plan], sizes: Sequence[int], tokens: int) -> Iterator[list[int]]:
     """Plans that only patch run together, as far as the budget goes."""
-    group, total = [], 0
+    group, total = list[int](), 0
     for index in sorted(np.flatnonzero(sizes).tolist(), key=lambda index: plans[index].last_unedited):
         if not plans[index].only_patches:
             yield [index]

@@ -1,6 +1,7 @@
 """Attention over packed trees, a tile of queries at a time, each against the few keys that it can see."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,7 +34,8 @@ class Tiles:
     ) -> "Tiles":
         """`at_query` and `at_key` are positions in their own sequences."""
         distances = at_query[:, :, None].astype(np.int32) - at_key[:, None, :].astype(np.int32)
-        return cls(*(torch.as_tensor(array, device=device) for array in (keys, visible, distances)))
+        moved = partial(torch.as_tensor, device=device)
+        return cls(moved(keys), moved(visible), moved(distances))
 
     def attend(
         self, heads: Heads, keys: Float[Tensor, "known kv_head d_head"], values: Float[Tensor, "known kv_head d_head"]

@@ -37,6 +37,11 @@ class Site:
             takes = "a block and a head" if self.part == "head" else "a block" if in_block else "no block"
             raise InputError(f"A site of the part '{self.part}' takes {takes}.")
 
+    @property
+    def table_block(self) -> int:
+        """Its block in a table, where the parts outside the blocks have -1."""
+        return -1 if self.block is None else self.block
+
     def __str__(self) -> str:
         if self.block is None:
             return self.part
@@ -93,7 +98,7 @@ def stream_after(block: int) -> Site:
 @cache
 def block_sites(block: int) -> tuple[Site, ...]:
     """Attention, middle, MLP and residual."""
-    return tuple(Site(part, block) for part in ("attention", "middle", "mlp", "residual"))  # type: ignore[arg-type]
+    return tuple(Site(part, block) for part in ("attention", "middle", "mlp", "residual"))
 
 
 def branches(blocks: Iterable[int]) -> tuple[Site, ...]:

@@ -40,12 +40,10 @@ class SavedThicket(Source):
                 raise InputError(f"The members of the thicket '{name}' name different bases. They must share one.")
         first = Saved(str(self.folders[0]), base)
         self.name, self.under, self.members, self.has_adapter = name, first.under, len(self.folders), True
-        self.config, self.tokenizer, self.end_ids, self.notes = (
-            first.config,
-            first.tokenizer,
-            first.end_ids,
-            first.notes,
-        )
+        self.config = first.config
+        self.tokenizer = first.tokenizer
+        self.end_ids = first.end_ids
+        self.notes = first.notes
 
     @cached_property
     def fingerprint(self) -> str:

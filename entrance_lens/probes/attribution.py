@@ -56,7 +56,7 @@ def attribute(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: M
 
     rows = [
         [
-            {"part": site.part, "block": -1 if site.block is None else site.block, "role": role.value, "value": value}
+            {"part": site.part, "block": site.table_block, "role": role.value, "value": value}
             for site, by_role in zip(sites, own, strict=True)
             for role, value in zip(ROLES, by_role, strict=True)
         ]

@@ -32,7 +32,7 @@ def direct_attribution(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], 
     runs = (score(c, trees, without_top_p(sampling), record=record) for c in (base, rl))
     keys = {
         "part": [*(site.part for site in sites), "bias_and_cap"],
-        "block": [*(-1 if site.block is None else site.block for site in sites), -1],
+        "block": [*(site.table_block for site in sites), -1],
     }
     columns = []
     for case, before, after in zip(cases, *runs, strict=True):

@@ -7,6 +7,7 @@ import pandas as pd
 
 from entrance_lens.hooks import Sampling, Tree, score
 from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.models.codec import Codec
 from entrance_lens.probes.cases import Case, Tables
 
 END = " (end)"
@@ -26,12 +27,11 @@ def examples(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], samples: p
             row[: len(ids)].tolist()
             for row, ids in zip(before.token_logprobs - after.token_logprobs, written, strict=True)
         ]
-        tokens = [
-            [
-                END if token in codec.end_ids else codec.decode(ids)[a:b]
-                for token, (a, b) in zip(ids, pairwise([0, *codec.offsets(ids)]), strict=True)
-            ]
-            for ids in written
-        ]
+        tokens = [_pieces(codec, ids) for ids in written]
         tables.append(own[["checkpoint", "problem", "sample"]].assign(tokens=tokens, shift=shifts))
     return {"examples": pd.concat(tables, ignore_index=True)}
+
+
+def _pieces(codec: Codec, ids: Sequence[int]) -> list[str]:
+    text, spans = codec.decode(ids), pairwise([0, *codec.offsets(ids)])
+    return [END if token in codec.end_ids else text[a:b] for token, (a, b) in zip(ids, spans, strict=True)]

@@ -26,7 +26,7 @@ def weight_change(base: Checkpoint, rl: Checkpoint) -> Tables:
             rows.append(
                 {
                     "part": site.part,
-                    "block": -1 if site.block is None else site.block,
+                    "block": site.table_block,
                     "tensor": names[id(weight)],
                     "norm": size,
                     "change": moved,

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from transformers import TrainerCallback
 
 from entrance_lens.analysis import coverage, entrances, preambles
+from entrance_lens.analysis.estimators import predicted_found
 from entrance_lens.analysis.intervals import mean
 from entrance_lens.analysis.store import RL, Run
 from entrance_lens.models.checkpoint import Checkpoint, find, load
@@ -64,7 +64,7 @@ class EntranceCallback(TrainerCallback):
         else:
             access = tables["access"].set_index(["problem", "family"])["access"]
             chances = (ends.mul(access[key], axis=0).sum() for key, ends in preambles.transitions(run, RL).items())
-            covered = pd.Series([np.mean(1 - (1 - own.clip(upper=1)) ** self.study.samples) for own in chances])
+            covered = pd.Series([predicted_found(own, self.study.samples).mean() for own in chances])
         return measures | {"access": entrances.entrance_mass(run)["feasible"], "predicted_coverage": covered}
 
     def _probe(self, checkpoint: Checkpoint) -> Tables:

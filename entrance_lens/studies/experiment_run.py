@@ -69,7 +69,12 @@ def run_experiment(experiment: Experiment, folder: Path) -> Run:
     from entrance_lens.training.thicket import train_all
 
     settings = experiment.model_dump(mode="json", exclude={"out", "memory", *Resources.model_fields}, exclude_none=True)
-    manifest = {"format_version": store.FORMAT_VERSION, "study": settings, "experiment": {}, "versions": versions()}
+    manifest: dict[str, Any] = {
+        "format_version": store.FORMAT_VERSION,
+        "study": settings,
+        "experiment": {},
+        "versions": versions(),
+    }
     manifest["threads"] = experiment.choose_threads()
     if (folder / store.MANIFEST).exists():
         manifest = store.read_manifest(folder)
@@ -85,7 +90,7 @@ def run_experiment(experiment: Experiment, folder: Path) -> Run:
     gpu = choose_device("auto").type == "cuda"
     with open_pool(experiment, experiment.threads or manifest["threads"], gpu=gpu) as pool:
         train_all({out: recipe for recipe, out in trained.values()}, pool)
-        rows, probes = [], {}
+        rows, probes = [], dict[str, Probe]()
         for (arm, seed), (recipe, out) in trained.items():
             for step, probe in _probes(experiment, recipe, out).items():
                 rows.append({"arm": arm, "seed": seed, "step": step, "checkpoint": probe.checkpoint})

@@ -94,10 +94,8 @@ def _tokens(resolved: Resolved, size: _Sizes) -> tuple[float, float]:
     study, config, finite = resolved.study, resolved.sources[RL].config, resolved.task.format.finite
     checkpoints, blocks, draw = len(resolved.sources), config.num_hidden_layers, study.samples * size.completion
     metric = size.solutions if finite and study.attribute != "entropy" else size.entrances
-    traces, both_ways = (
-        size.prompt + 2 * min(study.traces, study.samples) * size.completion,
-        1 + (resolved.sampling.top_p < 1),
-    )
+    traces = size.prompt + 2 * min(study.traces, study.samples) * size.completion
+    both_ways = 1 + (resolved.sampling.top_p < 1)
     gradients = 22
     """Five nodes, each forward and backward through both checkpoints' modules, and the two ends."""
     arms = {"blends": (8, 18), "controls": (30, 25), "prompts": (2, len(resolved.task.format.diversity_prompts))}

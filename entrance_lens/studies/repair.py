@@ -18,7 +18,7 @@ from entrance_lens.analysis.verdicts import Verdict, decide
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import Sampling, WeightBlend, branches
 from entrance_lens.hooks.plan import Plan
-from entrance_lens.models.checkpoint import Checkpoint, save
+from entrance_lens.models.checkpoint import Checkpoint, refuse_thickets, save
 from entrance_lens.probes.arms import Arm, sampled_arms
 from entrance_lens.probes.cases import Case, without_top_p
 from entrance_lens.probes.free_case import free_cases

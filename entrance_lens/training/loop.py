@@ -44,6 +44,8 @@ def run(trainer: Any, title: str, on_step: Callable[[int], None]) -> pd.DataFram
     """Train from the last whole resume point, if there is one. Returns a row of metrics for each step."""
     if trainer.args.world_size > 1:
         raise InputError("A recipe trains in one process. Run it with no launcher; a study takes --workers.")
+    if trainer.args.n_gpu > 1:
+        raise InputError("A recipe trains on one GPU. Choose it with CUDA_VISIBLE_DEVICES, or give --workers.")
     scratch = Path(trainer.args.output_dir)
     done = max((int(path.parent.name.rpartition("-")[2]) for path in scratch.glob(f"checkpoint-*/{WHOLE}")), default=0)
     start = scratch / f"checkpoint-{done}" if done else None

@@ -4,6 +4,7 @@ TRL schedules the updates, normalises the groups' rewards, logs and resumes. `ro
 public, are ours: they run on prefix trees, so a prompt is computed once for its group.
 """
 
+import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,10 +44,10 @@ class PolicyTrainer(GRPOTrainer):
     def __init__(self, model: Any, reference: Checkpoint | None, setting: Setting, stage: Rl, **common: Any) -> None:
         self.setting, self.stage, self.reference = setting, stage, reference
         self.critic = torch.nn.Linear(model.config.hidden_size, 1) if stage.loss == "ppo" else None
-        groups = [{"params": [weight for weight in model.parameters() if weight.requires_grad]}]
+        groups: list[dict[str, Any]] = [{"params": [weight for weight in model.parameters() if weight.requires_grad]}]
         if self.critic:
             self.critic.load_state_dict({name: 0 * value for name, value in self.critic.state_dict().items()})
-            groups.append({"params": list(self.critic.parameters()), "lr": VALUE_RATE * stage.learning_rate})  # type: ignore[dict-item]
+            groups.append({"params": list(self.critic.parameters()), "lr": VALUE_RATE * stage.learning_rate})
         optimizer = torch.optim.AdamW(groups, stage.learning_rate, weight_decay=0.0)
         optimizer.register_step_post_hook(lambda *_: optimizer.zero_grad())  # The trainer clears the model's alone.
         config = GRPOConfig(
@@ -91,7 +92,7 @@ class PolicyTrainer(GRPOTrainer):
         self.batch = {
             "prompt_ids": [list(r.case.prompt.ids) for r in rollouts],
             "completion_ids": [list(r.ids) for r in rollouts],
-            "logprobs": [r.logprobs or [None] * len(r.ids) for r in rollouts],
+            "logprobs": [r.logprobs or [math.nan] * len(r.ids) for r in rollouts],
             "earned": rewards,
             "accuracy": [r.judgement.correct if r.logprobs else None for r in rollouts],
             "entropy": [r.entropy if r.logprobs else None for r in rollouts],
@@ -102,7 +103,7 @@ class PolicyTrainer(GRPOTrainer):
             with torch.no_grad():
                 self.held = {_key(r): logprobs for r, logprobs, _ in self._score(self.reference, rollouts)}
         if self.critic:
-            self.critique = self._advantages(rollouts, rewards)
+            self.estimated = self._advantages(rollouts, rewards)
 
     def _require_reward(self, cases: Sequence[Case], last: bool) -> None:
         if last and not self.rewarded:
@@ -142,7 +143,7 @@ class PolicyTrainer(GRPOTrainer):
         rows = np.arange(len(given["advantages"]))
         if stage.loss in ("grpo", "gppo") and not self.held:  # A group with equal rewards has no gradient.
             rows = np.union1d(np.flatnonzero(given["advantages"]), [0])
-        rollouts = [self.rollouts[_key_in(given, row)] for row in rows]
+        rollouts = [self.rollouts[_key_in(given, row)] for row in rows.tolist()]
         scores = {r: rest for r, *rest in self._score(self.policy, list(dict.fromkeys(rollouts)))}
         logprobs, values = (torch.cat(column) for column in zip(*(scores[r] for r in rollouts), strict=True))
         written = given["completion_mask"][rows].bool()
@@ -150,10 +151,11 @@ class PolicyTrainer(GRPOTrainer):
         advantages = given["advantages"][rows].repeat_interleave(written.sum(1))
         loss = torch.zeros(())
         if self.critic:
-            advantages, returns = map(torch.cat, zip(*(self.critique[_key(r)] for r in rollouts), strict=True))
+            advantages, returns = map(torch.cat, zip(*(self.estimated[_key(r)] for r in rollouts), strict=True))
             loss = losses.value_loss(values, returns).sum()
 
-        seed, outside = self.setting.seed_at(self.state.global_step), old.isnan()
+        seed = self.setting.seed_at(self.state.global_step)
+        outside = old.isnan()
         update = losses.Update(logprobs, old.where(~outside, logprobs.detach()), advantages, stage.clip, seed)
         loss = loss + torch.where(outside, losses.off_policy(update), losses.LOSSES[stage.loss](update)).sum()
         if self.held:

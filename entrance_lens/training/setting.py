@@ -14,10 +14,11 @@ from entrance_lens.models.codec import Codec
 from entrance_lens.models.verification import build_network
 from entrance_lens.probes.cases import Case
 from entrance_lens.progress import say
-from entrance_lens.tasks.countdown import Countdown
+from entrance_lens.tasks.countdown import Countdown, Puzzle
 from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.generator import training_candidates
 from entrance_lens.tasks.problem_files import problem_rows
+from entrance_lens.tasks.sums import Sums
 from entrance_lens.tasks.task import Problem, Task
 from entrance_lens.training.recipe import MAX_PROBLEMS, Recipe
 
@@ -67,7 +68,9 @@ def training_problems(recipe: Recipe, task: Task) -> dict[Problem, Mapping[str, 
     elif isinstance(task, Countdown):
         usable = max(stage.budget // (1 if recipe.model else stage.rollouts) for stage in recipe.stages.values())
         count = recipe.limit or min(max(usable, 1), MAX_GENERATED)
-        rows = ((problem, vars(problem)) for problem in _generated(type(task), task.format, recipe.seed, count))
+        rows = (
+            (problem, vars(problem)) for problem in _generated(isinstance(task, Sums), task.format, recipe.seed, count)
+        )
     else:
         raise InputError("This task generates no problems. Give a file with --problems.")
     found: dict[object, tuple[Problem, Any]] = {}
@@ -85,7 +88,7 @@ def training_problems(recipe: Recipe, task: Task) -> dict[Problem, Mapping[str, 
 
 
 @lru_cache(maxsize=4)
-def _generated(kind: Any, format: Format, seed: int, count: int) -> list[Problem]:
+def _generated(sums: bool, format: Format, seed: int, count: int) -> list[Puzzle]:
     """Solving them takes a while, and the arms of a study share them."""
-    task = kind(format)
+    task = Sums(format) if sums else Countdown(format)
     return list(itertools.islice(filter(task.texts, training_candidates(task, seed)), count))

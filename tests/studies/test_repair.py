@@ -29,10 +29,8 @@ def test_plain_generate_reproduces_a_saved_repair(tmp_path):
     result = repair(study(out := tmp_path / "repaired", margin=0.08))
     assert result.confirmed
     assert len(set(result.alphas.values())) > 1
-    model, tokenizer = (
-        transformers.AutoModelForCausalLM.from_pretrained(out),
-        transformers.AutoTokenizer.from_pretrained(out),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(out)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     base, rl = (transformers.AutoModelForCausalLM.from_pretrained(ORGANISM / name) for name in ("base", "rl"))
     saved, start, end = (m.model.layers[5].mlp.up_proj.weight for m in (model, rl, base))
     torch.testing.assert_close(saved, start + result.alphas["block 5"] * (end - start))

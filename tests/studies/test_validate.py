@@ -36,9 +36,9 @@ def test_the_quick_validation_recovers_every_plant(validated, capsys):
 
 
 def test_every_block_drifted_at_least_as_far_as_the_plant_moved_its_own(validated):
-    base, (drifted, planted) = (
-        load_checkpoint("organism:base", device="cpu"),
-        (load_checkpoint(validated[0] / "seed-0" / "checkpoints" / name, device="cpu") for name in ("null", "late")),
+    base = load_checkpoint("organism:base", device="cpu")
+    (drifted, planted) = (
+        load_checkpoint(validated[0] / "seed-0" / "checkpoints" / name, device="cpu") for name in ("null", "late")
     )
     drifts, plants = (
         [distance(a, b, branches([i])) for i in range(6)] for a, b in ((base, drifted), (drifted, planted))

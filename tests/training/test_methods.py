@@ -96,11 +96,9 @@ def test_the_loss_and_its_gradient_are_trls_on_the_same_batch(name, tmp_path):
     with torch.no_grad():
         old = trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, batch["completion_ids"].shape[1])[0]
     move(trainer.model)
-    trainer.epsilon_high, trainer.beta, trainer.current_gradient_accumulation_steps = (
-        recipe.rl.clip[1] - 1,
-        recipe.rl.kl,
-        1,
-    )
+    trainer.epsilon_high = recipe.rl.clip[1] - 1
+    trainer.beta = recipe.rl.kl
+    trainer.current_gradient_accumulation_steps = 1
     theirs = trl.GRPOTrainer.compute_loss(
         trainer, trainer.model, batch | {"old_per_token_logps": old, "ref_per_token_logps": old}
     )
@@ -130,10 +128,8 @@ def test_trls_dpo_loss_on_our_pairs_is_the_formula(tmp_path):
     ]
     chosen, rejected = score(policy, [tree], Sampling())[0].logprobs - score(reference, [tree], Sampling())[0].logprobs
     ours = -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected))
-    theirs, parameters = (
-        trainer.compute_loss(trainer.model, trainer.data_collator([pair])),
-        list(trainer.model.parameters()),
-    )
+    theirs = trainer.compute_loss(trainer.model, trainer.data_collator([pair]))
+    parameters = list(trainer.model.parameters())
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
     torch.testing.assert_close(
         *(torch.autograd.grad(loss, parameters) for loss in (ours, theirs)), atol=1e-4, rtol=1e-3
@@ -193,10 +189,8 @@ def test_a_model_that_never_earns_a_reward_is_stopped(tmp_path):
 
 @pytest.mark.parametrize(("family", "name"), [("gpt2", "grpo-kl"), ("gemma2", "belief-shift")])
 def test_lora_trains_another_family_on_math_and_compare_reads_the_adapter(family, name, pair_of, tmp_path, no_figures):
-    base, rows = (
-        pair_of(family).base,
-        [{"problem": tiny.TASK.prompt(p), "answer": str(p.target)} for p in tiny.PROBLEMS],
-    )
+    base = pair_of(family).base
+    rows = [{"problem": tiny.TASK.prompt(p), "answer": str(p.target)} for p in tiny.PROBLEMS]
     (problems := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (format := tmp_path / "f.toml").write_text('extends = "plain"\nstop = "\\n"\nsampling.max_new_tokens = 16')
     settings = {"task": "math", "format": str(format), "problems": str(problems)}
