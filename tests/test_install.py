@@ -16,7 +16,6 @@ ROOT = Path(__file__).parents[1]
 SMALLER = {
     "compare": "--problems 2 --samples 2 --probes access",
     "repair": "--problems 30 --samples 2",
-    "train": "--help",
 }
 SCRIPT = """
 import json, sys

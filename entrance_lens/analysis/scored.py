@@ -40,6 +40,10 @@ def _counts(run: Run) -> Iterator[str]:
     sizes = samples.groupby(["checkpoint", "problem"]).size()
     if short := int((sizes < n).groupby("problem").any().sum()):
         yield f"{short:,} problems have under {n} completions from a checkpoint, so they have no pass@{n} there."
+    if "member" in samples:
+        shares = samples.groupby(["checkpoint", "problem", "member"]).size().groupby(["checkpoint", "problem"])
+        if uneven := int((shares.nunique() > 1).groupby("problem").any().sum()):
+            yield f"In {uneven:,} problems the members wrote unequal numbers of completions, which are pooled."
     if (labelled := samples["recorded"].dropna()).size:
         differs = labelled[labelled != samples.loc[labelled.index, "correct"]].astype(bool)
         yield (

@@ -11,7 +11,7 @@ from entrance_lens.hooks.forest import Forest
 from entrance_lens.models.attention import Heads
 
 ROOM = 32
-"""A slot's history grows by this many steps at a time."""
+"""A slot's history grows by this many steps at a time, and by a quarter."""
 
 
 class PromptCache:
@@ -29,66 +29,64 @@ class PromptCache:
 
 
 class PrefixCache:
-    """Attention for one new token in each slot. The live slots are always the first ones, and differ in length.
+    """Attention for one new token in each slot. The slots have one length, and the live ones are the first.
 
     A prefix keeps its slot while it grows. Its history is copied only when it forks, or when it moves down
     into the place of one that finished.
     """
 
-    def __init__(self, prompts: PromptCache, capacity: int, max_steps: int) -> None:
-        self.prompts, self.capacity, self.max_steps = prompts, capacity, max_steps
+    def __init__(self, prompts: PromptCache, max_steps: int) -> None:
+        self.prompts, self.max_steps, self.steps = prompts, max_steps, 0
         self.stored: dict[Hashable, Float[Tensor, "2 slot kv_head step d_head"]] = {}
 
-    def advance(self, parents: np.ndarray, prompts: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """Give a slot to each new prefix, from its parent's slot, its prompt and its parent's length.
-
-        A parent of length 0 is the prompt itself, and has no slot. Returns the slots.
-        """
-        count, grown = len(parents), steps > 0
+    def advance(self, parents: np.ndarray, prompts: np.ndarray, rows: int) -> np.ndarray:
+        """Give a slot to each new prefix, from its parent's slot and its prompt. They may yet fork into `rows`."""
+        count, self._most = len(parents), rows
         stays = np.zeros(count, dtype=bool)
-        stays[np.unique(np.where(grown, parents, -1), return_index=True)[1]] = True
-        stays &= grown & (parents < count)
+        stays[np.unique(parents, return_index=True)[1]] = True
+        stays &= parents < count
         slots = parents.copy()
         slots[~stays] = np.setdiff1d(np.arange(count), parents[stays])
-        if (moves := grown & ~stays).any():
-            source, destination = self._tensor(np.stack([parents[moves], slots[moves]]))
+        if self.steps and not stays.all():
+            source, destination = self._tensor(np.stack([parents[~stays], slots[~stays]]))
             for history in self.stored.values():
-                written = history[..., : int(steps[moves].max()), :]
+                written = history[..., : self.steps, :]
                 written.index_copy_(1, destination, written.index_select(1, source))
-        self._arrange(*(column[np.argsort(slots)] for column in (prompts, steps)))
+        self.steps += 1
+        self._arrange(prompts[np.argsort(slots)])
         return slots
 
-    def _arrange(self, prompts: np.ndarray, steps: np.ndarray) -> None:
+    def _arrange(self, prompts: np.ndarray) -> None:
         """Slots of one prompt sit together, so that they read its keys in one product."""
         self._active = slice(int(prompts.min()), int(prompts.max()) + 1)
         order, seat = np.argsort(prompts, kind="stable"), np.empty_like(prompts)
         seat[order] = np.arange(len(prompts)) - np.searchsorted(prompts[order], prompts[order])
-        self._seats, self._longest = int(seat.max()) + 1, int(steps.max()) + 1
-        columns = (np.arange(len(prompts)), prompts - prompts.min(), seat, steps, self.prompts.lengths[prompts])
-        self._slot, self._prompt, self._seat, self._step, self._length = self._tensor(np.stack(columns))
+        self._seats = int(seat.max()) + 1
+        columns = (prompts - prompts.min(), seat, self.prompts.lengths[prompts])
+        self._prompt, self._seat, self._length = self._tensor(np.stack(columns))
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, owner: Hashable, heads: Heads) -> Float[Tensor, "slot head d_head"]:
         """One softmax over the prompt and the slot's own tokens."""
         count, kv_heads, _ = heads.key.shape
-        key, value = self._history(owner, heads.key)[:, :count, :, : self._longest]
-        key[self._slot, :, self._step], value[self._slot, :, self._step] = heads.key, heads.value
+        key, value = self._history(owner, heads.key)[:, :count, :, : self.steps]
+        key[:, :, -1], value[:, :, -1] = heads.key, heads.value
         prompt_key, prompt_value = (x[self._active] for x in self.prompts.stored[owner])
 
         query = heads.query.unflatten(1, (kv_heads, -1))
         scores = torch.cat([self._by_prompt(query, prompt_key.mT), query @ key.mT], dim=-1)
         weights = heads.weights(scores, self._visible(heads)).to(value.dtype)
-        of_prompt, of_own = weights.split([prompt_key.shape[2], self._longest], dim=-1)
+        of_prompt, of_own = weights.split([prompt_key.shape[2], self.steps], dim=-1)
         return (self._by_prompt(of_prompt, prompt_value) + of_own @ value).flatten(1, 2)
 
     def _history(self, owner: Hashable, like: Tensor) -> Tensor:
-        """It starts as zeros, since a hidden key still has its value multiplied by 0."""
+        """When it grows, it sheds the slots of finished rows. A donor that sat out some steps finds zeros there."""
         held = self.stored.get(owner)
-        if held is None or held.shape[3] < self._longest:
-            steps = min(self.max_steps, self._longest + ROOM - 1 + self._longest // 4)
-            self.stored[owner] = like.new_zeros(2, self.capacity, like.shape[1], steps, like.shape[2])
+        if held is None or held.shape[3] < self.steps:
+            steps = min(self.max_steps, self.steps + ROOM - 1 + self.steps // 4)
+            self.stored[owner] = like.new_zeros(2, self._most, like.shape[1], steps, like.shape[2])
             if held is not None:
-                self.stored[owner][..., : held.shape[3], :] = held
+                self.stored[owner][:, : len(like), :, : held.shape[3]] = held[:, : len(like)]
         return self.stored[owner]
 
     def _by_prompt(
@@ -101,13 +99,10 @@ class PrefixCache:
 
     def _visible(self, heads: Heads) -> Tensor:
         if heads.window not in self._masks:
-            device, step, length = self._step.device, self._step[:, None], self._length[:, None]
-            in_prompt = torch.arange(int(self.prompts.lengths.max()), device=device)
-            back = step - torch.arange(self._longest, device=device)
-            seen = [(in_prompt < length) & heads.within_window(length + step - in_prompt)]
-            self._masks[heads.window] = torch.cat([*seen, (back >= 0) & heads.within_window(back)], dim=1)[
-                :, None, None
-            ]
+            length, offsets = self._length[:, None], self._tensor(np.arange(self.prompts.lengths.max()))
+            in_prompt = (offsets < length) & heads.within_window(length + self.steps - 1 - offsets)
+            own = heads.within_window(torch.arange(self.steps - 1, -1, -1, device=offsets.device))
+            self._masks[heads.window] = torch.cat([in_prompt, own.expand(len(length), -1)], dim=1)[:, None, None]
         return self._masks[heads.window]
 
     def _tensor(self, array: np.ndarray) -> Tensor:

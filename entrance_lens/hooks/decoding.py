@@ -1,8 +1,9 @@
 """The decoding loop. Rows wait for room, and take the places of those that have finished."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,13 @@ from entrance_lens.hooks.forest import Tokens
 from entrance_lens.hooks.forward import Pass
 from entrance_lens.hooks.plan import EARLY_ROLES, role_indices
 from entrance_lens.hooks.prompts import ROLE_INDEX, Prompt
+from entrance_lens.models.attention import Heads
 from entrance_lens.models.sites import UNEMBEDDING, Site
 from entrance_lens.tasks.format import Sampling
 
 REFILL_SHARE = 0.25
 """Waiting rows start once this much of the batch is free, so that those that start together share prefixes."""
+_EARLY = [ROLE_INDEX[role] for role in EARLY_ROLES]
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,27 @@ class Row(NamedTuple):
     sample: int
 
 
+@dataclass
+class _Cohort:
+    """The live ones of rows that started together. They are all as long, so attention reads no padding."""
+
+    rows: np.ndarray
+    slots: np.ndarray
+    """Each row's prefix."""
+    texts: list[str]
+    """Each prefix's."""
+    cache: PrefixCache
+    columns: np.ndarray = field(init=False)
+    """Each prefix's newest token, as the columns of `Tokens`."""
+
+
 class Decoding:
     def __init__(
         self, rows: list[Row], prompts: Sequence[Prompt], prefill: Pass, sampling: Sampling, seed: int, record: Record
     ) -> None:
         self.rows, self.prefill, self.sampling, self.record = rows, prefill, sampling, record
         self.prompts = [prompts[row.place] for row in rows]
+        self.trees, self.places, _ = np.array(rows).T
         shape = (len(rows), sampling.max_new_tokens)
         self.ids, self.roles = np.full(shape, -1, np.int32), np.full(shape, -1, np.int8)
         """A forced token stands in `ids` beforehand."""
@@ -70,48 +88,53 @@ class Decoding:
         self.empty: dict[Site, Tensor] = {}
 
     def run(self, prompt_cache: PromptCache, roots: np.ndarray, capacity: int) -> None:
-        """`roots` has each prompt's last node. A live row's prefix is a slot, or its prompt while it has just begun."""
-        capacity, limit, network = min(capacity, len(self.rows)), self.sampling.max_new_tokens, self.prefill.network
-        cache, late = PrefixCache(prompt_cache, capacity, limit), self.prefill.plan.after_entrance()
-        trees, places, _ = np.array(self.rows).T
-        live, prefixes, waiting = np.arange(0), np.arange(0), np.arange(len(self.rows))
-        texts: dict[int, str] = {}
-
-        def has_room() -> bool:
-            return len(waiting) > 0 and capacity - len(live) >= min(len(waiting), REFILL_SHARE * capacity)
-
-        while len(live) or len(waiting):
-            if has_room():
-                new, waiting = np.split(waiting, [capacity - len(live)])
-                begun, root_of = np.unique(trees[new], return_inverse=True)
+        """`roots` has each prompt's last node."""
+        network, late = self.prefill.network, self.prefill.plan.after_entrance()
+        cohorts, waiting = list[_Cohort](), np.arange(len(self.rows))
+        while True:
+            cohorts = list(filter(self._advance, cohorts))
+            while len(waiting):
+                if (free := capacity - sum(len(c.rows) for c in cohorts)) < min(len(waiting), REFILL_SHARE * capacity):
+                    break
+                new, waiting = np.split(waiting, [free])
+                begun, root_of = np.unique(self.trees[new], return_inverse=True)
                 self._draw(self.prefill, roots[begun], new, root_of)
-                live, prefixes = np.r_[live, new], np.r_[prefixes, capacity + trees[new]]
-
-            # Rows that drew the same token after the same prefix still share a prefix.
-            _, first, child_of = np.unique(prefixes << 32 | self.ids[live, self.lengths[live] - 1], True, True)
-            leaders, parents = live[first], prefixes[first]
-            grown = [
-                self._grow(texts.get(p, ""), row) for p, row in zip(parents.tolist(), leaders.tolist(), strict=True)
-            ]
-            unfinished = np.array([text is not None for text in grown])
-            self.finished[live] = ~unfinished[child_of]
-            goes_on = unfinished & (self.lengths[leaders] < limit)
-            live, prefixes, child_of = (column[goes_on[child_of]] for column in (live, prefixes, child_of))
-            if not len(live) or has_room():
-                continue
-            slots = np.full(len(first), -1)
-            slots[goes_on] = cache.advance(*(x[goes_on] for x in (parents, trees[leaders], self.lengths[leaders] - 1)))
-
-            by_slot = np.flatnonzero(goes_on)[np.argsort(slots[goes_on])]
-            texts = {slot: grown[child] or "" for slot, child in enumerate(by_slot.tolist())}
-            leaders, prefixes, steps = leaders[by_slot], slots[child_of], self.lengths[leaders[by_slot]] - 1
-            roles = [self.prompts[row].role_after(texts[slot]) for slot, row in enumerate(leaders.tolist())]
-            positions = prompt_cache.lengths[trees[leaders]] + steps
-            columns = np.stack([self.ids[leaders, steps], positions, [ROLE_INDEX[r] for r in roles], places[leaders]])
+                cohort = _Cohort(
+                    new, root_of, [""] * len(begun), PrefixCache(prompt_cache, self.sampling.max_new_tokens)
+                )
+                cohorts += filter(self._advance, [cohort])
+            if not cohorts:
+                return
+            columns = np.concatenate([cohort.columns for cohort in cohorts], axis=1)
+            plan = self.prefill.plan if np.isin(columns[2], _EARLY).any() else late
             tokens = Tokens(*torch.as_tensor(columns, device=network.device))
-            plan = late if EARLY_ROLES.isdisjoint(roles) else self.prefill.plan
-            done = Pass(plan, network, tokens, cache.attend, self.record.sites)
-            self._draw(done, np.arange(len(leaders)), live, prefixes)
+            done = Pass(plan, network, tokens, partial(_attend, cohorts), self.record.sites)
+            starts = np.cumsum([0, *(len(cohort.texts) for cohort in cohorts)])
+            slots = np.concatenate([cohort.slots + start for cohort, start in zip(cohorts, starts, strict=False)])
+            self._draw(done, np.arange(starts[-1]), np.concatenate([cohort.rows for cohort in cohorts]), slots)
+
+    def _advance(self, cohort: _Cohort) -> bool:
+        """Take in the tokens just drawn. Returns whether any row goes on."""
+        rows, step = cohort.rows, cohort.cache.steps
+        # Rows that drew the same token after the same prefix still share a prefix.
+        _, first, child_of = np.unique(cohort.slots << 32 | self.ids[rows, step], True, True)
+        leaders, parents = rows[first], cohort.slots[first]
+        grown = [self._grow(cohort.texts[p], row, step) for p, row in zip(parents, leaders.tolist(), strict=True)]
+        goes_on = np.array([text is not None for text in grown])
+        self.finished[rows] = ~goes_on[child_of]
+        if not goes_on.any() or step + 1 == self.sampling.max_new_tokens:
+            return False
+        cohort.rows, slots = rows[goes_on[child_of]], np.full(len(first), -1)
+        slots[goes_on] = cohort.cache.advance(parents[goes_on], self.trees[leaders[goes_on]], len(cohort.rows))
+        by_slot = np.flatnonzero(goes_on)[np.argsort(slots[goes_on])]
+        cohort.slots, cohort.texts = slots[child_of[goes_on[child_of]]], [grown[child] or "" for child in by_slot]
+        leaders = leaders[by_slot]
+        roles = [
+            ROLE_INDEX[self.prompts[row].role_after(text)] for row, text in zip(leaders, cohort.texts, strict=True)
+        ]
+        positions = cohort.cache.prompts.lengths[self.trees[leaders]] + step
+        cohort.columns = np.stack([self.ids[leaders, step], positions, roles, self.places[leaders]])
+        return True
 
     def _draw(self, done: Pass, nodes: np.ndarray, rows: np.ndarray, node_of: np.ndarray) -> None:
         """The next token of each row, from its one of these nodes. All rows come back from the device at once."""
@@ -134,9 +157,9 @@ class Decoding:
             for row, value in zip(rows[wanted], values.split(1), strict=False):
                 self.recorded[row][site].append(value)
 
-    def _grow(self, text: str, row: int) -> str | None:
+    def _grow(self, text: str, row: int, step: int) -> str | None:
         """The text with the row's newest token, or None if that token ends it."""
-        prompt, token = self.prompts[row], self.ids.item(row, self.lengths.item(row) - 1)
+        prompt, token = self.prompts[row], self.ids.item(row, step)
         if token in prompt.codec.end_ids:
             return None
         grown = text + prompt.codec.piece(token)
@@ -155,3 +178,11 @@ class Decoding:
             roles=self.roles[row, written].astype(np.int64),
             recorded={site: torch.cat([self.empty[site], *parts]) for site, parts in self.recorded[row].items()},
         )
+
+
+def _attend(cohorts: Sequence[_Cohort], owner: Hashable, heads: Heads) -> Tensor:
+    if len(cohorts) == 1:
+        return cohorts[0].cache.attend(owner, heads)
+    sizes = [len(cohort.texts) for cohort in cohorts]
+    parts = zip(cohorts, *(x.split(sizes) for x in (heads.query, heads.key, heads.value)), strict=True)
+    return torch.cat([c.cache.attend(owner, replace(heads, query=q, key=k, value=v)) for c, q, k, v in parts])

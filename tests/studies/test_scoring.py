@@ -189,3 +189,14 @@ def test_real_game_of_24_completions_agree_with_their_labels(shared_data):
     summary = score_files(shared_data / "game24" / "gpt4-completions.jsonl").summary
     assert [summary[key] for key in ("problems", "completions", "correct")] == [50, 10_000, 519]
     assert "agrees with 10,000 of the 10,000" in " ".join(summary["findings"])
+
+
+def test_a_member_column_gives_stratified_estimates_and_errors_within_and_between(tmp_path):
+    right, wrong = "1 + 2 = 3 ; 3 + 3 = 6", "1 + 2 = 4 ; 4 + 3 = 7"
+    rows = [f"1 2 3,{member},{text}" for member, text in (("a", right), ("A", right), ("b", wrong), ("b", wrong))]
+    (path := tmp_path / "thicket.csv").write_text("\n".join(["numbers,member,completion", *rows]))
+    summary = score_files(path, task="sums", samples=2).summary
+    assert summary["checkpoints"][0]["measures"]["pass_at_n"]["estimate"] == 1
+    assert summary["votes"]["checkpoints"]["base"]["accuracy"]["2"]["estimate"] == 0.5
+    path.write_text("\n".join(["numbers,member,completion", *rows[:3]]))
+    assert "which are pooled" in " ".join(score_files(path, task="sums").summary["findings"])
