@@ -52,7 +52,7 @@ def accuracy_and_coverage(run: Run) -> Iterator[str]:
     if loss.status == "barely_solved":
         weak = accuracy[[BASE, RL]].mean().max() < 0.25
         yield (
-            f"{'These checkpoints barely solve Countdown' if weak else 'Too few samples were drawn'}: pass@1 is "
+            f"{'These checkpoints barely solve the task' if weak else 'Too few samples were drawn'}: pass@1 is "
             f"{mean(accuracy[BASE])} in the base and {mean(accuracy[RL])} in the RL checkpoint, and neither solves "
             f"more than {loss.solved_twice} of {loss.gap.n} problems twice in {study['samples']} samples. "
             "No claim is made about coverage."

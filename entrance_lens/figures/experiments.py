@@ -11,10 +11,10 @@ from entrance_lens.figures.panels import Plot, figure, panel
 from entrance_lens.figures.training import CORRELATION, RELIABILITY_CAPTION, VOTE, reliability_panel
 
 
-def _note(run: Run) -> str:
+def _note(run: Run, samples: int | None = None) -> str:
     study, sampling = run.manifest["study"], run.manifest["experiment"]["sampling"]
     return (
-        f"{len(study['seeds'])} seeds, {run.manifest['problems']['studied']} problems, n = {study['samples']}, "
+        f"{len(study['seeds'])} seeds, {run.manifest['problems']['studied']} problems, n = {samples or study['samples']}, "
         f"temperature {sampling['temperature']:g}, top-p {sampling['top_p']:g}"
     )
 
@@ -40,7 +40,8 @@ def frontier(run: Run) -> pd.DataFrame:
     numbered, paths = {arm: f"{n} {arm}" for n, arm in enumerate(experiments.arms(run), 1)}, []
     for arm, name in numbered.items():
         x, y = (experiments.along(run, arm, key).mean(axis=(1, 2)) for key in ("pass_at_1", experiments.unit(run)))
-        paths.append(pd.DataFrame({"x": x, "estimate": y, "series": name, "look": "numbered"}))
+        if x[-1] >= 0.75 * x[0] or not paths:
+            paths.append(pd.DataFrame({"x": x, "estimate": y, "series": name, "look": "numbered"}))
     starts = pd.concat([path[:1] for path in paths]).drop_duplicates("x").assign(series="base", look="ring")
     level, both = experiments.matched_level(run, next(iter(numbered))), pd.concat(paths)
     line = pd.DataFrame(
@@ -75,11 +76,12 @@ def expansion(run: Run) -> pd.DataFrame:
 
 def reliability(run: Run) -> pd.DataFrame:
     tables = {arm: own for arm in experiments.arms(run) if len(own := experiments.confidences(run, arm))}
+    samples = int(run.table("confidence")["sample"].max()) + 1
     bins = [calibration.reliability(own).assign(series=arm) for arm, own in tables.items()]
     before = calibration.reliability(experiments.confidences(run, next(iter(tables)), 0)).assign(
         series="base", look=BASE
     )
-    return figure(reliability_panel(pd.concat([before, *bins])), note=_note(run))
+    return figure(reliability_panel(pd.concat([before, *bins])), note=_note(run, samples))
 
 
 def vote_curves(run: Run) -> pd.DataFrame:
@@ -149,7 +151,8 @@ SECTIONS = {
             "Coverage against pass@1",
             "Left: each arm's mean path through its kept checkpoints, from the base to its number. Up and to the right "
             "is better. Right: its coverage where it first makes half of its control's gain in pass@1, which for the "
-            "first control is the grey line. Differences from the control are paired, and surer than these intervals.",
+            "first control is the grey line. Differences from the control are paired, and surer than these intervals. "
+            "An arm that loses over a quarter of its pass@1 has no path.",
             ("matched",),
             frontier,
         ),

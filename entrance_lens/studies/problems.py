@@ -22,7 +22,7 @@ def choose_problems(task: Task, study: Study) -> tuple[list[Problem], dict[str, 
         wanted = min(source, study.limit or source)
         given = held_out_problems(task, wanted, study.seed)
     else:
-        raise InputError("Only Countdown generates problems. Give a file with --problems.")
+        raise InputError("Only Countdown and sums generate problems. Give a file with --problems.")
 
     counts = {"studied": 0, "unsolvable": 0, "duplicates": 0, "excluded": 0, "too_large": 0}
     chosen, seen, enumerable = [], set(), isinstance(task, Enumerable)

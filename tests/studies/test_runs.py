@@ -157,7 +157,7 @@ def test_models_that_barely_solve_get_an_entropy_map_and_names_stay_text(tmp_pat
     )
     run = compare(base, rl, out=tmp_path / "out", problems=3, samples=4, max_new_tokens=8, probes="attribution")
     findings = " ".join(run.summary["findings"])
-    assert "barely solve Countdown" in findings
+    assert "barely solve the task" in findings
     assert "entrance entropy is attributed instead" in findings
     assert run.summary["attribution"]["metric"] == "entropy"
     assert {claim["verdict"] for claim in run.summary["claims"].values()} == {"inconclusive", "not_applicable"}
