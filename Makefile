@@ -3,7 +3,7 @@ WORKERS ?= 2
 FIGURES := demo/figures/attribution demo/figures/frontier remedies/figures/methods_frontier \
 	remedies/figures/methods_layers remedies/figures/reliability thickets/figures/votes thickets/figures/votes_over_training
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
 .PHONY: demo test bench lint unit figures
 

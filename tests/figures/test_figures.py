@@ -29,7 +29,7 @@ def test_a_run_of_format_1_opens_whole_and_gives_the_results_that_it_stored(stor
         assert again["claims"][name]["verdict"] == claim["verdict"]
         assert claim["estimate"] is None or again["claims"][name]["estimate"] == pytest.approx(claim["estimate"])
     assert again["attribution"]["blocks"] == pytest.approx(run.summary["attribution"]["blocks"])
-    assert all(len(figure_table(run, name)) for name in figure_names(run))
+    assert len(figure_names(run)) >= 29 and all(plot(figure_table(run, name)) for name in figure_names(run))
 
 
 def test_a_run_shows_as_a_table(stored):

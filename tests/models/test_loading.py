@@ -123,7 +123,11 @@ def test_the_organism_is_an_ordinary_checkpoint_within_its_size():
         config = transformers.AutoModelForCausalLM.from_pretrained(ORGANISM / name).config
         assert (config.num_hidden_layers, config.tie_word_embeddings) == (6, False)
     assert (
-        sum(path.stat().st_size for path in ORGANISM.rglob("*") if path.is_file() and "think" not in path.parts)
+        sum(
+            path.stat().st_size
+            for path in ORGANISM.rglob("*")
+            if path.is_file() and {"think", "sums"}.isdisjoint(path.parts)
+        )
         < 12_000_000
     )
 

@@ -17,10 +17,6 @@ from entrance_lens.studies import api, resolve
 from entrance_lens.studies.study import Study
 
 SETTINGS = {"problems": 6, "samples": 4, "probes": "access,likelihood", "device": "cpu", "threads": 1}
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    ["entrance_lens.studies.jobs", "entrance_lens.figures.report", "transformers.models.llama.modeling_llama"]
-)
 
 
 def run(out, **changes):
@@ -28,16 +24,9 @@ def run(out, **changes):
     return api.execute(study, figures=False)
 
 
-CHILD = """
-from entrance_lens.studies import api, resolve, study
-resolve.PROBLEMS_PER_UNIT["small"] = 1
-api.execute(study.Study.parse(settings, "test"), figures=False)
-"""
-
-
 def started(out):
-    settings = {"base": "organism:base", "rl": "organism:rl", "out": str(out)} | SETTINGS
-    (child := PROCESSES.Process(target=exec, args=(CHILD, {"settings": settings}))).start()
+    """A forked process has everything imported."""
+    (child := multiprocessing.get_context("fork").Process(target=run, args=(out,), daemon=True)).start()
     return child
 
 

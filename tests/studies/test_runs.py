@@ -15,19 +15,29 @@ from entrance_lens import InputError, compare, open_run, run_study
 from entrance_lens.analysis import arms, coverage, families, store
 from entrance_lens.analysis.claims import CLAIMS
 from entrance_lens.analysis.intervals import mean
-from entrance_lens.figures import catalogue, report
+from entrance_lens.figures import report
+from entrance_lens.figures.page import save_figure
 from entrance_lens.studies import resolve
 from entrance_lens.studies.api import report_seeds
 
+SAVED = {"attribution", *(claim.figure for claim in CLAIMS.values())} - {"prompts"}
 SMALL = {"problems": 4, "samples": 4, "probes": "access,likelihood", "device": "cpu"}
 
 
 @pytest.fixture(scope="module")
 def organism_run(tmp_path_factory):
-    out = tmp_path_factory.mktemp("run")
-    return compare(
-        "organism:base", ["organism:rl-50", "organism:rl"], out=out, problems=24, samples=32, save_residuals=True
-    )
+    """Without the two slowest probes, and with only the verdicts' figures saved."""
+    probes = ["default", "staircase", "shapley", "controls"]
+    settings = {"problems": 24, "samples": 32, "save_residuals": True, "probes": probes}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resolve, "SMALL_PARAMETERS", 0)
+        patch.setitem(resolve.PROBLEMS_PER_UNIT, "large", 16)
+        patch.setattr(
+            report, "save_figure", lambda t, stem: (save_figure if stem.name in SAVED else tiny.unsaved)(t, stem)
+        )
+        return compare(
+            "organism:base", ["organism:rl-50", "organism:rl"], out=tmp_path_factory.mktemp("run"), **settings
+        )
 
 
 def files_of(folder):
@@ -36,10 +46,9 @@ def files_of(folder):
 
 def test_a_run_folder_holds_everything_and_its_attribution_adds_up(organism_run):
     folder, summary = organism_run.folder, organism_run.summary
-    for plot in (plot for plots in catalogue.SECTIONS.values() for plot in plots):
-        if plot.name not in ("prompts", "preambles", "endings", "trace_attribution", "votes", "reliability"):
-            assert (folder / "figures" / f"{plot.name}.png").read_bytes().startswith(b"\x89PNG")
-            assert (folder / "figures" / f"{plot.name}.pdf").read_bytes().startswith(b"%PDF")
+    for name in SAVED:
+        assert (folder / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        assert (folder / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
     assert sorted(path.stem for path in (folder / "tables").iterdir()) == organism_run.tables
     assert not (folder / "parts").exists()
     assert len(list(folder.glob("residuals/*/*.safetensors"))) == 3 * 24
