@@ -94,5 +94,6 @@ def agree(ours: torch.Tensor, *theirs: torch.Tensor, limit: float = 2e-3) -> str
 
 
 def matrix_peak() -> float:
-    matrix = torch.randn(1024, 1024)
-    return 2 * 1024**3 / min(race("", lambda _: (matrix @ matrix)[0, 0], 30).times)
+    """The best of many tries at a linear layer's product, in operations a second."""
+    rows, weight, out = torch.randn(512, 576), torch.randn(1536, 576), torch.empty(512, 1536)
+    return 2 * out.numel() * 576 / min(race("", lambda _: torch.mm(rows, weight.T, out=out), 200).times)

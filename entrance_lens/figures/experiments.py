@@ -14,8 +14,8 @@ from entrance_lens.figures.training import CORRELATION, RELIABILITY_CAPTION, VOT
 def _note(run: Run, samples: int | None = None) -> str:
     study, sampling = run.manifest["study"], run.manifest["experiment"]["sampling"]
     return (
-        f"{len(study['seeds'])} seeds, {run.manifest['problems']['studied']} problems, n = {samples or study['samples']}, "
-        f"temperature {sampling['temperature']:g}, top-p {sampling['top_p']:g}"
+        f"{len(study['seeds'])} seeds, {run.manifest['problems']['studied']} problems, "
+        f"n = {samples or study['samples']}, temperature {sampling['temperature']:g}, top-p {sampling['top_p']:g}"
     )
 
 
