@@ -30,15 +30,19 @@ class Forecast:
     tokens: float
     peak_bytes: float
     """Of one process on a CPU, and of the device otherwise."""
+    blend_bytes: float
+    """What blends add. They are skipped if the checkpoints barely solve the problems."""
     seconds: float
     upper_bound: bool
 
     def describe(self) -> str:
         minutes = self.seconds / 60
         duration = f"{minutes / 60:.1f} h" if minutes > 120 else f"{minutes:.1f} min"
+        more = (self.peak_bytes + self.blend_bytes) / 1e9
+        blending = f", and {more:.2f} GB if blends are measured" * (self.blend_bytes > self.peak_bytes / 20)
         return (
             f"forecast: {'at most' if self.upper_bound else 'about'} {float(f'{self.tokens:.2g}'):,.0f} tokens and "
-            f"{duration}; peak memory {self.peak_bytes / 1e9:.2f} GB"
+            f"{duration}; peak memory {self.peak_bytes / 1e9:.2f} GB{blending}"
         )
 
 
@@ -68,14 +72,15 @@ def forecast(resolved: Resolved) -> Forecast:
     working = [rows * row, min(problems * tree, most) * costs.scored_token]
     if {"attribution", "trace_attribution"} & set(resolved.probes):
         working.append(min(5 * problems * tree, most) * costs.gradient_token(recomputed=False))
-    copies = 3 if "blends" in resolved.probes else 2.25 if "sweeps" in resolved.probes else 2
-    peak = LIBRARY_BYTES * on_cpu + copies * resolved.parameters * costs.itemsize + min(room, max(working))
+    weights, windows = resolved.parameters * costs.itemsize, ("sweeps" in resolved.probes) / 3
+    peak = LIBRARY_BYTES * on_cpu + (2 + windows) * weights + min(room, max(working))
+    blends = (1 - windows) * weights * ("blends" in resolved.probes)
 
     unused = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
     each = 2 * (resolved.parameters - unused) / _products_per_second(resolved)
     each *= 1 + WIDTH_OF_EQUAL_COST / model.config.hidden_size
     seconds = each * (scored + sampled * (1.2 + ROWS_FOR_FULL_SPEED / rows)) / (study.workers or 1) + REPORT_SECONDS
-    return Forecast(sampled + scored, peak, seconds, upper_bound=not resolved.task.format.finite)
+    return Forecast(sampled + scored, peak, blends, seconds, upper_bound=not resolved.task.format.finite)
 
 
 def _sizes(resolved: Resolved) -> _Sizes:
