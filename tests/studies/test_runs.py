@@ -82,7 +82,7 @@ def test_the_report_is_rebuilt_from_tables_without_torch(organism_run, tmp_path)
     assert done.stdout.splitlines()[-1] == str(folder / "report.html")
     assert open_run(folder).summary == organism_run.summary
     page = (folder / "report.html").read_text()
-    assert page.count('src="data:image/png') == page.count("src=") > 3
+    assert page.count('src="data:image/png') == page.count("src=") == 2
     exported = pd.read_csv(folder / "export" / "tables" / "samples.csv")
     assert exported["completion"].tolist() == organism_run.table("samples")["completion"].tolist()
     assert "coverage\\_falls & supported" in (folder / "export" / "claims.tex").read_text()
