@@ -50,9 +50,10 @@ def _findings(run: Run, table: pd.DataFrame, budgets: pd.Series) -> Iterator[str
         clear = own[own["n"] >= MIN_PROBLEMS]
         sides = {"higher": clear[clear["low"] > 0], "lower": clear[clear["high"] < 0]}
         if len(own):
-            told = [f"{side} in {', '.join(rows['arm'])}" for side, rows in sides.items() if len(rows)]
+            told = [f"{side} in {', '.join(map(repr, rows['arm']))}" for side, rows in sides.items() if len(rows)]
             unclear = len(own) - sum(map(len, sides.values()))
-            yield f"Against its control, {name} is {'; '.join([*told, f'not clearly different in {unclear} arms'])}."
+            told += [f"not clearly different in {unclear} of {len(own)} arms"] * bool(unclear)
+            yield f"Against its control, {name} is {'; '.join(told)}."
     if not study["votes"]:
         reached = set(table.loc[table["measure"] == "matched coverage", "arm"])
         if short := [arm for arm in experiments.arms(run) if arm not in reached]:
