@@ -37,7 +37,7 @@ def levels(run: Run) -> pd.DataFrame:
 
 
 def frontier(run: Run) -> pd.DataFrame:
-    numbered, paths = {arm: f"{n} {arm}" for n, arm in enumerate(experiments.arms(run), 1)}, []
+    numbered, paths = {arm: f"{n} {arm}" for n, arm in enumerate(experiments.arms(run), 1)}, list[pd.DataFrame]()
     for arm, name in numbered.items():
         x, y = (experiments.along(run, arm, key).mean(axis=(1, 2)) for key in ("pass_at_1", experiments.unit(run)))
         if x[-1] >= 0.75 * x[0] or not paths:
