@@ -20,7 +20,7 @@ from entrance_lens.pool import Resources, open_pool, require_ray
 from entrance_lens.probes import metrics
 from entrance_lens.probes.arms import Arm, scored_arms
 from entrance_lens.probes.attribution import attribute
-from entrance_lens.probes.cases import Case, Tables, solution_table
+from entrance_lens.probes.cases import Case, Tables, solution_table, without_top_p
 from entrance_lens.probes.confidence import confidence
 from entrance_lens.probes.free_case import free_cases
 from entrance_lens.probes.members import members
@@ -178,7 +178,7 @@ def _per_problem(model: Checkpoint, cases: Sequence[Case], drawn: Tables, resolv
     if exact:
         table = scored_arms([Arm("", "", 0.0, model)], cases, metrics.exact(resolved.study.samples), sampling)
         table = table.drop(columns=["kind", "window", "value", "unreached"]).set_index("problem")
-        uncut = sampling.model_copy(update={"top_p": 1.0})
+        uncut = without_top_p(sampling)
         table["entrance_entropy"] = metrics.measure(model, cases, metrics.ENTRANCE_ENTROPY, uncut, [[]])[0]
     else:
         table = coverage.at_all_samples(samples, solution_table(cases) if resolved.enumerable else pd.DataFrame())

@@ -77,8 +77,12 @@ def _run_stage(recipe: Recipe, name: str, task: Task, problems: list[Problem], s
             with folders.atomic(out / kept[step]) as partial:
                 _save(model, codec.tokenizer, partial)
 
+    def on_step(step: int) -> None:
+        if step < stage.steps:  # The last checkpoint marks the stage as finished, so it follows the metrics.
+            save(step)
+
     try:
-        log = loop.run(trainer, name.replace("warmup", "warm-up"), lambda step: save(step * (step < stage.steps)))
+        log = loop.run(trainer, name.replace("warmup", "warm-up"), on_step)
     except OSError as error:
         raise folders.write_failure(out, error) from None
     log.insert(0, "stage", name)
