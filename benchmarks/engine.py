@@ -1,6 +1,6 @@
 """Time the engine beside its peers, on the same inputs and threads, and write build/bench.json.
 
-python benchmarks/engine.py [--threads N] [RACE ...]
+python benchmarks/engine.py [--threads N] [--device cuda] [--pair BASE RL] [RACE ...]
 """
 
 import argparse
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from races import mapping, patching, sampling, scoring
+from races import mapping, patching, sampling, scoring, subjects
 from races.track import Result, matrix_peak
 
 RACES = {
@@ -26,15 +26,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("races", nargs="*", metavar="RACE", help=f"{', '.join(RACES)}; all by default")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--pair", nargs=2, default=(), metavar=("BASE", "RL"), help="by default, SmolLM2-135M's two")
     parser.add_argument("--out", type=Path, default=Path("build/bench.json"))
     given = parser.parse_args()
     if unknown := set(given.races) - RACES.keys():
         parser.error(f"no race is called {unknown.pop()}")
+    subjects.CHOSEN.update(zip((subjects.BASE, subjects.RL), given.pair, strict=False), device=given.device)
     torch.set_num_threads(given.threads)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    peak, results = matrix_peak(), {}
-    print(f"{given.threads} threads; the peak of matrix multiplication is {peak / 1e9:.0f} GFLOP/s")
+    peak, results = matrix_peak(given.device), {}
+    print(f"{given.device}, {given.threads} threads; the peak of matrix multiplication is {peak / 1e9:.0f} GFLOP/s")
     for race in given.races or RACES:
         for name, result in RACES[race]().items():
             results[name] = result
@@ -42,7 +45,9 @@ def main() -> None:
     details = {name: result.details(peak) for name, result in results.items()}
     summary = {name: result.ratio for name, result in results.items()}
     given.out.parent.mkdir(parents=True, exist_ok=True)
-    given.out.write_text(json.dumps(summary | {"threads": given.threads, "details": details}, indent=2) + "\n")
+    given.out.write_text(
+        json.dumps(summary | {"threads": given.threads, **subjects.CHOSEN, "details": details}, indent=2) + "\n"
+    )
 
 
 def show(name: str, result: Result, peak: float) -> None:

@@ -12,8 +12,6 @@ import time
 from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "entrance_lens", "compare", "--device", "cpu"]
-QWEN_SHAPE = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14}
-QWEN_SHAPE |= {"num_key_value_heads": 2, "vocab_size": 151_936, "tie_word_embeddings": True}
 SMOLLM2 = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
@@ -46,18 +44,8 @@ def smollm2(folder: Path) -> None:
 
 
 def qwen(folder: Path) -> None:
-    """Random weights of Qwen2.5-0.5B's shape, made in a child process, with SmolLM2's tokenizer."""
-    script = f"""
-import sys, torch, transformers
-model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen2Config(**{QWEN_SHAPE}), dtype=torch.bfloat16)
-for folder in sys.argv[1:]:
-    model.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained({SMOLLM2[0]!r}).save_pretrained(folder)
-    for weight in model.parameters():
-        weight.data.mul_(1.02)
-"""
+    measured([sys.executable, str(Path(__file__).with_name("random_pair.py")), "0.5b", str(folder)], folder)
     pair = [str(folder / name) for name in ("base", "rl")]
-    subprocess.run([sys.executable, "-c", script, *pair], check=True, capture_output=True)
     small = ["--format", "direct", "--problems", "1", "--samples", "8", "--max-new-tokens", "12"]
     study("Qwen2.5-0.5B's shape", [*pair, *small], folder)
 

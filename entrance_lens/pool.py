@@ -92,7 +92,7 @@ class Pool:
         held = ray.cluster_resources()
         room = int(min(held.get("CPU", 0) // self.threads, held.get("GPU", 0) if self.gpu else float("inf")))
         if room < (workers or 1):
-            each = f"{self.threads} CPUs{' and a GPU' * self.gpu}"
+            each = f"{self.threads} CPUs{' and a GPU' if self.gpu else ''}"
             raise InputError(f"Ray has room for {room} workers of {each} each. Lower --workers or --threads.")
         kind = ray.remote(
             num_cpus=self.threads, num_gpus=int(self.gpu), max_restarts=RESTARTS, max_task_retries=RESTARTS

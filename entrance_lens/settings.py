@@ -83,7 +83,7 @@ def merged(inherited: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, An
     }
 
 
-def beside(values: Mapping[str, Any], folder: Path, keys: Collection[str]) -> dict[str, Any]:
+def located(values: Mapping[str, Any], folder: Path, keys: Collection[str]) -> dict[str, Any]:
     """A file's values, with the task's file, and each path under these keys, taken from its folder if it is there."""
 
     def found(name: Any) -> Any:

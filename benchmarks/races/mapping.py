@@ -7,25 +7,27 @@ import torch
 import transformers
 
 import entrance_lens as el
+from entrance_lens.analysis.attribution import layers_of
 from entrance_lens.analysis.estimators import found_within
 from entrance_lens.hooks import ROLES, Role
 from entrance_lens.probes import metrics
 from entrance_lens.probes.attribution import Cell, attribute, swap_cells
 from entrance_lens.probes.cases import Case
-from entrance_lens.tasks.generator import generate
+from entrance_lens.tasks.generator import held_out
+from races import subjects
 from races.track import Result, race
 
 PROBLEMS, SAMPLES, N, TIMED_CELLS = 4, 320, 64, 4
 
 
 def attribution() -> dict[str, Result]:
-    base, rl = (el.load_checkpoint(f"organism:{name}", device="cpu") for name in ("base", "rl"))
+    base, rl = (el.load_checkpoint(f"organism:{name}", device=subjects.device()) for name in ("base", "rl"))
     task, metric = el.Countdown(el.load_format("steps")), metrics.coverage("family", N)
-    cases, sampling = [Case(task, problem, rl.codec) for problem in generate(task, PROBLEMS, 0)], task.format.sampling
+    cases, sampling = [Case(task, problem, rl.codec) for problem in held_out(task, PROBLEMS, 0)], task.format.sampling
     ours = race("entrance-lens", lambda _: attribute(base, rl, cases, metric, sampling)["attribution"], 3)
 
     table = ours.outputs[0]
-    table["layer"] = table["block"].astype(str).where(table["block"] >= 0, table["part"])
+    table["layer"] = layers_of(table)
     mapped = table.pivot_table("value", ["layer", "role"], "problem", "sum", sort=False)
     mapped = mapped[(mapped != 0).any(axis=1)]
     largest = mapped.mean(axis=1).abs().nlargest(len(mapped)).index
@@ -35,7 +37,10 @@ def attribution() -> dict[str, Result]:
     )
 
     torch.manual_seed(0)
-    model, donor = (transformers.AutoModelForCausalLM.from_pretrained(c.model.name_or_path) for c in (rl, base))
+    model, donor = (
+        transformers.AutoModelForCausalLM.from_pretrained(c.model.name_or_path).to(subjects.device())
+        for c in (rl, base)
+    )
     rounds = [None, *cells]
     peer = race(
         f"generate, {SAMPLES} samples a cell",
@@ -69,7 +74,7 @@ def _sampled(model, donor, case, cell) -> float:
         steps.append(None)
 
     hook = cell and model.model.layers[int(cell.layer)].register_forward_hook(swap, with_kwargs=True)
-    ids = torch.tensor([case.prompt.ids])
+    ids = torch.tensor([case.prompt.ids], device=model.device)
     drawn = model.generate(ids, do_sample=True, top_k=0, max_new_tokens=32, num_return_sequences=SAMPLES)
     if hook:
         hook.remove()

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import transformers
 
+from entrance_lens import hooks
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, Role, Sampling, Site, Tree, make_prompt
-from entrance_lens.hooks.scorer import score_variants
 from entrance_lens.hooks.tree import Passage
 from races import subjects
 from races.subjects import BASE, RL
@@ -25,7 +25,8 @@ def sweep() -> dict[str, Result]:
     base, rl, prompt = subjects.ours(BASE), subjects.ours(RL), subjects.prompt()
     (entrance,) = prompt.encode([" 30 +"])
     tree, blocks = Tree(prompt, [Passage(entrance, ROLES)]), range(rl.network.blocks)
-    ids, root, cells = torch.as_tensor(tree.ids)[None], tree.root, list(itertools.product(blocks, range(len(ROLES))))
+    ids, root = torch.as_tensor(tree.ids, device=subjects.device())[None], tree.root
+    cells = list(itertools.product(blocks, range(len(ROLES))))
     bridges, envoys = ([load(name) for name in (BASE, RL)] for load in (subjects.bridge, subjects.envoy))
     names = [f"blocks.{block}.hook_resid_post" for block in blocks]
 
@@ -34,7 +35,7 @@ def sweep() -> dict[str, Result]:
 
     def engine(trees):
         variants = [[ActivationPatch(base, [Site("residual", block)], [ROLES[place]])] for block, place in cells]
-        return torch.cat([s.logprobs for _, index, s in score_variants(rl, trees, Sampling(), variants) if not index])
+        return torch.cat([scores[0].logprobs for scores in hooks.sweep(rl, trees, Sampling(), variants)])
 
     def lens_donor(given, **cached):
         cache = bridges[0].run_with_cache(given, names_filter=names, **cached)[1]
@@ -44,8 +45,8 @@ def sweep() -> dict[str, Result]:
         def hook(rows, places, values):
             return lambda activation, hook: activation.index_put((rows, places), values)
 
-        hooks = [(names[block], hook(*patch)) for block, patch in patches.items()]
-        return metric(bridges[1].run_with_hooks(given, fwd_hooks=hooks, **cached))
+        placed = [(names[block], hook(*patch)) for block, patch in patches.items()]
+        return metric(bridges[1].run_with_hooks(given, fwd_hooks=placed, **cached))
 
     def nnsight_donor(given, **cached):
         streams = []
@@ -62,7 +63,7 @@ def sweep() -> dict[str, Result]:
         return metric(logits)
 
     def a_pass_a_cell(donor, run):
-        streams, first = donor(ids), torch.tensor([0])
+        streams, first = donor(ids), ids.new_zeros(1)
 
         def part(number):
             own = ((block, first + root + place) for block, place in cells[number::PARTS])
@@ -79,7 +80,7 @@ def sweep() -> dict[str, Result]:
             return cache
 
         def whole(_):
-            mask, places = torch.ones_like(ids), torch.arange(len(ROLES))
+            mask, places = torch.ones_like(ids), torch.arange(len(ROLES), device=ids.device)
             streams, cache = donor(ids[:, root:], past_key_values=prefilled(BASE), attention_mask=mask), prefilled(RL)
             cache.batch_repeat_interleave(len(cells))
             patches = {block: (block * len(ROLES) + places, places, streams[block][0]) for block in blocks}

@@ -25,7 +25,7 @@ def _endless():
     role = lambda text: Role.OTHER if text else Role.FIRST_OPERAND  # noqa: E731
     prompt = dataclasses.replace(subjects.prompt(), stop="", codec=codec, role_after=role)
     torch.manual_seed(0)
-    return prompt, torch.tensor([prompt.ids])
+    return prompt, torch.tensor([prompt.ids], device=subjects.device())
 
 
 def _engine(prompt, edits=()):
@@ -93,6 +93,7 @@ def patched() -> dict[str, Result]:
 def long() -> dict[str, Result]:
     """Rows of 32 to 512 tokens. The engine draws at every step, and is then made to take the peer's token."""
     (prompt, ids), model, limits = _endless(), subjects.plain(RL), torch.tensor(LONG_LENGTHS)
+    limits = limits.to(ids.device)
     sampling, end = SAMPLING.model_copy(update={"max_new_tokens": 512}), len(prompt.codec.tokenizer) - 1
     prompt.codec.end_ids = (end,)
 

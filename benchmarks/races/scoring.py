@@ -15,6 +15,7 @@ def solutions() -> dict[str, Result]:
     texts = random.Random(0).sample([solution.text for solution in subjects.TASK.solutions(subjects.PROBLEM)], 16)
     written = prompt.encode_whole(texts)
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(prompt.ids + own) for own in written], True, -1)
+    ids = ids.to(subjects.device())
     longest, targets = max(map(len, written)), ids[:, len(prompt.ids) :]
 
     def padded(keep):

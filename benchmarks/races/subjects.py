@@ -1,4 +1,4 @@
-"""The SmolLM2-135M pair in float32, as each library loads it, and one prompt of about 120 tokens."""
+"""A pair in float32, as each library loads it, and one prompt of about 120 tokens."""
 
 from functools import cache
 from typing import Any
@@ -9,14 +9,20 @@ import transformers
 import entrance_lens as el
 from entrance_lens.hooks import make_prompt
 
-BASE, RL = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE, RL = "base", "rl"
+CHOSEN = {BASE: "HuggingFaceTB/SmolLM2-135M", RL: "HuggingFaceTB/SmolLM2-135M-Instruct", "device": "cpu"}
+"""The command line may change these before the first race."""
 TASK = el.Countdown(el.load_format("direct"))
 PROBLEM = el.Puzzle((30, 20, 7, 3), 46)
 
 
+def device() -> str:
+    return CHOSEN["device"]
+
+
 @cache
 def ours(name: str) -> Any:
-    return el.load_checkpoint(name, device="cpu", dtype="float32")
+    return el.load_checkpoint(CHOSEN[name], device=device(), dtype="float32")
 
 
 def prompt() -> Any:
@@ -24,7 +30,8 @@ def prompt() -> Any:
 
 
 def _load(name: str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(CHOSEN[name], dtype=torch.float32)
+    return model.to(device()).requires_grad_(False)
 
 
 plain = cache(_load)
@@ -34,13 +41,13 @@ plain = cache(_load)
 def bridge(name: str) -> Any:
     from transformer_lens.model_bridge import TransformerBridge
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    return TransformerBridge.boot_transformers(name, hf_model=_load(name), tokenizer=tokenizer, device="cpu")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHOSEN[name])
+    return TransformerBridge.boot_transformers(CHOSEN[name], hf_model=_load(name), tokenizer=tokenizer, device=device())
 
 
 @cache
 def envoy(name: str) -> Any:
     import nnsight
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHOSEN[name])
     return nnsight.TransformersModel(_load(name), task="text-generation", tokenizer=tokenizer)

@@ -18,7 +18,7 @@ class Run:
     name: str
     times: list[float]
     peak_bytes: int
-    """How far the process's resident memory rose."""
+    """How far the process's resident memory rose, or on a GPU torch's allocations."""
     flops: float
     """In linear layers."""
     outputs: list[Any]
@@ -62,6 +62,8 @@ def race(name: str, work: Callable[[int], Any], repeats: int, scale: float = 1) 
         for number in range(repeats):
             start = time.perf_counter()
             outputs.append(work(number))
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             times.append(scale * (time.perf_counter() - start))
     return Run(name, times, seen["peak"], scale * seen["flops"] / repeats, outputs)
 
@@ -80,20 +82,29 @@ def _watching() -> Iterator[dict[str, int]]:
         if type(module) is torch.nn.Linear:
             seen["flops"] += 2 * output.numel() * module.in_features
 
-    threading.Thread(target=watch, daemon=True).start()
+    if on_gpu := torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    else:
+        threading.Thread(target=watch, daemon=True).start()
     with torch.nn.modules.module.register_module_forward_hook(count):
         yield seen
     over.set()
+    if on_gpu:
+        seen["peak"] = torch.cuda.max_memory_allocated() - before
 
 
 def agree(ours: torch.Tensor, *theirs: torch.Tensor, limit: float = 2e-3) -> str:
-    error = max(float((ours - own).abs().max()) for own in theirs)
+    error = max(float((ours - own.cpu()).abs().max()) for own in theirs)
     if not error < limit:
         raise SystemExit(f"The results differ by {error:.1e}, and the limit is {limit:g}.")
     return f"the results agree to {error:.1e}"
 
 
-def matrix_peak() -> float:
+def matrix_peak(device: str) -> float:
     """The best of many tries at a linear layer's product, in operations a second."""
-    rows, weight, out = torch.randn(512, 576), torch.randn(1536, 576), torch.empty(512, 1536)
-    return 2 * out.numel() * 576 / min(race("", lambda _: torch.mm(rows, weight.T, out=out), 200).times)
+    tokens, width, inner = (512, 576, 1536) if device == "cpu" else (4096, 4096, 4096)
+    rows, weight, out = (
+        torch.randn(shape, device=device) for shape in ((tokens, width), (inner, width), (tokens, inner))
+    )
+    return 2 * out.numel() * width / min(race("", lambda _: torch.mm(rows, weight.T, out=out), 200).times)

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis import coverage
+from entrance_lens.analysis.constants import Z_95, Z_POWER_80
 from entrance_lens.analysis.store import BASE, RL, Run, derived
 
 KEYS = ["kind", "window", "value"]
 POOLED_SHARES = (0.25, 0.5, 0.75)
 FINALISTS = 2
-Z_95, Z_POWER_80 = 1.96, 0.84
 
 
 @derived
@@ -19,16 +19,18 @@ def measured(run: Run, measure: str) -> pd.DataFrame:
     """[problem, (kind, window, value)]: `pass_at_1`, or coverage in a unit."""
     table = run.table("arms")
     if "logit_mix" in set(table["kind"]):
-        table = pd.concat([table, *(_pooled(run, share) for share in POOLED_SHARES)]).drop_duplicates(
-            [*KEYS, "problem"]
-        )
+        pooled = (_pooled(run, share) for share in POOLED_SHARES)
+        table = pd.concat([table, *pooled]).drop_duplicates([*KEYS, "problem"])
     return table.pivot(index="problem", columns=KEYS, values=measure).sort_index(axis=1)
 
 
 @derived
 def change(run: Run, measure: str) -> pd.DataFrame:
     """As `measured`, less the unedited RL model's value."""
-    table = measured(run, measure)
+    return _less_rl(measured(run, measure))
+
+
+def _less_rl(table: pd.DataFrame) -> pd.DataFrame:
     return table.sub(table[RL, "", 0.0], axis=0)
 
 
@@ -46,9 +48,8 @@ def _pooled(run: Run, share: float) -> pd.DataFrame:
     count = run.manifest["study"]["samples"]
     from_base = round(share * count)
     if "unit_probabilities" in run.tables:
-        p = run.table("unit_probabilities").pivot(index=["problem", "unit", "label"], columns="checkpoint")[
-            "probability"
-        ]
+        chances = run.table("unit_probabilities")
+        p = chances.pivot(index=["problem", "unit", "label"], columns="checkpoint", values="probability")
         missed = (1 - p[BASE]).clip(lower=0) ** from_base * (1 - p[RL]).clip(lower=0) ** (count - from_base)
         table = (1 - missed).groupby(["problem", "unit"]).mean().unstack()
         solved = p.xs("canonical", level="unit").groupby("problem").sum()
@@ -82,8 +83,7 @@ def best_blend(run: Run) -> tuple[str, float]:
 
 def screened(run: Run, measure: str) -> pd.DataFrame:
     """As `change`, from teacher forcing on the selection problems."""
-    table = run.table("screen").pivot(index="problem", columns=KEYS, values=measure).sort_index(axis=1)
-    return table.sub(table[RL, "", 0.0], axis=0)
+    return _less_rl(run.table("screen").pivot(index="problem", columns=KEYS, values=measure).sort_index(axis=1))
 
 
 def finalists(run: Run) -> list[tuple[str, float]]:

@@ -19,11 +19,15 @@ def allowed_error(mean_absolute_gap: float) -> float:
     return max(0.02 * mean_absolute_gap, NEGLIGIBLE)
 
 
+def layers_of(table: pd.DataFrame) -> pd.Series:
+    """From the columns `part` and `block`. A layer is a block's number as text, or a part outside the blocks."""
+    return table["block"].astype(str).where(table["block"] >= 0, table["part"])
+
+
 @derived
 def cells(run: Run, name: str = MAP) -> pd.DataFrame:
-    """Keyed by problem, layer and role. A layer is a block's number as text, or a part outside the blocks."""
-    table = run.table(name)
-    table["layer"] = table["block"].astype(str).where(table["block"] >= 0, table["part"])
+    """Keyed by problem, layer and role."""
+    table = run.table(name).assign(layer=layers_of)
     return table.groupby(["problem", "layer", "role"], sort=False, as_index=False)["value"].sum()
 
 
@@ -54,7 +58,6 @@ def swap_check(run: Run) -> pd.DataFrame:
 class Completeness:
     gap: Estimate
     """Base minus RL, measured on the two plain models."""
-    attributed: float
     relative_error: float
     """The mean absolute error per problem, over the mean absolute gap."""
     converged: bool
@@ -67,7 +70,6 @@ def completeness(run: Run, name: str = MAP) -> Completeness:
     error, size = (table["attributed"] - gap).abs().mean(), gap.abs().mean()
     return Completeness(
         mean(gap),
-        float(table["attributed"].mean()),
         float(error / size) if size else 0.0,
         bool(error <= allowed_error(size)),
         int(table["steps"].max()),
@@ -91,14 +93,9 @@ def shapley_check(run: Run) -> pd.DataFrame:
         exact = own.set_index("problem")["value"]
         summed = table[table["block"].between(first, last)].groupby("problem")["value"].sum()
         difference = mean(exact - summed)
+        blocks = f"blocks {first}–{last}" if last > first else f"block {first}"
         rows.append(
-            {
-                "group": "outside the blocks"
-                if first < 0
-                else f"blocks {first}–{last}"
-                if last > first
-                else f"block {first}"
-            }
+            {"group": "outside the blocks" if first < 0 else blocks}
             | vars(mean(exact))
             | {f"{key}_map": value for key, value in vars(mean(summed)).items()}
             | {"disagree": difference.excludes_zero and abs(difference.estimate) > max(0.05 * abs(gap), NEGLIGIBLE)}

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import pandas as pd
 
 from entrance_lens.analysis import arms, coverage, entrances, families
+from entrance_lens.analysis.constants import ALPHA, MARGIN
 from entrance_lens.analysis.intervals import MIN_PROBLEMS
 from entrance_lens.analysis.naming import entropy_name
-from entrance_lens.analysis.store import BASE, Run, derived
+from entrance_lens.analysis.store import BASE, Run, derived, kind_of
 from entrance_lens.analysis.verdicts import Outcome, Verdict, decide
 
 Contrasts = dict[str, pd.Series]
@@ -25,14 +26,12 @@ class Claim:
 
 def wording(run: Run) -> dict[str, object]:
     study = run.manifest["study"]
-    return (
-        {"alpha": 0.5, "margin": 0.02}
-        | study
-        | {
-            "measure": "coverage" if coverage.enumerated(run) else entropy_name(run),
-            "midway": "first retry" if study.get("format", {}).get("style") == "free" else "second opening",
-        }
-    )
+    return {
+        "alpha": study.get("alpha", ALPHA),
+        "margin": study.get("margin", MARGIN),
+        "measure": "coverage" if coverage.enumerated(run) else entropy_name(run),
+        "midway": "first retry" if study.get("format", {}).get("style") == "free" else "second opening",
+    }
 
 
 def coverage_falls(run: Run) -> Contrasts:
@@ -166,7 +165,7 @@ def verdicts(run: Run) -> dict[str, Verdict]:
 def _excuse(run: Run, name: str) -> Verdict | None:
     """Why a claim is not put to its contrasts, if it is not."""
     status, study = coverage.loss(run).status, run.manifest["study"]
-    if "scored" in run.manifest and CLAIMS[name].probe != "samples":
+    if kind_of(run) == "scored" and CLAIMS[name].probe != "samples":
         return Verdict("not_applicable", reason="It needs the checkpoints' weights.")
     if not coverage.enumerated(run) and name != "late_layers":
         return Verdict("not_applicable", reason="The task's solutions cannot be listed, so coverage is not defined.")

@@ -88,9 +88,8 @@ def curves(run: Run) -> pd.DataFrame:
 def sampled(run: Run, measure: str, k: int | None = None) -> pd.DataFrame:
     """[problem, checkpoint]: a measure at k, which is the number of samples drawn unless it is given."""
     if measure == "entropy":
-        return label_entropies(run.table("samples"), ["problem", "checkpoint"], "first_calculation")[
-            "corrected"
-        ].unstack()
+        entropies = label_entropies(run.table("samples"), ["problem", "checkpoint"], "first_calculation")
+        return entropies["corrected"].unstack()
     table = curves(run)
     at_k = table[table["k"] == (k or run.manifest["study"]["samples"])]
     return at_k.pivot(index="problem", columns="checkpoint", values=measure).reindex(

@@ -51,6 +51,11 @@ def found_within_strata(hits: ArrayLike, each: int) -> np.ndarray:
     return (1 - sums[..., 1:] / subsets).reshape(*found.shape[1:-1], -1)
 
 
+def member_of(samples: pd.DataFrame) -> pd.Series:
+    """The thicket member that wrote each sample. It is empty for any other model."""
+    return samples["member"].fillna("") if "member" in samples else pd.Series("", samples.index)
+
+
 def strata(samples: pd.DataFrame) -> Callable[[np.ndarray], np.ndarray]:
     """A function from one problem's rows to [member, row]. They are one stratum unless all members have as many."""
     codes = pd.factorize(samples["member"])[0] if "member" in samples else None

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.intervals import Estimate, mean, statistic
+from entrance_lens.analysis.intervals import Estimate, statistic
 
 MIN_LAW_POINTS = 3
 MOST_KS = 512
@@ -80,7 +80,3 @@ def fit_law(means: np.ndarray) -> dict[str, np.ndarray]:
     a = -(dr * dx).sum(-1) / (dx**2).sum(-1)
     b = r.mean(-1) + a * x.mean(-1)
     return {"a": a, "b": b, "ceiling": b - a, "r_squared": a**2 * (dx**2).sum(-1) / (dr**2).sum(-1)}
-
-
-def means_of(table: pd.DataFrame) -> dict[str, dict[str, float]]:
-    return {name: vars(mean(table[name])) for name in table}

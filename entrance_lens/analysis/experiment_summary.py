@@ -6,13 +6,14 @@ from typing import Any
 import pandas as pd
 
 from entrance_lens.analysis import experiments
+from entrance_lens.analysis.experiment_estimates import estimates
 from entrance_lens.analysis.intervals import MIN_PROBLEMS, Estimate
-from entrance_lens.analysis.naming import UNIT_NAMES
+from entrance_lens.analysis.naming import coverage_name
 from entrance_lens.analysis.store import FORMAT_VERSION, Run
 
 
 def summarise_experiment(run: Run) -> dict[str, Any]:
-    table, budgets = experiments.estimates(run), run.table("budgets").groupby("arm")["completions"].max()
+    table, budgets = estimates(run), run.table("budgets").groupby("arm")["completions"].max()
     return {
         "format_version": FORMAT_VERSION,
         "findings": list(_findings(run, table, budgets)),
@@ -25,11 +26,6 @@ def summarise_experiment(run: Run) -> dict[str, Any]:
             for arm, own in table.groupby("arm", sort=False)
         },
     }
-
-
-def coverage_name(run: Run) -> str:
-    unit = experiments.unit(run)
-    return f"{UNIT_NAMES[unit]} coverage@{run.manifest['study']['samples']}" if unit in UNIT_NAMES else "entropy (nats)"
 
 
 def _findings(run: Run, table: pd.DataFrame, budgets: pd.Series) -> Iterator[str]:
@@ -52,7 +48,8 @@ def _findings(run: Run, table: pd.DataFrame, budgets: pd.Series) -> Iterator[str
         if len(own):
             told = [f"{side} in {', '.join(map(repr, rows['arm']))}" for side, rows in sides.items() if len(rows)]
             unclear = len(own) - sum(map(len, sides.values()))
-            told += [f"not clearly different in {unclear} of {len(own)} arms"] * bool(unclear)
+            if unclear:
+                told.append(f"not clearly different in {unclear} of {len(own)} arms")
             yield f"Against its control, {name} is {'; '.join(told)}."
     if not study["votes"]:
         reached = set(table.loc[table["measure"] == "matched coverage", "arm"])

@@ -7,11 +7,10 @@ import pandas as pd
 from entrance_lens.analysis import arms, attribution, coverage, entrances, preambles, training_probes
 from entrance_lens.analysis.beside import matched_baselines
 from entrance_lens.analysis.claims import wording
-from entrance_lens.analysis.estimators import label_entropies
 from entrance_lens.analysis.intervals import MIN_PROBLEMS, mean, ratio
-from entrance_lens.analysis.naming import coverage_name, entropy_name, layer_name, metric_name, split_name, words
+from entrance_lens.analysis.map_findings import checks_on_the_map, main_map, trace_map
+from entrance_lens.analysis.naming import coverage_name, split_name
 from entrance_lens.analysis.store import BASE, RL, Run
-from entrance_lens.tasks.roles import ENTRANCE, Role
 
 
 def findings(run: Run) -> list[str]:
@@ -22,10 +21,10 @@ def findings(run: Run) -> list[str]:
     if "entrance_step" in run.table("samples"):
         found += _free_reasoning(run)
     if "attribution" in run.tables:
-        found += _attribution(run)
-        found += _checks_on_the_map(run)
+        found += main_map(run)
+        found += checks_on_the_map(run)
     if attribution.TRACE_MAP in run.tables:
-        found += _trace_attribution(run)
+        found += trace_map(run)
     if "likelihood" in run.tables:
         found.append(_shift(run))
     if "blend" in arms.kinds(run) and coverage.loss(run).status == "shown":
@@ -96,101 +95,8 @@ def _free_reasoning(run: Run) -> Iterator[str]:
         told = [f"{ratio(parts[name], total):.0%}" if clear else f"{mean(parts[name]):+.3f}" for name in parts]
         yield (
             f"Crossing both models with both sets of preambles gives a gap in {split_name(run)} of {mean(total):+.3f}. "
-            f"The preamble carries {told[0]} of it, {'and ' * (len(told) < 3)}the choice of entrance {told[1]}"
+            f"The preamble carries {told[0]} of it, {'and ' if len(told) < 3 else ''}the choice of entrance {told[1]}"
             + (f", and what follows it {told[2]}." if len(told) > 2 else ".")
-        )
-
-
-def _trace_attribution(run: Run) -> Iterator[str]:
-    whole = attribution.completeness(run, attribution.TRACE_MAP)
-    yield f"Over whole traces, the gap in {metric_name(run, attribution.TRACE_MAP)} is {whole.gap:+.3f}."
-    yield from _convergence(run, whole)
-    yield from _margins(run, whole.gap.excludes_zero, attribution.TRACE_MAP)
-
-
-def _convergence(run: Run, whole: attribution.Completeness) -> Iterator[str]:
-    if not whole.converged:
-        yield (
-            f"Warning: after {whole.most_steps} integration steps the cells still miss the gap by "
-            f"{whole.relative_error:.1%} per problem. Treat the map as rough."
-            + ("" if run.manifest["study"]["dtype"] == "float32" else " Rounding may be why: try --dtype float32.")
-        )
-
-
-def _attribution(run: Run) -> Iterator[str]:
-    whole, name = attribution.completeness(run), metric_name(run)
-    sampled = mean(coverage.gap(coverage.sampled(run, run.manifest["study"]["unit"])))
-    if not coverage.enumerated(run):
-        yield (
-            f"The attributed gap in {name}, with the preambles held fixed, is {whole.gap:+.3f}, beside a sampled gap "
-            f"in {entropy_name(run)} of {sampled:+.3f}."
-        )
-    elif run.manifest["metric"] == "entropy":
-        asked = run.manifest["study"]["attribute"] == "entropy"
-        drawn = label_entropies(run.table("samples"), ["problem", "checkpoint"], "entrance")
-        yield (
-            f"{'As asked' if asked else 'As no loss of coverage is shown'}, the change in entrance entropy is "
-            f"attributed instead of coverage. Its gap, base minus RL, is {whole.gap:+.3f} nats, beside a sampled gap "
-            f"of {mean(coverage.gap(drawn['corrected'].unstack())):+.3f}."
-        )
-    else:
-        yield f"The attributed gap in {name} is {whole.gap:+.3f}, beside a sampled gap of {sampled:+.3f}."
-    if attribution.explains_too_little(run):
-        yield (
-            f"The choice of entrance explains under half of the sampled gap, so draw no conclusion about "
-            f"{wording(run)['measure']} from this map."
-        )
-    yield from _convergence(run, whole)
-    if not (top := attribution.top_cells(run)).empty:
-        yield from _margins(run, shares=whole.gap.excludes_zero)
-        layer, role = top.iloc[0][["layer", "role"]]
-        here = "layer == @layer and role == @role"
-        sentence = (
-            f"The largest cell ({layer_name(layer)}, {words(role)}) is "
-            f"{mean(attribution.cells(run).query(here)['value']):+.3f}"
-        )
-        if "cell_swaps" in run.tables:
-            sentence += f". Swapping that cell alone gives {mean(run.table('cell_swaps').query(here)['effect']):+.3f}"
-        yield f"{sentence}."
-
-
-def _margins(run: Run, shares: bool, name: str = attribution.MAP) -> Iterator[str]:
-    """Shares of a gap that may be zero would mean nothing, so they are then given as amounts."""
-    roles, layers = attribution.by_problem(run, "role", name), attribution.by_problem(run, "layer", name)
-    total = layers.sum(axis=1)
-
-    def part(values: pd.Series) -> str:
-        return f"{ratio(values, total):.0%}" if shares else f"{mean(values):+.3f}"
-
-    roles = roles.reindex(columns=list(Role), fill_value=0.0)
-    later = roles.drop(columns=[*ENTRANCE, Role.PROMPT, Role.PREAMBLE]).sum(axis=1)
-    yield (
-        f"Of that gap, the entrance's positions carry {part(roles[list(ENTRANCE)].sum(axis=1))}, the positions "
-        f"before it {part(roles[Role.PROMPT] + roles[Role.PREAMBLE])}"
-        + (f", and the positions after it {part(later)}." if later.any() else ".")
-        + (f" The openings of retries alone carry {part(roles[Role.RETRY])}." if roles[Role.RETRY].any() else "")
-    )
-    blocks = layers[[layer for layer in layers if layer.isdigit()]]
-    largest = blocks.mean().abs().sort_values(ascending=False, kind="stable").index[:3]
-    yield (
-        f"By layer, the largest parts are {', '.join(f'{part(blocks[b])} in block {b}' for b in largest)}. "
-        f"The embedding, final norm and unembedding carry {part(total - blocks.sum(axis=1))}."
-    )
-
-
-def _checks_on_the_map(run: Run) -> Iterator[str]:
-    if "weights" in run.tables and (factor := attribution.sharpening(run)):
-        yield f"This is sharpening in the unembedding: its weights are the base's, rescaled by {factor:.2f}."
-    if "shapley" in run.tables:
-        table = attribution.shapley_check(run)
-        differences = [
-            f"{row.group} ({row.estimate:+.3f} against the map's {row.estimate_map:+.3f})"
-            for row in table[table["disagree"]].itertuples()
-        ]
-        yield (
-            f"Exact Shapley values disagree with the map on {', '.join(differences)}."
-            if differences
-            else f"Exact Shapley values over {len(table)} groups of layers show no clear disagreement with the map."
         )
 
 

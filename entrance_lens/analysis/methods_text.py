@@ -1,16 +1,27 @@
 """A run's methods paragraph, and the command that repeats it, from its manifest."""
 
 import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from entrance_lens.analysis.intervals import DRAWS
 from entrance_lens.analysis.naming import coverage_name, metric_name
-from entrance_lens.analysis.store import Run
+from entrance_lens.analysis.store import Run, kind_of
+
+BOOTSTRAP = f"Intervals are 95% intervals from {DRAWS:,} paired bootstrap resamples of the problems."
 
 
 def paragraph(run: Run) -> str:
+    sentences = {"comparison": _comparison, "scored": _scored, "experiment": _experiment}[kind_of(run)](run)
+    if used := [f"{name} {version}" for name, version in run.manifest.get("versions", {}).items() if version]:
+        sentences.append(f"We used {', '.join(used)}.")
+    return " ".join(sentences)
+
+
+def _comparison(run: Run) -> list[str]:
     manifest, study = run.manifest, run.manifest["study"]
     base, *between, rl = (entry["name"] for entry in manifest["checkpoints"])
-    sampling, model, versions = study["sampling"], manifest["model"], manifest["versions"]
+    sampling, model = study["sampling"], manifest["model"]
     sentences = [
         f"We compared {rl} with its reference {base} ({model['parameters']:,} parameters, {model['blocks']} blocks)"
         f"{f', with {len(between)} more between them,' if between else ''} on {manifest['problems']['studied']} "
@@ -31,28 +42,58 @@ def paragraph(run: Run) -> str:
             f"Weight blends were judged at alpha {study['alpha']:g}. A repair was chosen on a third of the problems "
             f"and judged on the others, with a pass@1 margin of {study['margin']:g}."
         )
-    sentences += [
-        f"Intervals are 95% intervals from {DRAWS:,} paired bootstrap resamples of the problems.",
-        f"We used {', '.join(f'{name} {version}' for name, version in versions.items() if version)}.",
+    return [*sentences, BOOTSTRAP]
+
+
+def _scored(run: Run) -> list[str]:
+    manifest, study = run.manifest, run.manifest["study"]
+    return [
+        f"We scored {len(run.table('samples')):,} completions of {manifest['problems']['studied']:,} problems of the "
+        f"task {study['task']}, from {', '.join(entry['name'] for entry in manifest['checkpoints'])}.",
+        "They were sampled elsewhere, and their temperature and top-p are not recorded here.",
+        f"Diversity is measured as {coverage_name(run)}.",
+        BOOTSTRAP,
     ]
-    return " ".join(sentences)
+
+
+def _experiment(run: Run) -> list[str]:
+    study, found = run.manifest["study"], run.manifest["experiment"]
+    how = "exact sums over the listed solutions, except for thickets" if found["exact"] else "estimated from samples"
+    return [
+        f"Each of {len(study['arms'])} arms was trained with the seeds {', '.join(map(str, study['seeds']))}.",
+        f"Its kept checkpoints were measured on {run.manifest['problems']['studied']} held-out problems at "
+        f"temperature {found['sampling']['temperature']:g} and top-p {found['sampling']['top_p']:g}, with "
+        f"{study['samples']} samples a problem.",
+        f"Coverage, pass@1 and entrance entropy are {how}.",
+        "Intervals are Welch's t intervals from the variance between seeds and that between problems; the crossover "
+        "and the calibration measures pool the seeds and resample the problems.",
+    ]
 
 
 def command(run: Run) -> str | None:
     """A shell command, or a Python call where a setting has no flag."""
     if not (given := dict(run.manifest.get("given", {}))):
         return None
+    if kind_of(run) == "experiment":
+        return _shell("run", [given["file"]], {})
+    if kind_of(run) == "scored":
+        return _shell("score", given.pop("files"), given)
     checkpoints = [given.pop("base"), *given.pop("rl")]
-    has_flags = "canonical_families" not in given and not any(
-        isinstance(given.get(k), dict) for k in ("problems", "exclude")
-    )
-    if not has_flags or any(name.startswith("<model") for name in checkpoints):
+    no_flag = "canonical_families" in given or any(isinstance(given.get(key), dict) for key in ("problems", "exclude"))
+    if no_flag or any(name.startswith("<model") for name in checkpoints):
         settings = "".join(f", {key}={value!r}" for key, value in given.items())
         return f"entrance_lens.compare({checkpoints[0]!r}, {checkpoints[1:]!r}{settings}, out='runs/again')"
-    words = ["entrance-lens", "compare", *checkpoints]
-    for key, value in given.items():
+    return _shell("compare", checkpoints, given)
+
+
+def _shell(verb: str, arguments: Sequence[str], settings: Mapping[str, Any]) -> str:
+    words = ["entrance-lens", verb, *arguments]
+    for key, value in settings.items():
+        flag = f"--{key.replace('_', '-')}"
         if isinstance(value, dict):
             value = [f"{field}={name}" for field, name in value.items()]
-        flag, text = f"--{key.replace('_', '-')}", ",".join(value) if isinstance(value, list) else str(value)
-        words += [flag] * value if isinstance(value, bool) else [flag, text]
+        if value is True:
+            words.append(flag)
+        elif value is not False:
+            words += [flag, ",".join(value) if isinstance(value, list) else str(value)]
     return shlex.join([*words, "--out", "runs/again"])

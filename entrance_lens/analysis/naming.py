@@ -1,6 +1,6 @@
 """The words for a run's checkpoints, metric and settings, shared by the findings and the figures."""
 
-from entrance_lens.analysis.store import Run
+from entrance_lens.analysis.store import Run, kind_of
 
 UNIT_NAMES = {"family": "family", "canonical": "canonical-solution", "distinct": "distinct-solution"}
 
@@ -20,10 +20,10 @@ def entropy_name(run: Run) -> str:
 
 
 def coverage_name(run: Run, unit: str | None = None) -> str:
-    study = run.manifest["study"]
-    if (unit or study["unit"]) == "entropy":
+    unit = unit or run.manifest["experiment" if kind_of(run) == "experiment" else "study"]["unit"]
+    if unit == "entropy":
         return f"{entropy_name(run)} (nats)"
-    return f"{UNIT_NAMES[unit or study['unit']]} coverage@{study['samples']}"
+    return f"{UNIT_NAMES[unit]} coverage@{run.manifest['study']['samples']}"
 
 
 def split_name(run: Run) -> str:

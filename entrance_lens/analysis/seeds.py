@@ -12,7 +12,7 @@ import pandas as pd
 from entrance_lens import folders
 from entrance_lens.analysis.claims import CLAIMS
 from entrance_lens.analysis.intervals import across_seeds
-from entrance_lens.analysis.store import FORMAT_VERSION, RL, Run
+from entrance_lens.analysis.store import FORMAT_VERSION, RL, Run, kind_of
 from entrance_lens.analysis.summary import summarise
 from entrance_lens.errors import InputError
 
@@ -60,8 +60,8 @@ def _across(estimates: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _check(runs: Sequence[Run]) -> None:
-    if scored := [run.folder for run in runs if run.manifest.keys() & {"scored", "experiment"}]:
-        raise InputError(f"{scored[0]} holds scored completions or a study of training. Give runs of `compare`.")
+    if other := [run.folder for run in runs if kind_of(run) != "comparison"]:
+        raise InputError(f"{other[0]} holds scored completions or a study of training. Give runs of `compare`.")
     if len({run.manifest["study"]["weights"][RL] for run in runs}) < max(len(runs), 2):
         raise InputError("Give two or more runs, each with an RL checkpoint from another training seed.")
     first, *others = (run.manifest["study"] | {"weights": None, "seed": None, "problems": None} for run in runs)

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import pandas as pd
 import pyarrow
@@ -88,11 +88,25 @@ class Run:
         return self._tables[name].copy(deep=False)
 
     def _parts(self, name: str) -> list[Path]:
-        return (
-            []
-            if self.manifest.keys() & {"tables", "scored"}
-            else sorted(self.folder.glob(f"parts/[!.]*/{name}.parquet"))
-        )
+        if "tables" in self.manifest or kind_of(self) == "scored":
+            return []
+        return sorted(self.folder.glob(f"parts/[!.]*/{name}.parquet"))
+
+
+def labels_for(count: int) -> list[str]:
+    """For so many checkpoints in training order.
+
+    >>> labels_for(4), labels_for(1)
+    (['base', 'rl-1', 'rl-2', 'rl'], ['base'])
+    """
+    return [BASE, *(f"rl-{place}" for place in range(1, count - 1)), RL][:count]
+
+
+def kind_of(run: Run) -> Literal["comparison", "scored", "experiment"]:
+    """Of checkpoints, of completions that were sampled elsewhere, or of training methods."""
+    if "experiment" in run.manifest:
+        return "experiment"
+    return "scored" if "scored" in run.manifest else "comparison"
 
 
 def derived(function: Callable[..., T]) -> Callable[..., T]:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
+
 from entrance_lens.analysis import calibration, coverage, expansion, votes
 from entrance_lens.analysis.intervals import Estimate, mean, means_by, ratio
 from entrance_lens.analysis.naming import checkpoint_labels
@@ -21,10 +23,10 @@ def entries(run: Run) -> dict[str, Any]:
         )
         found["crossover"] = vars(expansion.crossover(*passes))
         base, rl = (samples[samples["checkpoint"] == label] for label in (BASE, RL))
-        found["problems_found"] = expansion.means_of(expansion.gained_and_lost(base, rl))
+        found["problems_found"] = _means_of(expansion.gained_and_lost(base, rl))
         if coverage.enumerated(run):
             families = coverage.solutions(run).query("family != ''").groupby("problem")["family"].nunique()
-            found["families_found"] = expansion.means_of(expansion.gained_and_lost(base, rl, families))
+            found["families_found"] = _means_of(expansion.gained_and_lost(base, rl, families))
     if coverage.verified(run) and "entropy" in run.tables and len(labels) >= expansion.MIN_LAW_POINTS:
         law = expansion.entropy_law(coverage.sampled(run, "pass", 1), token_entropy(run))
         found["entropy_law"] = {name: vars(value) for name, value in law.items()}
@@ -43,7 +45,7 @@ def entries(run: Run) -> dict[str, Any]:
     return found
 
 
-def token_entropy(run: Run) -> Any:
+def token_entropy(run: Run) -> pd.DataFrame:
     return expansion.token_entropy(run.table("entropy")).unstack("checkpoint")
 
 
@@ -105,7 +107,10 @@ def sentences(run: Run) -> Iterator[str]:
         names = {entry["label"]: entry["name"] for entry in run.manifest["checkpoints"]}
         for label, own in found["votes"]["checkpoints"].items():
             if label in (BASE, RL, found["votes"]["peak"]):
-                most, peak = max(own["accuracy"]), ", the peak" * (label == found["votes"]["peak"] and len(names) > 1)
+                most, peak = (
+                    max(own["accuracy"]),
+                    ", the peak" if label == found["votes"]["peak"] and len(names) > 1 else "",
+                )
                 pairs = {"all": "", "within": "within members ", "between": "between members "}
                 together = ", ".join(f"{pairs[k]}{Estimate.of(v)}" for k, v in own["error_correlation"].items())
                 yield (
@@ -118,3 +123,7 @@ def sentences(run: Run) -> Iterator[str]:
             f"{of('members', 'lead'):+.3f} more than a member, "
             f"and entrances give {of('members', 'by_entrance'):.0%} of that."
         )
+
+
+def _means_of(table: pd.DataFrame) -> dict[str, dict[str, float]]:
+    return {name: vars(mean(table[name])) for name in table}

@@ -7,7 +7,7 @@ from typing import Literal
 
 from numpy.typing import ArrayLike
 
-from entrance_lens.analysis.arms import Z_95, Z_POWER_80
+from entrance_lens.analysis.constants import Z_95, Z_POWER_80
 from entrance_lens.analysis.intervals import MIN_PROBLEMS, UNDEFINED, Estimate, mean
 
 Outcome = Literal["supported", "contradicted", "inconclusive", "not_applicable"]

@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.estimators import strata
+from entrance_lens.analysis.estimators import member_of, strata
 from entrance_lens.analysis.intervals import Estimate, ratio
 from entrance_lens.analysis.store import Run, derived
 
@@ -69,7 +69,7 @@ def error_terms(samples: pd.DataFrame) -> pd.DataFrame:
     The mean of a product over the mean of the square is the correlation, across problems, of two samples' errors.
     `all` is over all pairs, `within` over pairs from one member, and `between` over the others.
     """
-    member = samples["member"].fillna("") if "member" in samples else pd.Series("", samples.index)
+    member = member_of(samples)
     wrong = (~samples["correct"]).astype(float)
     centred = wrong - wrong.groupby([member, samples["problem"]]).mean().groupby(level=0).mean().loc[member].to_numpy()
     cells = pd.DataFrame({"n": 1, "sum": centred, "square": centred**2}).groupby([samples["problem"], member]).sum()

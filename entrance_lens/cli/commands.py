@@ -182,6 +182,8 @@ def repair(
     seed: options.Seed = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    device_map: options.DeviceMap = None,
+    memory: options.Memory = None,
 ) -> None:
     """Find the blend with the most coverage, confirm it and save it. Exits 1, saving nothing, if none holds."""
     study = _study("repair", locals())

@@ -55,7 +55,8 @@ def grid(run: Run) -> pd.DataFrame:
     for measure, label in _measures(run).items():
         change = (arms.screened if screened else arms.change)(run, measure)["blend"]
         rows = [
-            {"y": name, "alpha": f"{alpha:g}", "look": "stress" * ((window, alpha) in outlined)} | vars(mean(values))
+            {"y": name, "alpha": f"{alpha:g}", "look": "stress" if (window, alpha) in outlined else ""}
+            | vars(mean(values))
             for window, name in WINDOWS.items()
             for alpha, values in change[window].items()
         ]

@@ -1,11 +1,13 @@
 """Which figures a run has, and their tables."""
 
+from collections.abc import Mapping, Sequence
+
 import pandas as pd
 
 from entrance_lens.analysis import arms, training_probes, votes
 from entrance_lens.analysis.coverage import always_solved, verified
 from entrance_lens.analysis.preambles import split
-from entrance_lens.analysis.store import Run, derived
+from entrance_lens.analysis.store import Run, derived, kind_of
 from entrance_lens.errors import InputError
 from entrance_lens.figures import (
     attribution,
@@ -14,6 +16,7 @@ from entrance_lens.figures import (
     coverage,
     depth,
     entrances,
+    experiment_votes,
     experiments,
     fine,
     positions,
@@ -65,14 +68,12 @@ SCORED_SECTIONS = {
 }
 
 
+EXPERIMENT_SECTIONS = {"Accuracy and coverage": experiments.PLOTS, "The vote": experiment_votes.PLOTS}
+
+
 def sections(run: Run) -> dict[str, list[Plot]]:
-    offered = (
-        experiments.SECTIONS
-        if "experiment" in run.manifest
-        else SCORED_SECTIONS
-        if "scored" in run.manifest
-        else SECTIONS
-    )
+    kinds: dict[str, Mapping[str, Sequence[Plot]]] = {"scored": SCORED_SECTIONS, "experiment": EXPERIMENT_SECTIONS}
+    offered = kinds.get(kind_of(run), SECTIONS)
     return {title: own for title, plots in offered.items() if (own := [p for p in plots if set(p.needs) <= _has(run)])}
 
 
@@ -90,7 +91,7 @@ def figure_table(run: Run, name: str) -> pd.DataFrame:
 
 @derived
 def _has(run: Run) -> set[str]:
-    if "experiment" in run.manifest:
+    if kind_of(run) == "experiment":
         voting, kept = bool(run.manifest["study"]["votes"]), run.table("checkpoints").groupby("arm")["step"].nunique()
         conditions = {"votes": voting, "matched": not voting, "kept": kept.max() > 2}
         return {*run.tables, *(name for name, holds in conditions.items() if holds)}

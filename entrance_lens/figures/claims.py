@@ -24,11 +24,10 @@ def split(run: Run) -> pd.DataFrame:
     name = coverage_name(run, None if "crossed_samples" in run.tables else "family")
     names = {"rl_free": "RL, not forced", "rl_forced": "RL, forced", "base_forced": "base, forced", "chance": "chance"}
     forced, title = estimates({names[key]: rates[key] for key in names}), f"Low-access families ({len(rates)} problems)"
-    return figure(
-        panel("row", parts, "name", f"part of the gap in {name}", panel="The loss, split in two"),
-        *[panel("row", forced, "name", "completion rate (probability)", panel=title)] * bool(len(rates)),
-        note=settings_line(run),
-    )
+    panels = [panel("row", parts, "name", f"part of the gap in {name}", panel="The loss, split in two")]
+    if len(rates):
+        panels.append(panel("row", forced, "name", "completion rate (probability)", panel=title))
+    return figure(*panels, note=settings_line(run))
 
 
 def staircase(run: Run) -> pd.DataFrame:

@@ -14,7 +14,7 @@ def against_k(run: Run) -> pd.DataFrame:
     curves, listed = coverage.curves(run), coverage.enumerated(run)
     curves = curves[curves["k"].isin(np.geomspace(1, run.manifest["study"]["samples"], 16).round())]
     titles = {"pass": "pass@k"} | {unit: f"{name} coverage@k" for unit, name in UNIT_NAMES.items() if listed}
-    quantity = "share of problems" + ", or of a problem's units" * listed
+    quantity = "share of problems, or of a problem's units" if listed else "share of problems"
     means = {title: by_checkpoint(run, means_by(curves, ["checkpoint", "k"], key)) for key, title in titles.items()}
     parts = (panel("curve", own, "k", quantity, "k (samples)", panel=name, scale="log") for name, own in means.items())
     return figure(*parts, note=settings_line(run))

@@ -38,7 +38,9 @@ def access_and_execution(run: Run) -> pd.DataFrame:
         line = pd.DataFrame({"x": [floor, 1], "estimate": [floor, 1], "series": "no change", "look": "guide"})
         labels = (f"{column} after RL (probability)", f"{column} in the base (probability)")
         title = f"{column} of {len(values)} feasible families"
-        parts.append(panel("point", pd.concat([dots, line]), "x", *labels, panel=title, scale="log-log" * bool(floor)))
+        parts.append(
+            panel("point", pd.concat([dots, line]), "x", *labels, panel=title, scale="log-log" if floor else "")
+        )
     return figure(*parts, note=settings_line(run))
 
 

@@ -1,17 +1,18 @@
-"""The figures of a study of training methods."""
+"""Accuracy and coverage in a study of training methods."""
 
 from collections.abc import Mapping
 
 import pandas as pd
 
 from entrance_lens.analysis import calibration, experiments
-from entrance_lens.analysis.experiment_summary import coverage_name
+from entrance_lens.analysis.experiment_estimates import estimates
+from entrance_lens.analysis.naming import coverage_name
 from entrance_lens.analysis.store import BASE, Run
 from entrance_lens.figures.panels import Plot, figure, panel
-from entrance_lens.figures.training import CORRELATION, RELIABILITY_CAPTION, VOTE, reliability_panel
+from entrance_lens.figures.training import RELIABILITY_CAPTION, reliability_panel
 
 
-def _note(run: Run, samples: int | None = None) -> str:
+def study_line(run: Run, samples: int | None = None) -> str:
     study, sampling = run.manifest["study"], run.manifest["experiment"]["sampling"]
     return (
         f"{len(study['seeds'])} seeds, {run.manifest['problems']['studied']} problems, "
@@ -19,21 +20,21 @@ def _note(run: Run, samples: int | None = None) -> str:
     )
 
 
-def _measure(run: Run, name: str) -> pd.DataFrame:
+def by_arm(run: Run, name: str) -> pd.DataFrame:
     """A row for every arm, which is empty where the arm lacks the measure."""
-    table = experiments.estimates(run)
+    table = estimates(run)
     return table[table["measure"] == name].set_index("arm").reindex(experiments.arms(run)).reset_index()
 
 
-def _rows(run: Run, quantities: Mapping[str, str]) -> pd.DataFrame:
-    tables = {quantity: _measure(run, name) for name, quantity in quantities.items()}
+def arm_rows(run: Run, quantities: Mapping[str, str]) -> pd.DataFrame:
+    tables = {quantity: by_arm(run, name) for name, quantity in quantities.items()}
     parts = [panel("row", own, "arm", quantity) for quantity, own in tables.items() if own["estimate"].notna().any()]
-    return figure(*parts, note=_note(run))
+    return figure(*parts, note=study_line(run))
 
 
 def levels(run: Run) -> pd.DataFrame:
     names = {"pass@1": "pass@1", "coverage": coverage_name(run), "entrance entropy": "entrance entropy (nats)"}
-    return _rows(run, {f"{key} against the base": f"change in {name}" for key, name in names.items()})
+    return arm_rows(run, {f"{key} against the base": f"change in {name}" for key, name in names.items()})
 
 
 def frontier(run: Run) -> pd.DataFrame:
@@ -47,17 +48,17 @@ def frontier(run: Run) -> pd.DataFrame:
     line = pd.DataFrame(
         {"x": level, "estimate": both["estimate"].agg(["min", "max"]), "series": "matched pass@1", "look": "guide"}
     )
-    matched = _measure(run, "matched coverage")
+    matched = by_arm(run, "matched coverage")
     matched["arm"] = matched["arm"].map(numbered) + matched["estimate"].isna().map({True: " (not reached)", False: ""})
     return figure(
         panel("point", pd.concat([both, starts, line]), "x", coverage_name(run), "pass@1"),
         panel("row", matched, "arm", f"{coverage_name(run)} at matched pass@1"),
-        note=_note(run),
+        note=study_line(run),
     )
 
 
 def layers(run: Run) -> pd.DataFrame:
-    table = experiments.estimates(run)
+    table = estimates(run)
     table = table[table["measure"].str.startswith("gap in ")]
     table = table.assign(y=table["arm"], layer=table["measure"].str.removeprefix("gap in "), scale="downward")
     gap = (
@@ -69,149 +70,47 @@ def layers(run: Run) -> pd.DataFrame:
 
 def expansion(run: Run) -> pd.DataFrame:
     kind = "families" if "solutions" in run.tables else "problems"
-    return _rows(
+    return arm_rows(
         run, {f"{kind} {way} beyond chance": f"share of {kind} {way}, beyond chance" for way in ("gained", "lost")}
     )
 
 
 def reliability(run: Run) -> pd.DataFrame:
-    tables = {arm: own for arm in experiments.arms(run) if len(own := experiments.confidences(run, arm))}
+    tables = {arm: own for arm in experiments.arms(run) if len(own := experiments.rows_at(run, arm, "confidence"))}
     samples = int(run.table("confidence")["sample"].max()) + 1
     bins = [calibration.reliability(own).assign(series=arm) for arm, own in tables.items()]
-    before = calibration.reliability(experiments.confidences(run, next(iter(tables)), 0)).assign(
-        series="base", look=BASE
-    )
-    return figure(reliability_panel(pd.concat([before, *bins])), note=_note(run, samples))
+    of_base = experiments.rows_at(run, next(iter(tables)), "confidence", 0)
+    before = calibration.reliability(of_base).assign(series="base", look=BASE)
+    return figure(reliability_panel(pd.concat([before, *bins])), note=study_line(run, samples))
 
 
-def vote_curves(run: Run) -> pd.DataFrame:
-    counts, arms, parts = sorted(run.manifest["study"]["votes"]), run.manifest["study"]["arms"], []
-    base, own = (
-        pd.concat(_measure(run, f"{whose}vote of {n}").assign(votes=n) for n in counts) for whose in ("base's ", "")
-    )
-    kinds = {
-        arm: f"thickets, {r['thicket']['shards']} shards" if "thicket" in r else "one model" for arm, r in arms.items()
-    }
-    for kind in dict.fromkeys(kinds.values()):
-        shown = [base[base["arm"] == next(iter(arms))].assign(series="base", look=BASE)]
-        shown += [own[own["arm"] == arm].assign(series=arm) for arm in arms if kinds[arm] == kind]
-        parts.append(panel("curve", pd.concat(shown), "votes", VOTE, "votes", panel=kind))
-    return figure(*parts, note=_note(run))
-
-
-def vote_contrasts(run: Run) -> pd.DataFrame:
-    most, rivals = max(run.manifest["study"]["votes"]), ("base", "control", "step-matched control")
-    return _rows(run, {f"vote against the {rival}": f"vote of {most}, against the {rival}" for rival in rivals})
-
-
-def votes_over_training(run: Run) -> pd.DataFrame:
-    most, parts = max(run.manifest["study"]["votes"]), []
-    kept = [arm for arm in experiments.arms(run) if experiments.checkpoints(run, arm).shape[1] > 2]
-    for measure, quantity in {
-        "pass_at_1": "pass@1",
-        f"votes {most}": f"{VOTE} of {most}",
-        "errors all": CORRELATION,
-    }.items():
-        table = pd.concat(
-            [experiments.over_training(run, arm, measure).assign(series=arm) for arm in kept], ignore_index=True
-        )
-        if measure.startswith("votes"):
-            for arm, peak in table.loc[table.groupby("series")["estimate"].idxmax()].groupby("series"):
-                table = pd.concat([table, peak[["step", "estimate"]].assign(series="the peak", look="ring", y=arm)])
-        parts.append(panel("curve", table, "step", quantity, "step"))
-    return figure(*parts, note=_note(run))
-
-
-def correlations(run: Run) -> pd.DataFrame:
-    names = {"all pairs": "", "within members": " within members", "between members": " between members"}
-    tables = (_measure(run, f"error correlation{end}").assign(series=series) for series, end in names.items())
-    return figure(panel("row", pd.concat(tables).dropna(subset="estimate"), "arm", CORRELATION), note=_note(run))
-
-
-def members(run: Run) -> pd.DataFrame:
-    n = int(run.table("members")["n"].min())
-    table = _rows(
-        run,
-        {
-            "members' entrance divergence": "what the entrance tells of the member (nats)",
-            f"lead over a member at {n}": f"the thicket's lead over a member, coverage@{n}",
-            f"entrances' share of it at {n}": "the entrances' share of that lead",
-        },
-    )
-    table.attrs["note"] = (
-        f"{len(run.manifest['study']['seeds'])} seeds, {table['n'].max():.0f} problems, exact, no top-p"
-    )
-    return table[table["x"].isin(table.dropna(subset="estimate")["x"])]
-
-
-SECTIONS = {
-    "Accuracy and coverage": (
-        Plot(
-            "methods_frontier",
-            "Coverage against pass@1",
-            "Left: each arm's mean path through its kept checkpoints, from the base to its number. Up and to the right "
-            "is better. Right: its coverage where it first makes half of its control's gain in pass@1, which for the "
-            "first control is the grey line. Differences from the control are paired, and surer than these intervals. "
-            "An arm that loses over a quarter of its pass@1 has no path.",
-            ("matched",),
-            frontier,
-        ),
-        Plot("methods", "What each arm changed", "The last checkpoint minus the arm's own base.", (), levels),
-        Plot(
-            "expansion",
-            "Expansion or sharpening?",
-            "What only the trained model finds, and what only its base finds, on half of the samples, less what two "
-            "draws from the base would differ by. A method that only sharpens gains nothing, or less than nothing.",
-            (),
-            expansion,
-        ),
-        Plot(
-            "methods_layers",
-            "Where each arm's loss sits",
-            "Each row is an attribution map summed over positions. Orange is coverage that comes back when the layer "
-            "takes the base's modules. A number is printed where its interval excludes zero.",
-            ("attribution",),
-            layers,
-        ),
-        Plot("reliability", "Stated confidence", RELIABILITY_CAPTION, ("confidence",), reliability),
+PLOTS = (
+    Plot(
+        "methods_frontier",
+        "Coverage against pass@1",
+        "Left: each arm's mean path through its kept checkpoints, from the base to its number. Up and to the right "
+        "is better. Right: its coverage where it first makes half of its control's gain in pass@1, which for the "
+        "first control is the grey line. Differences from the control are paired, and surer than these intervals. "
+        "An arm that loses over a quarter of its pass@1 has no path.",
+        ("matched",),
+        frontier,
     ),
-    "The vote": (
-        Plot(
-            "votes",
-            "Against the number of votes",
-            "Ties are split evenly. Members vote in equal shares.",
-            ("votes",),
-            vote_curves,
-        ),
-        Plot(
-            "vote_contrasts",
-            "Paired differences",
-            "The control is the first arm. Its checkpoint at one member's step count is the step-matched control.",
-            ("votes",),
-            vote_contrasts,
-        ),
-        Plot(
-            "votes_over_training",
-            "Over training",
-            "A ring marks each arm's best vote among its kept checkpoints, which leans high.",
-            ("votes", "kept"),
-            votes_over_training,
-        ),
-        Plot(
-            "error_correlation",
-            "Shared errors",
-            "Across problems, for two samples of one arm. A thicket helps the vote as far as errors are less alike "
-            "between its members than within one.",
-            ("votes",),
-            correlations,
-        ),
-        Plot(
-            "members",
-            "Do members take different entrances?",
-            "Left: zero if all members open alike. Right: the part of the thicket's lead that one member would get by "
-            "opening as the whole thicket does.",
-            ("members",),
-            members,
-        ),
+    Plot("methods", "What each arm changed", "The last checkpoint minus the arm's own base.", (), levels),
+    Plot(
+        "expansion",
+        "Expansion or sharpening?",
+        "What only the trained model finds, and what only its base finds, on half of the samples, less what two "
+        "draws from the base would differ by. A method that only sharpens gains nothing, or less than nothing.",
+        (),
+        expansion,
     ),
-}
+    Plot(
+        "methods_layers",
+        "Where each arm's loss sits",
+        "Each row is an attribution map summed over positions. Orange is coverage that comes back when the layer "
+        "takes the base's modules. A number is printed where its interval excludes zero.",
+        ("attribution",),
+        layers,
+    ),
+    Plot("reliability", "Stated confidence", RELIABILITY_CAPTION, ("confidence",), reliability),
+)

@@ -1,6 +1,7 @@
 """Tables as CSV and LaTeX, in which users' and models' text stays text."""
 
 import re
+from collections.abc import Iterable
 
 import pandas as pd
 
@@ -35,8 +36,8 @@ def as_latex(table: pd.DataFrame) -> str:
         estimates = [format(Estimate(*row)) for row in table[VALUES].astype(float).to_numpy()]
         table = table.assign(estimate=estimates, n=table["n"].astype("Int64")).drop(columns=["low", "high"])
 
-    def line(values: object) -> str:
-        cells = ("" if pd.isna(v) else f"{v:.4g}" if isinstance(v, float) else str(v) for v in values)  # type: ignore[attr-defined]
+    def line(values: Iterable[object]) -> str:
+        cells = ("" if pd.isna(v) else f"{v:.4g}" if isinstance(v, float) else str(v) for v in values)
         return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
 
     body = [line(table.columns), r"\midrule", *map(line, table.itertuples(index=False))]

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from entrance_lens.errors import InputError
-from entrance_lens.figures import cells, marks
+from entrance_lens.figures import cells, lettering, marks
 from entrance_lens.figures.panels import COLUMNS
 
 WIDTH, NARROWEST_PANEL = 9.0, 2.2
@@ -43,9 +43,9 @@ def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width:
         figure.legend(list(entries.values()), list(entries), loc="outside upper center", ncols=columns, **_LEGEND)
         figure.set_figheight(figure.get_figheight() + 0.17 * (math.ceil(len(entries) / columns) - 1))
     if title:
-        figure.suptitle(marks.text(title, int(13 * width)), fontsize=marks.SMALL)
+        figure.suptitle(lettering.text(title, int(13 * width)), fontsize=lettering.SMALL)
     if note := table.attrs.get("note"):
-        figure.supxlabel(marks.text(note, int(15 * width)), fontsize="x-small", color=marks.GREY)
+        figure.supxlabel(lettering.text(note, int(15 * width)), fontsize="x-small", color=marks.GREY)
     if width < WIDTH:  # Labels are fitted again, to the room that the layout leaves.
         figure.get_layout_engine().execute(figure)
         for own in axes:
@@ -92,7 +92,7 @@ def _new_axes(panels: Sequence[pd.DataFrame], width: float) -> list[Axes]:
 def _height(panel: pd.DataFrame, width: float, columns: int) -> float:
     mark = panel["mark"].iloc[0]
     if mark == "row":
-        wraps = panel["x"].astype(str).str.len().max() > marks.name_length(width)
+        wraps = panel["x"].astype(str).str.len().max() > lettering.name_length(width)
         return 1.0 + panel["x"].nunique() * (0.16 + 0.06 * panel["series"].nunique() + 0.08 * wraps)
     if mark == "cell":
         margins = 1.2 * (panel["series"] == cells.ROW_SUM).any()
@@ -112,17 +112,17 @@ def _given_axes(ax: Axes | Sequence[Axes], count: int) -> list[Axes]:
 
 
 def _draw(ax: Axes, panel: pd.DataFrame, order: Sequence[str]) -> None:
-    first, (width, height) = panel.iloc[0], marks.room(ax)
+    first, (width, height) = panel.iloc[0], lettering.room(ax)
     ax.spines[["top", "right"]].set_visible(False)
-    ax.tick_params(labelsize=marks.SMALL)
+    ax.tick_params(labelsize=lettering.SMALL)
     _DRAW[first["mark"]](ax, panel, order)
     marks.set_scale(ax, panel)
     across, up = {"row": (first["quantity"], ""), "cell": (first["over"], "")}.get(
         first["mark"], first[["over", "quantity"]]
     )
-    ax.set_xlabel(marks.text(across, max(int(1.1 * width), 24)), fontsize=marks.SMALL)
-    ax.set_ylabel(marks.text(up, max(int(1.7 * height), 18)), fontsize=marks.SMALL)
-    ax.set_title(marks.text(first["panel"], max(int(1.1 * width), 18)), fontsize=marks.SMALL)
+    ax.set_xlabel(lettering.text(across, max(int(1.1 * width), 24)), fontsize=lettering.SMALL)
+    ax.set_ylabel(lettering.text(up, max(int(1.7 * height), 18)), fontsize=lettering.SMALL)
+    ax.set_title(lettering.text(first["panel"], max(int(1.1 * width), 18)), fontsize=lettering.SMALL)
 
 
 def _share(ax: Axes, panel: pd.DataFrame, left: Axes, before: pd.DataFrame) -> None:

@@ -1,14 +1,14 @@
 """Drawing one panel of a figure's table onto axes, with its intervals. The palette is Okabe and Ito's."""
 
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from entrance_lens.figures.lettering import name_length, name_ticks, text
 
 BLUE, VERMILION, GREEN, ORANGE, SKY, PINK = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7"
 GREY, BLACK = "#777777", "#222222"
@@ -26,25 +26,7 @@ LOOKS: dict[str, dict[str, Any]] = {
     "ring": {"color": VERMILION, "marker": "o", "linestyle": "", "markersize": 11, "markerfacecolor": "none"},
     "numbered": {"color": "0.75", "marker": ".", "linewidth": 0.7},
 }
-SMALL = "small"
 MOST_MARKERS = 20
-
-
-def text(value: object, width: int = 0) -> str:
-    """A dollar sign stays one, whatever matplotlib's settings."""
-    plain = "" if pd.isna(value) else str(value)
-    return (textwrap.fill(plain, width, break_long_words=False) if width else plain).replace("$", r"\$")
-
-
-def name_length(inches: float) -> int:
-    """The characters in a line of a row's name, in a figure of this width."""
-    return min(int(7 * inches), 48)
-
-
-def room(ax: Axes) -> tuple[float, float]:
-    """The width in characters and the height in lines of small text, before any layout."""
-    points, box = FontProperties(size=SMALL).get_size_in_points() * ax.figure.dpi / 72, ax.get_window_extent()
-    return box.width / (0.56 * points), box.height / (1.25 * points)
 
 
 def series_of(table: pd.DataFrame, order: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame, dict[str, Any]]]:
@@ -59,26 +41,6 @@ def series_of(table: pd.DataFrame, order: Sequence[str]) -> Iterator[tuple[str, 
 
 def errors(table: pd.DataFrame, middle: str = "estimate", ends: Sequence[str] = ("low", "high")) -> np.ndarray:
     return np.nan_to_num([table[middle] - table[ends[0]], table[ends[1]] - table[middle]]).clip(min=0)
-
-
-def name_ticks(ax: Axes, axis: str, names: Sequence[object]) -> None:
-    """Names are wrapped, slanted or thinned out until they fit. The first and the last always stand."""
-    width, height = room(ax)
-    labels, count, options = [str(name) for name in names], len(names), dict[str, Any]()
-    each, longest = width / count, max(len(word) for label in labels for word in label.split() or [""])
-    if axis == "y":
-        labels, step = [text(label, 34) if height > 2.2 * count else text(label) for label in labels], count / height
-    elif longest < 1.15 * each:
-        labels, step = [text(label, max(int(each) - 1, longest)) for label in labels], 1
-        options = {"fontsize": "x-small"} if longest > each - 1 else {}
-    elif longest <= 3:
-        labels, step = list(map(text, labels)), (longest + 1) / each
-    else:
-        labels, step = list(map(text, labels)), 2.6 / each
-        options = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
-    step = int(np.ceil(step))
-    shown = [*(place for place in range(0, count - 1, step) if count - 1 - place >= step), count - 1]
-    getattr(ax, f"set_{axis}ticks")(shown, [labels[place] for place in shown], **options)
 
 
 def zero_line(ax: Axes, *, vertical: bool = False) -> None:
@@ -119,9 +81,8 @@ def bars(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
 def rows(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     """One name a line, from the top down."""
     names, count = list(table["x"].unique()), table["series"].nunique()
-    for place, (name, own, style) in enumerate(
-        series_of(table.assign(look=table["look"].replace("stress", "")), order)
-    ):
+    unstressed = table.assign(look=table["look"].replace("stress", ""))
+    for place, (name, own, style) in enumerate(series_of(unstressed, order)):
         y = own["x"].map(names.index) + 0.6 * ((place + 0.5) / count - 0.5)
         stressed = table.loc[own.index, "look"] == "stress"
         ax.hlines(y, own["low"], own["high"], np.where(stressed, VERMILION, style["color"]).tolist(), linewidth=1.3)
@@ -148,7 +109,8 @@ def points(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
         sure = own[own["low"].notna()]
         across = errors(sure, "x", ("x_low", "x_high"))
         ax.errorbar(sure["x"], sure["estimate"], errors(sure), across, "none", ecolor=style["color"], elinewidth=0.8)
-        ends += [(name.split()[0], own["x"].iloc[-1], own["estimate"].iloc[-1])] * numbered
+        if numbered:
+            ends.append((name.split()[0], own["x"].iloc[-1], own["estimate"].iloc[-1]))
     _label_ends(ax, ends)
 
 

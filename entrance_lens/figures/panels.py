@@ -9,9 +9,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from entrance_lens.analysis.intervals import Estimate, mean
-from entrance_lens.analysis.store import BASE, RL, Run
+from entrance_lens.analysis.store import BASE, RL, Run, kind_of
 
 Mark = Literal["curve", "bar", "row", "cell", "point"]
+PAIR_NAMES = {BASE: "base", RL: "RL"}
 VALUES = ["estimate", "low", "high", "n"]
 COLUMNS = ["panel", "series", "x", "y", *VALUES, "x_low", "x_high", "quantity", "over", "mark", "look", "scale"]
 """`quantity` names the estimate and `over` names x. Only cells have a y. `look` is a key of `marks.LOOKS`."""
@@ -62,7 +63,7 @@ def checkpoint_names(run: Run) -> dict[str, str]:
 
 def by_checkpoint(run: Run, table: pd.DataFrame, *, pair_only: bool = False) -> pd.DataFrame:
     """With a series for each checkpoint: the base in blue, the last in vermilion, and those between in greys."""
-    names = checkpoint_names(run) | ({} if "scored" in run.manifest else {BASE: "base", RL: "RL"})
+    names = checkpoint_names(run) | ({} if kind_of(run) == "scored" else PAIR_NAMES)
     parts = (
         table[table["checkpoint"] == label].assign(series=name, look=label if label in (BASE, RL) else "between")
         for label, name in names.items()

@@ -4,16 +4,14 @@ import pandas as pd
 
 from entrance_lens.analysis import preambles
 from entrance_lens.analysis.naming import settings_line, split_name
-from entrance_lens.analysis.store import BASE, RL, Run
-from entrance_lens.figures.panels import Plot, estimates, figure, panel
-
-NAMES = {BASE: "base", RL: "RL"}
+from entrance_lens.analysis.store import Run
+from entrance_lens.figures.panels import PAIR_NAMES, Plot, estimates, figure, panel
 
 
 def crossed(run: Run) -> pd.DataFrame:
     entropy, parts, bars = preambles.crossed_entropy(run), preambles.split(run), []
-    for label, name in NAMES.items():
-        means = estimates({f"after {NAMES[whose]}'s preambles": entropy[label, whose] for whose in NAMES})
+    for label, name in PAIR_NAMES.items():
+        means = estimates({f"after {PAIR_NAMES[whose]}'s preambles": entropy[label, whose] for whose in PAIR_NAMES})
         bars.append(panel("bar", means, "name", "entrance entropy (nats)", series=f"{name} chooses", look=label))
     shares = estimates(dict(parts.items()) | {"in all": parts.sum(axis=1)})
     title = f"The gap, split ({len(parts)} problems)"
@@ -23,14 +21,13 @@ def crossed(run: Run) -> pd.DataFrame:
 
 def endings(run: Run) -> pd.DataFrame:
     ways, parts = {"stays": "solves it in that family", "switches": "solves it another way", "fails": "fails"}, []
-    for feasible, table in (
-        preambles.endings(run).sort_values("feasible", ascending=False).groupby("feasible", sort=False)
-    ):
-        own = {label: table[table["checkpoint"] == label] for label in NAMES}
+    feasible_first = preambles.endings(run).sort_values("feasible", ascending=False)
+    for feasible, table in feasible_first.groupby("feasible", sort=False):
+        own = {label: table[table["checkpoint"] == label] for label in PAIR_NAMES}
         title = (
             f"After {'a feasible' if feasible else 'an infeasible'} opening ({min(map(len, own.values()))} problems)"
         )
-        for label, name in NAMES.items():
+        for label, name in PAIR_NAMES.items():
             means = estimates({ways[way]: own[label][way] for way in ways})
             parts.append(panel("bar", means, "name", "share of forced samples", panel=title, series=name, look=label))
     return figure(*parts, note=settings_line(run, samples=int(run.table("forced_samples")["sample"].max()) + 1))

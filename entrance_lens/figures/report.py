@@ -7,16 +7,18 @@ from entrance_lens.analysis.experiment_summary import summarise_experiment
 from entrance_lens.analysis.intervals import DRAWS
 from entrance_lens.analysis.naming import coverage_name
 from entrance_lens.analysis.scored import summarise_scored
-from entrance_lens.analysis.store import Run
+from entrance_lens.analysis.store import Run, kind_of
 from entrance_lens.analysis.summary import summarise
 from entrance_lens.figures import catalogue
 from entrance_lens.figures.page import save_figure, write_page
 from entrance_lens.progress import bar
 
+SUMMARIES = {"comparison": summarise, "scored": summarise_scored, "experiment": summarise_experiment}
+
 
 def write_report(run: Run) -> None:
-    scored, experiment = "scored" in run.manifest, "experiment" in run.manifest
-    summary = (summarise_experiment if experiment else summarise_scored if scored else summarise)(run)
+    kind = kind_of(run)
+    summary = SUMMARIES[kind](run)
     store.write_json(run.folder / "summary.json", summary)
     sections, drawn = catalogue.sections(run), {}
     plots = [plot for plots in sections.values() for plot in plots]
@@ -25,9 +27,8 @@ def write_report(run: Run) -> None:
             drawn[plot.name] = save_figure(plot.table(run), run.folder / "figures" / plot.name)
             advance(1)
     content = {"manifest": run.manifest, "study": run.manifest["study"], "summary": summary, "draws": DRAWS}
-    if not (scored or experiment):
-        content |= {"methods": methods_text.paragraph(run), "command": methods_text.command(run)}
+    content |= {"methods": methods_text.paragraph(run), "command": methods_text.command(run)}
+    if kind == "comparison":
         content |= {"problems": json.loads(store.as_json(explorer.problems(run))), "unit": coverage_name(run)}
-    write_page(
-        run.report, "experiment.html" if experiment else "report.html", **content, sections=sections, drawn=drawn
-    )
+    template = "experiment.html" if kind == "experiment" else "report.html"
+    write_page(run.report, template, **content, sections=sections, drawn=drawn)

@@ -9,7 +9,7 @@ from entrance_lens.analysis.intervals import mean
 from entrance_lens.analysis.naming import coverage_name, settings_line
 from entrance_lens.analysis.store import BASE, RL, Run
 from entrance_lens.figures.blends import WINDOWS
-from entrance_lens.figures.panels import Plot, figure, panel
+from entrance_lens.figures.panels import PAIR_NAMES, Plot, figure, panel
 
 LINES = {("blend", window): f"blend, {name}" for window, name in WINDOWS.items()} | {
     ("splice", ""): "splice",
@@ -27,7 +27,6 @@ SINGLES = {
     "paper_control": "other control blends",
     "induce": "induce in the base",
 }
-ENDS = {BASE: "base", RL: "RL"}
 
 
 def against_strength(run: Run, kinds: tuple[str, ...], strength: str) -> pd.DataFrame:
@@ -41,7 +40,9 @@ def against_strength(run: Run, kinds: tuple[str, ...], strength: str) -> pd.Data
         ]
         span = min(row["x"] for row in rows), max(row["x"] for row in rows)
         rows += [
-            {"x": x, "series": ENDS[k], "look": k, "estimate": table[k, "", 0.0].mean()} for k in ENDS for x in span
+            {"x": x, "series": PAIR_NAMES[k], "look": k, "estimate": table[k, "", 0.0].mean()}
+            for k in PAIR_NAMES
+            for x in span
         ]
         parts.append(panel("curve", pd.DataFrame(rows), "x", label, strength))
     return figure(*parts, note=settings_line(run))
@@ -55,7 +56,7 @@ def frontier(run: Run) -> pd.DataFrame:
     parts = [best.assign(series="frontier", look="halo")]
     parts += [own.assign(series=LINES[key]) for key, own in points.groupby(["kind", "window"]) if key in LINES]
     parts += [own.assign(series=SINGLES[kind], look="apart") for kind, own in points.groupby("kind") if kind in SINGLES]
-    for label, name in ENDS.items():
+    for label, name in PAIR_NAMES.items():
         across, up = (mean(table[label, "", 0.0]) for table in (x, y))
         row = {"x": across.estimate, "x_low": across.low, "x_high": across.high, "series": name, "look": label}
         parts.append(pd.DataFrame([row | vars(up)]))

@@ -23,9 +23,10 @@ def vote_curves(run: Run) -> pd.DataFrame:
         parts.append(panel("curve", pd.concat([most, peak]), "name", VOTE, "checkpoint", scale="names"))
     for pairs, series in PAIRS.items():
         own = {names[k]: found[pairs] for k in names if pairs in (found := votes.error_correlations(run, k))}
-        parts += [
-            panel("curve", estimates(own), "name", CORRELATION, "checkpoint", series=series, scale="names")
-        ] * bool(own)
+        if own:
+            parts.append(
+                panel("curve", estimates(own), "name", CORRELATION, "checkpoint", series=series, scale="names")
+            )
     return figure(*parts, note=settings_line(run))
 
 

@@ -1,4 +1,4 @@
-"""The engine: `sample` and `score` under edits, recording any site at any position role."""
+"""The engine: `sample`, `score` and `sweep` under edits, recording any site at any position role."""
 
 from entrance_lens.hooks.activation_cache import to_activation_cache
 from entrance_lens.hooks.budget import memory_budget
@@ -17,7 +17,7 @@ from entrance_lens.hooks.edits import (
 )
 from entrance_lens.hooks.prompts import make_prompt
 from entrance_lens.hooks.sampler import sample
-from entrance_lens.hooks.scorer import score
+from entrance_lens.hooks.scorer import score, sweep
 from entrance_lens.hooks.tree import Tree
 from entrance_lens.models.sites import Site, branches
 from entrance_lens.tasks.format import Sampling
@@ -46,5 +46,6 @@ __all__ = [
     "memory_budget",
     "sample",
     "score",
+    "sweep",
     "to_activation_cache",
 ]

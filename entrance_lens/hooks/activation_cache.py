@@ -7,7 +7,7 @@ import torch
 
 from entrance_lens.errors import InputError
 from entrance_lens.hooks.decoding import Sample
-from entrance_lens.hooks.scorer import Scored
+from entrance_lens.hooks.scored import Scored
 from entrance_lens.models.sites import BLOCK_INPUT, HOOK_NAMES, Site
 
 

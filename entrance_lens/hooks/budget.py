@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from entrance_lens.errors import InputError
+from entrance_lens.hooks.costs import Costs
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.progress import say
 
@@ -18,8 +19,6 @@ GPU_SHARE = 0.25
 MAX_CPU_TOKENS = 2048
 """Beyond this, activations leave the processor's cache and a pass gets slower."""
 MAX_GPU_TOKENS = 32_768
-LOGIT_COPIES = 16
-"""A quarter of the budget goes to logits, which take up to four copies."""
 
 T = TypeVar("T")
 
@@ -49,44 +48,6 @@ def _allowed(allowance: _Allowance) -> Iterator[None]:
         yield
     finally:
         _allowance.reset(token)
-
-
-@dataclass(frozen=True)
-class Costs:
-    """Bytes of working memory, from a model's config alone."""
-
-    config: Any
-    itemsize: int
-
-    @property
-    def keys_and_values(self) -> int:
-        """Of one token in one block."""
-        heads = self.config.num_attention_heads
-        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
-        return 2 * width * getattr(self.config, "num_key_value_heads", heads) * self.itemsize
-
-    @property
-    def block(self) -> int:
-        """What one block makes of one token."""
-        inner = getattr(self.config, "intermediate_size", None) or 4 * self.config.hidden_size
-        return (3 * inner + 8 * self.config.hidden_size) * self.itemsize + 3 * self.keys_and_values
-
-    @property
-    def scored_token(self) -> int:
-        """A sweep keeps the stream and the keys of each block, and a donor's two outputs."""
-        kept = 3 * self.config.hidden_size * self.itemsize + self.keys_and_values
-        return 2 * self.block + self.config.num_hidden_layers * kept
-
-    def gradient_token(self, *, recomputed: bool) -> int:
-        """With both checkpoints' modules. Recomputing keeps one stream a block, and one block's activations."""
-        blocks = self.config.num_hidden_layers
-        if recomputed:
-            return 4 * self.block + blocks * self.config.hidden_size * self.itemsize
-        return 2 * blocks * self.block + 3 * 4 * self.config.vocab_size
-
-    @property
-    def logit_row(self) -> int:
-        return 4 * LOGIT_COPIES * self.config.vocab_size
 
 
 class Budget:
@@ -149,11 +110,3 @@ def default_bytes(device: torch.device) -> int:
 def _out_of_memory(error: Exception) -> bool:
     """On a CPU, torch raises a plain RuntimeError."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
-def check_length(checkpoint: Checkpoint, positions: int) -> None:
-    if (limit := checkpoint.network.max_positions) and positions > limit:
-        raise InputError(
-            f"The prompt and its completion need {positions} positions, and '{checkpoint.name}' has {limit}. "
-            "Lower --max-new-tokens or shorten the prompt."
-        )

@@ -16,8 +16,9 @@ from entrance_lens.hooks.distribution import entropy, next_token
 from entrance_lens.hooks.edits import Record
 from entrance_lens.hooks.forest import Tokens
 from entrance_lens.hooks.forward import Pass
-from entrance_lens.hooks.plan import EARLY_ROLES, role_indices
-from entrance_lens.hooks.prompts import ROLE_INDEX, Prompt
+from entrance_lens.hooks.plan import EARLY_ROLES
+from entrance_lens.hooks.prompts import Prompt
+from entrance_lens.hooks.roles import ROLE_INDEX, role_indices
 from entrance_lens.models.attention import Heads
 from entrance_lens.models.sites import UNEMBEDDING, Site
 from entrance_lens.tasks.format import Sampling

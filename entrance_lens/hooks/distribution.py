@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from entrance_lens.hooks.edits import Temperature
-from entrance_lens.hooks.plan import has_role
+from entrance_lens.hooks.roles import has_role
 from entrance_lens.tasks.format import Sampling
 
 FIRST_CANDIDATES = 256

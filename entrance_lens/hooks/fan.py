@@ -5,7 +5,7 @@ the unedited run is made once. Each variant then gets copies of the nodes that i
 the variant's first block and attend to the unedited keys of all the others.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -61,7 +61,7 @@ class Fan(Pass):
         self.unedited, self.changed = unedited, changed
         self.variants, self.nodes = changed.nonzero()
         nodes, variants = torch.as_tensor(np.stack([self.nodes, self.variants]), device=unedited.forest.device)
-        self.copies = replace(unedited.tokens.take(nodes), nodes=nodes, variants=variants)
+        self.originals, self.copies = nodes, replace(unedited.tokens.take(nodes), nodes=nodes, variants=variants)
         ends = changed.sum(axis=1).cumsum().tolist()
         self.joined = {stream_after(plan.last_unedited): end for plan, end in zip(plans, ends, strict=True)}
         """After each of these sites, so many copies are running."""
@@ -76,13 +76,13 @@ class Fan(Pass):
         if len(output) < (count := self.joined.get(site, 0)):
             self.tokens = self.copies.take(slice(count))
             self.positions = Positions(self.tokens.positions)
-            output = torch.cat([output, self.unedited.kept[site][self.tokens.nodes[len(output) :]]])  # type: ignore[index]
+            output = torch.cat([output, self.unedited.kept[site][self.originals[len(output) : count]]])
         return super()._finish(site, output)
 
-    def _attend(self, owner: Hashable, heads: Heads) -> Float[Tensor, "token head d_head"]:
+    def _attend(self, owner: Any, heads: Heads) -> Float[Tensor, "token head d_head"]:
         if self.changed.shape[0] == 1 and self.changed.all():
             return self.unedited.forest.attend(owner, heads)
-        key, value = self.unedited.keys_and_values(*owner)  # type: ignore[misc]
+        key, value = self.unedited.keys_and_values(*owner)
         return self._tiles.attend(heads, torch.cat([key, heads.key]), torch.cat([value, heads.value]))
 
     @cached_property

@@ -42,13 +42,13 @@ class Tokens:
 class Forest:
     """In depth-first order: node j is an ancestor of node i, or i itself, exactly if j <= i < ends[j]."""
 
+    device: torch.device
     ids: np.ndarray
     positions: np.ndarray
     roles: np.ndarray
     prompts: np.ndarray
     parents: np.ndarray
     ends: np.ndarray
-    device: torch.device
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -80,7 +80,7 @@ class Forest:
         place = np.append(0, kept.cumsum())
         parents = np.where(self.parents < 0, -1, place[self.parents])
         columns = (self.ids, self.positions, self.roles, self.prompts, parents, place[self.ends])
-        return Forest(*(column[kept] for column in columns), self.device)  # type: ignore[call-arg]
+        return Forest(self.device, *(column[kept] for column in columns))
 
     @cached_property
     def _tiles(self) -> Tiles:
@@ -112,7 +112,7 @@ def pack(
     for tree, index, place, start in zip(trees, indices, places, starts, strict=False):
         parents = np.where(tree.parents < 0, -1, place[tree.parents])
         columns[:, place] = tree.ids, tree.positions, tree.roles, np.full(len(tree), index), parents, tree.ends + start
-    return Forest(*columns, device), places  # type: ignore[call-arg]
+    return Forest(device, *columns), places
 
 
 def common_start(trees: Sequence[Tree]) -> int:

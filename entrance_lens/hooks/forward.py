@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from entrance_lens.errors import InputError
 from entrance_lens.hooks.edits import ActivationPatch, Gates, Hook, ModuleSwap, OtherPrompt
 from entrance_lens.hooks.forest import Forest, Tokens
-from entrance_lens.hooks.plan import Donor, Plan, has_role
+from entrance_lens.hooks.plan import Donor, Plan
+from entrance_lens.hooks.roles import has_role
 from entrance_lens.models.attention import Heads
 from entrance_lens.models.network import Network, Positions, Unit
 from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site

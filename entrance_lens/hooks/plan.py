@@ -2,15 +2,14 @@
 
 import copy
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
-import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
 from entrance_lens.errors import InputError
 from entrance_lens.hooks.blend import blend, shift_at_random
+from entrance_lens.hooks.checks import NeverFired, check_edit
 from entrance_lens.hooks.edits import (
     ActivationPatch,
     Edit,
@@ -20,14 +19,13 @@ from entrance_lens.hooks.edits import (
     ModuleSwap,
     OtherPrompt,
     RandomShift,
-    Record,
-    SiteEdit,
     Temperature,
     WeightBlend,
 )
 from entrance_lens.hooks.forest import Forest
-from entrance_lens.hooks.prompts import ROLE_INDEX, Prompt
-from entrance_lens.models.checkpoint import Checkpoint, refuse_thickets
+from entrance_lens.hooks.prompts import Prompt
+from entrance_lens.hooks.roles import role_indices
+from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.network import Network, Unit
 from entrance_lens.models.sites import EMBEDDING, UNEMBEDDING, Site
 from entrance_lens.tasks.roles import ENTRANCE, ROLES, Role
@@ -55,7 +53,7 @@ class Plan:
         for edit in edits:
             if isinstance(edit, Temperature | ForcedPrefix):
                 continue
-            _check(edit, checkpoint.network, prompts)
+            check_edit(edit, checkpoint.network, prompts)
             edited += edit.sites
             for site in dict.fromkeys(edit.sites):
                 if isinstance(edit, ModuleSwap) and set(edit.roles) == set(ROLES):
@@ -142,65 +140,6 @@ class Plan:
                     f"{' or '.join(edit.roles)}. Choose a role that this format reaches. "
                     "In free reasoning, edit an opening with `resample`."
                 )
-
-
-def check_use(checkpoint: Checkpoint, edits: Sequence[Edit], record: Record) -> None:
-    for site in record.sites:
-        checkpoint.network.check(site)
-    if record.sites or not all(isinstance(edit, Temperature | ForcedPrefix) for edit in edits):
-        refuse_thickets(checkpoint)
-
-
-class NeverFired(InputError):
-    pass
-
-
-def role_indices(roles: Sequence[Role]) -> list[int]:
-    if isinstance(roles, str) or not set(roles) <= set(ROLES):
-        raise InputError(f"Roles are a list drawn from: {', '.join(ROLES)}. Got {roles!r}.")
-    return [ROLE_INDEX[role] for role in roles]
-
-
-def has_role(token_roles: Int[Tensor, " token"], roles: Sequence[Role]) -> Bool[Tensor, " token"]:
-    return _role_table(tuple(roles), token_roles.device)[token_roles]
-
-
-@cache
-def _role_table(roles: tuple[Role, ...], device: torch.device) -> Tensor:
-    return torch.tensor([role in roles for role in ROLES], device=device)
-
-
-def _check(edit: SiteEdit, network: Network, prompts: Sequence[Prompt]) -> None:
-    kind = type(edit).__name__
-    if not edit.sites:
-        raise NeverFired(f"The {kind} names no site, so it would never fire.")
-    for site in edit.sites:
-        network.check(site)
-        if not isinstance(edit, ActivationPatch | Hook) and site not in network.units:
-            raise InputError(f"The site {site} has no module of its own for a {kind}. Use an ActivationPatch.")
-    if isinstance(edit, Hook):
-        return
-    donor = edit.donor.checkpoint if isinstance(edit.donor, OtherPrompt) else edit.donor
-    if isinstance(donor, Checkpoint):
-        refuse_thickets(donor)
-        ours, theirs = (
-            (net.blocks, net.heads, *next(net.units[EMBEDDING].parameters()).shape, str(net.device))
-            for net in (network, donor.network)
-        )
-        if ours != theirs:
-            raise InputError(
-                f"The donor '{donor.name}' does not fit: its blocks, heads, vocabulary, width and device are "
-                f"{theirs}, and the recipient's {ours}."
-            )
-    if isinstance(edit, Gates) and edit.values.shape != (shape := (len(prompts), len(edit.sites), len(ROLES))):
-        raise InputError(f"Gates need a value for each prompt, site and role: shape {shape}.")
-    if isinstance(edit.donor, OtherPrompt):
-        length = len(edit.donor.prompt.ids)
-        if uneven := [prompt for prompt in prompts if len(prompt.ids) != length]:
-            raise InputError(
-                f"The donor prompt has {length} tokens and '{uneven[0].key}' has {len(uneven[0].ids)}. "
-                "Positions can be matched only between prompts of one length."
-            )
 
 
 def _forced_tokens(edits: Sequence[Edit], prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:

@@ -7,10 +7,8 @@ from functools import partial
 from entrance_lens.errors import InputError
 from entrance_lens.models.checkpoint import Model, find
 from entrance_lens.models.codec import Codec
-from entrance_lens.tasks.roles import ROLES, Role
+from entrance_lens.tasks.roles import Role
 from entrance_lens.tasks.task import Problem, Task
-
-ROLE_INDEX = {role: index for index, role in enumerate(ROLES)}
 
 
 @dataclass(frozen=True, eq=False)

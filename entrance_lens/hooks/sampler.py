@@ -5,19 +5,20 @@ samples share it, and a sample that has finished costs nothing more.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
 from entrance_lens.errors import InputError
-from entrance_lens.hooks.budget import Budget, check_length
+from entrance_lens.hooks.budget import Budget
 from entrance_lens.hooks.cache import PromptCache
+from entrance_lens.hooks.checks import check_length, check_use
 from entrance_lens.hooks.decoding import Decoding, Row, Sample
 from entrance_lens.hooks.edits import Edit, Gates, Record
 from entrance_lens.hooks.forest import common_start, pack
 from entrance_lens.hooks.forward import Pass
-from entrance_lens.hooks.plan import Plan, check_use
+from entrance_lens.hooks.plan import Plan
 from entrance_lens.hooks.prompts import Prompt
 from entrance_lens.hooks.tree import Tree
 from entrance_lens.models.checkpoint import Checkpoint, Model, Thicket, as_checkpoint
@@ -54,10 +55,9 @@ def sample(
     firsts = [zlib.crc32(prompt.key.encode()) if count % size else 0 for prompt in prompts]
     for turn, member in enumerate(checkpoint.members()):
         numbers = [range((turn + first) % size, count, size) for first in firsts]
-        for own, *group in zip(
-            drawn, numbers, _sample(member, prompts, numbers, sampling, seed, edits, record), strict=True
-        ):
-            own.update(zip(*group, strict=True))
+        groups = _sample(member, prompts, numbers, sampling, seed, edits, record)
+        for own, its_numbers, group in zip(drawn, numbers, groups, strict=True):
+            own.update(zip(its_numbers, group, strict=True))
     return [[own[number] for number in range(count)] for own in drawn]
 
 
@@ -75,13 +75,8 @@ def _sample(
     network, costs = plan.network(), budget.costs
     per_token = plan.attention_modules * costs.keys_and_values
 
-    # A prompt given several times, with other keys or forced prefixes, is still computed once. Gates differ by place.
     gated = any(isinstance(edit, Gates) for edit in edits)
-    places: dict[object, list[int]] = {}
-    for place, prompt in enumerate(prompts):
-        if numbers[place]:
-            places.setdefault(place if gated else (prompt.ids, prompt.role_after), []).append(place)
-    groups = list(places.values())
+    groups = _alike({place: prompt for place, prompt in enumerate(prompts) if numbers[place]}, gated)
     trees = [Tree(prompts[group[0]]) for group in groups]
 
     def capacity() -> int:
@@ -116,3 +111,12 @@ def _sample(
             samples[row.place].append(one)
     plan.require_fired(reached)
     return samples
+
+
+def _alike(prompts: Mapping[int, Prompt], gated: bool) -> list[list[int]]:
+    """The places of each distinct prompt. It is computed once, whatever its keys and forced prefixes, unless gates
+    differ by place."""
+    places: dict[object, list[int]] = {}
+    for place, prompt in prompts.items():
+        places.setdefault(place if gated else (prompt.ids, prompt.role_after), []).append(place)
+    return list(places.values())

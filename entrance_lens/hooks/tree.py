@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from entrance_lens.hooks.prompts import ROLE_INDEX, Prompt
+from entrance_lens.hooks.prompts import Prompt
+from entrance_lens.hooks.roles import ROLE_INDEX
 from entrance_lens.tasks.roles import Role
 
 

@@ -76,9 +76,8 @@ class Codec:
         has_bos = chat or bool(self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
         ids = tuple(self.tokenizer(text, add_special_tokens=not has_bos)["input_ids"])
         if (unknown := self.tokenizer.unk_token_id) in ids and self.tokenizer.unk_token not in text:
-            start, end = self.tokenizer(text, add_special_tokens=not has_bos, return_offsets_mapping=True)[
-                "offset_mapping"
-            ][ids.index(unknown)]
+            encoded = self.tokenizer(text, add_special_tokens=not has_bos, return_offsets_mapping=True)
+            start, end = encoded["offset_mapping"][ids.index(unknown)]
             if end > start:
                 raise InputError(
                     f"The tokenizer has no token for {text[start:end]!r} in the prompt. "

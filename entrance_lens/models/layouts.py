@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 THICKET = "thicket.json"
@@ -62,3 +63,18 @@ def run_checkpoints(root: Path) -> list[Path]:
         return [*steps, root / "rl"]
     has_weights = any(root.glob("*model*.safetensors")) or any(root.glob("*_model*.bin"))
     return [*steps, root] if steps and has_weights and is_checkpoint(root) else steps
+
+
+def expand(base: str, rl: Sequence[str]) -> tuple[str, list[str]]:
+    """A run's folder stands for its checkpoints. As the base it stands for its own `base`, or else the first."""
+    root = Path(base).expanduser()
+    if not is_checkpoint(root) and (steps := run_checkpoints(root)):
+        root = root / "base" if is_checkpoint(root / "base") else steps[0]
+        base = str(root)
+    names = []
+    for name in rl:
+        steps = run_checkpoints(Path(name).expanduser())
+        resolved = [step.resolve() for step in steps]
+        later = steps[resolved.index(root.resolve()) + 1 :] if root.resolve() in resolved[:-1] else steps
+        names += list(map(str, later)) or [name]
+    return base, names

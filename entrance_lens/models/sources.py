@@ -189,18 +189,3 @@ class Saved(Source):
                 "Save the whole model again."
             )
         return model
-
-
-def expand(base: str, rl: Sequence[str]) -> tuple[str, list[str]]:
-    """A run's folder stands for its checkpoints. As the base it stands for its own `base`, or else the first."""
-    root = Path(base).expanduser()
-    if not layouts.is_checkpoint(root) and (steps := layouts.run_checkpoints(root)):
-        root = root / "base" if layouts.is_checkpoint(root / "base") else steps[0]
-        base = str(root)
-    names = []
-    for name in rl:
-        steps = layouts.run_checkpoints(Path(name).expanduser())
-        resolved = [step.resolve() for step in steps]
-        later = steps[resolved.index(root.resolve()) + 1 :] if root.resolve() in resolved[:-1] else steps
-        names += list(map(str, later)) or [name]
-    return base, names

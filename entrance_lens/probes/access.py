@@ -7,15 +7,15 @@ that the format does not list.
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 
 from entrance_lens.hooks import ENTRANCE, Sampling, Tree, score
 from entrance_lens.hooks.edits import Edit
-from entrance_lens.hooks.plan import role_indices
-from entrance_lens.hooks.scorer import Scored
+from entrance_lens.hooks.roles import role_indices
+from entrance_lens.hooks.scored import Scored
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case, Tables, stack, without_top_p
-from entrance_lens.tasks.task import UNITS
 
 
 def access_and_execution(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling) -> Tables:
@@ -54,13 +54,9 @@ def _exact(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling) ->
         logprobs = torch.where(at_entrance, uncut.token_logprobs, cut.token_logprobs).sum(-1)
         families = case.units["family"]
         carried.append({"family": families.labels, "mass": families.probabilities(logprobs)})
-        units.append(
-            [
-                {"unit": unit, "label": label, "probability": probability}
-                for unit in UNITS
-                for label, probability in zip(
-                    case.units[unit].labels, case.units[unit].probabilities(cut.logprobs).tolist(), strict=True
-                )
-            ]
+        by_unit = (
+            {"unit": unit, "label": own.labels, "probability": own.probabilities(cut.logprobs).numpy()}
+            for unit, own in case.units.items()
         )
+        units.append(pd.concat(map(pd.DataFrame, by_unit)))
     return {"unit_probabilities": stack(cases, units), "carried": stack(cases, carried)}

@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 
 from entrance_lens.analysis.coverage import at_all_samples
+from entrance_lens.analysis.store import RL
 from entrance_lens.hooks import Sampling, sample
 from entrance_lens.hooks.decoding import Sample
 from entrance_lens.hooks.edits import Edit
@@ -35,6 +36,11 @@ class Arm:
     edits: Sequence[Edit] = ()
     rewind_to: Literal["entrance", "retry"] | None = None
     """In free reasoning, the opening of RL's samples at which the edits act."""
+
+    @classmethod
+    def named(cls, kind: str, recipient: Checkpoint, edits: Sequence[Edit] = ()) -> "Arm":
+        """One that has no window and no strength."""
+        return cls(kind, "", 0.0, recipient, edits)
 
     @property
     def keys(self) -> dict[str, object]:
@@ -65,7 +71,7 @@ def sampled_arms(arms: Sequence[Arm], cases: Sequence[Case], samples: int, sampl
         if isinstance(cases[0], FreeCase) and arm.kind in cases[0].traces:
             groups = [case.traces[arm.kind] for case in free]
         elif arm.rewind_to:
-            groups = rewind(arm.recipient, free, "rl", sampling, seed, arm.edits, retry=arm.rewind_to == "retry")
+            groups = rewind(arm.recipient, free, RL, sampling, seed, arm.edits, retry=arm.rewind_to == "retry")
         else:
             prompts = [case.prompt for case in cases]
             groups = sample(arm.recipient, prompts, samples, sampling, seed=seed, edits=arm.edits)

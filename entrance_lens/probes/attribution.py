@@ -19,6 +19,7 @@ from jaxtyping import Float
 from entrance_lens.analysis.attribution import allowed_error
 from entrance_lens.hooks import ROLES, Gates, Role, Sampling, Site, branches, score
 from entrance_lens.hooks.budget import Budget
+from entrance_lens.hooks.roles import ROLE_INDEX
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import Part
 from entrance_lens.probes.cases import Case, Tables, stack, without_top_p
@@ -131,7 +132,7 @@ def swap_cells(
     variants = []
     for cell in cells:  # Gates, unlike a ModuleSwap, may meet problems that lack the role; the effect is then 0.
         values = torch.zeros(len(cases), len(cell.sites), len(ROLES))
-        values[..., ROLES.index(cell.role)] = 1
+        values[..., ROLE_INDEX[cell.role]] = 1
         variants.append([Gates(base, cell.sites, values)])
     plain, *swapped = measure(rl, cases, metric, without_top_p(sampling), [[], *variants])
     rows = [
@@ -140,7 +141,7 @@ def swap_cells(
                 "layer": cell.layer,
                 "role": cell.role.value,
                 "effect": values[index] - plain[index],
-                "reached": ROLES.index(cell.role) in metric.tree(case).roles,
+                "reached": ROLE_INDEX[cell.role] in metric.tree(case).roles,
             }
             for cell, values in zip(cells, swapped, strict=True)
         ]

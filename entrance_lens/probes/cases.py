@@ -5,18 +5,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from entrance_lens.hooks import Tree, make_prompt
+from entrance_lens.hooks import ROLES, Tree, make_prompt
 from entrance_lens.hooks.prompts import Prompt
 from entrance_lens.models.codec import Codec
 from entrance_lens.tasks.format import Sampling
 from entrance_lens.tasks.task import UNITS, Enumerable, Problem, Solution, Task
 
 Tables = dict[str, pd.DataFrame]
+PLAIN = Sampling()
 
 
 @dataclass(frozen=True)
@@ -123,3 +125,17 @@ def stack(cases: Sequence[Case], columns: Sequence[Any]) -> pd.DataFrame:
 def solution_table(cases: Sequence[Case]) -> pd.DataFrame:
     """Keyed by problem and text: every enumerated solution with its family, canonical and distinct labels."""
     return stack(cases, [list(map(vars, case.solutions)) for case in cases])
+
+
+def uncapped(trees: Sequence[Tree], sampling: Sampling = PLAIN) -> Sampling:
+    """With a length limit that cuts none of these continuations."""
+    return sampling.model_copy(update={"max_new_tokens": max(int(tree.lengths.max()) for tree in trees)})
+
+
+def by_step_and_role(steps: np.ndarray, roles: np.ndarray, values: np.ndarray) -> pd.DataFrame:
+    """From an entry for each token: how many `tokens` have each step and role, and the `total` of their values."""
+    cell, inverse, tokens = np.unique(steps * len(ROLES) + roles, return_inverse=True, return_counts=True)
+    names = [ROLES[index].value for index in cell % len(ROLES)]
+    return pd.DataFrame(
+        {"step": cell // len(ROLES), "role": names, "tokens": tokens, "total": np.bincount(inverse, values)}
+    )

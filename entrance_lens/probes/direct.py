@@ -16,7 +16,7 @@ from torch import Tensor
 
 from entrance_lens.hooks import ENTRANCE, Record, Sampling, branches, score
 from entrance_lens.hooks.readout import direct_effects
-from entrance_lens.hooks.scorer import Scored
+from entrance_lens.hooks.scored import Scored
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import EMBEDDING, UNEMBEDDING
 from entrance_lens.probes.cases import Case, Tables, stack, without_top_p

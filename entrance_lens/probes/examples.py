@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import pandas as pd
 
-from entrance_lens.hooks import Sampling, Tree, score
+from entrance_lens.hooks import Tree, score
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.codec import Codec
-from entrance_lens.probes.cases import Case, Tables
+from entrance_lens.probes.cases import Case, Tables, uncapped
 
 END = " (end)"
 
@@ -19,7 +19,7 @@ def examples(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], samples: p
     trees = [
         Tree(case.prompt, [tuple(map(int, ids)) for ids in own["ids"]]) for case, own in zip(cases, groups, strict=True)
     ]
-    whole = Sampling(max_new_tokens=int(max(tree.lengths.max() for tree in trees)))
+    whole = uncapped(trees)
     tables = []
     for own, before, after in zip(groups, score(base, trees, whole), score(rl, trees, whole), strict=True):
         written, codec = before.tree.continuations, before.tree.prompt.codec

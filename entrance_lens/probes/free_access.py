@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 from entrance_lens.hooks import Sampling
-from entrance_lens.hooks.scorer import Scored
+from entrance_lens.hooks.scored import Scored
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.access import score_both_ways
 from entrance_lens.probes.cases import Tables, stack

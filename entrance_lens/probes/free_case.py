@@ -21,9 +21,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from entrance_lens.hooks import Role, Tree
+from entrance_lens.hooks import Role, Sampling, Tree
 from entrance_lens.hooks.tree import Passage
+from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case, Grouping
+from entrance_lens.probes.samples import draw_samples
 from entrance_lens.probes.traces import Trace, opening_roles
 
 OTHER = "other"
@@ -208,3 +210,14 @@ def free_cases(cases: Sequence[Case], samples: pd.DataFrame, labels: Sequence[st
     return [
         FreeCase(case, {name: [drawn[row] for row in rows[case.key, name]] for name in labels}, kept) for case in cases
     ]
+
+
+def sampled_cases(
+    checkpoints: Mapping[str, Checkpoint], cases: Sequence[Case], count: int, kept: int, sampling: Sampling, seed: int
+) -> list[FreeCase]:
+    """From `count` new samples of each checkpoint, by label."""
+    tables = (
+        draw_samples(checkpoint, cases, count, sampling, seed)["samples"].assign(checkpoint=label)
+        for label, checkpoint in checkpoints.items()
+    )
+    return free_cases(cases, pd.concat(tables), list(checkpoints), kept)

@@ -7,30 +7,20 @@ the solutions follow sampled preambles, and their openings are scored again wher
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from entrance_lens.hooks import ROLES, Role, Sampling, score
+from entrance_lens.hooks import Role, score
+from entrance_lens.hooks.roles import ROLE_INDEX
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.probes.cases import Case, Tables, stack
+from entrance_lens.probes.cases import Case, Tables, by_step_and_role, stack, uncapped
 
 
 def likelihood(checkpoint: Checkpoint, cases: Sequence[Case]) -> Tables:
     """`likelihood`, keyed by problem, step and role. `tokens` and `nll` are per solution."""
-    trees = [case.solution_tree for case in cases]
-    whole = Sampling(max_new_tokens=int(max(tree.lengths.max() for tree in trees)))
-    columns = []
-    for scored in score(checkpoint, trees, whole):
-        roles = scored.tree.step_roles
-        nll = -scored.token_logprobs.numpy()
-        solutions = (roles[:, 0] != ROLES.index(Role.RETRY)).sum()
-        cells = (np.arange(roles.shape[1]) * len(ROLES) + roles)[roles >= 0]
-        cell, inverse, tokens = np.unique(cells, return_inverse=True, return_counts=True)
-        columns.append(
-            {
-                "step": cell // len(ROLES),
-                "role": [ROLES[index].value for index in cell % len(ROLES)],
-                "tokens": tokens / solutions,
-                "nll": np.bincount(inverse, nll[roles >= 0]) / solutions,
-            }
+    trees, tables = [case.solution_tree for case in cases], []
+    for scored in score(checkpoint, trees, uncapped(trees)):
+        roles, written = scored.tree.step_roles, scored.tree.written
+        solutions = (roles[:, 0] != ROLE_INDEX[Role.RETRY]).sum()
+        sums = by_step_and_role(written.nonzero()[1], roles[written], -scored.token_logprobs.numpy()[written])
+        tables.append(
+            sums.assign(tokens=sums["tokens"] / solutions, nll=sums["total"] / solutions).drop(columns="total")
         )
-    return {"likelihood": stack(cases, columns)}
+    return {"likelihood": stack(cases, tables)}

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from entrance_lens.hooks import Sampling, Tree
 from entrance_lens.hooks.edits import Edit
-from entrance_lens.hooks.scorer import Scored, score_variants
+from entrance_lens.hooks.scored import Scored
+from entrance_lens.hooks.scorer import score_variants
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case
 from entrance_lens.tasks.task import UNITS

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from entrance_lens.analysis.store import BASE, RL
 from entrance_lens.hooks import ENTRANCE, RandomShift, Role, Temperature, WeightBlend, branches, logit_mix
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.arms import Arm
@@ -19,7 +20,7 @@ MAX_SPLICES = 6
 
 
 def unedited(base: Checkpoint, rl: Checkpoint) -> list[Arm]:
-    return [Arm("rl", "", 0.0, rl), Arm("base", "", 0.0, base)]
+    return [Arm.named(RL, rl), Arm.named(BASE, base)]
 
 
 def blend_grid(base: Checkpoint, rl: Checkpoint, alpha: float) -> list[Arm]:

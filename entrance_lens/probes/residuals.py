@@ -15,7 +15,7 @@ from torch import Tensor
 
 from entrance_lens import folders
 from entrance_lens.hooks import ENTRANCE, ROLES, Record, Sampling, Site, score
-from entrance_lens.hooks.plan import role_indices
+from entrance_lens.hooks.roles import role_indices
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import EMBEDDING
 from entrance_lens.probes.cases import Case, Tables, stack

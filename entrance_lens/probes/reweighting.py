@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from entrance_lens.hooks import Sampling, Tree, score
-from entrance_lens.hooks.scorer import Scored
+from entrance_lens.hooks.scored import Scored
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case, Grouping, without_top_p
 from entrance_lens.probes.free_case import FreeCase

@@ -17,7 +17,7 @@ from torch import Tensor
 from entrance_lens.hooks import ForcedPrefix, Sampling, sample
 from entrance_lens.hooks.decoding import Sample
 from entrance_lens.hooks.edits import Edit
-from entrance_lens.hooks.scorer import Scored
+from entrance_lens.hooks.scored import Scored
 from entrance_lens.models.checkpoint import Checkpoint, Model, as_checkpoint
 from entrance_lens.probes.access import score_both_ways
 from entrance_lens.probes.cases import Case
@@ -98,10 +98,9 @@ def _chances(
     trees = [choice.tree for choice in choices]
     for edits in variants:
         chances: dict[tuple[FreeCase, Cut], np.ndarray] = {}
-        for (case, own), choice, *both in zip(
-            groups, choices, *score_both_ways(checkpoint, trees, sampling, edits), strict=True
-        ):
-            given = choice.given_one(under_top_p(*both)).exp()
+        scores = map(under_top_p, *score_both_ways(checkpoint, trees, sampling, edits))
+        for (case, own), choice, logprobs in zip(groups, choices, scores, strict=True):
+            given = choice.given_one(logprobs).exp()
             chances |= {(case, cut): given[choice.cut_of == index].numpy() for index, cut in enumerate(own)}
         yield chances
 

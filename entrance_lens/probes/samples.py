@@ -12,26 +12,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from entrance_lens.hooks import ROLES, Sampling, sample
+from entrance_lens.hooks import Sampling, sample
 from entrance_lens.hooks.decoding import Sample
-from entrance_lens.hooks.edits import Edit
-from entrance_lens.hooks.prompts import ROLE_INDEX
+from entrance_lens.hooks.roles import ROLE_INDEX
 from entrance_lens.models.checkpoint import Checkpoint, Thicket
-from entrance_lens.probes.cases import Case, Tables, stack
+from entrance_lens.probes.cases import Case, Tables, by_step_and_role, stack
 from entrance_lens.probes.traces import Trace
 from entrance_lens.tasks.task import Judgement
 
 _LABELS = [field.name for field in dataclasses.fields(Judgement) if field.type == str | None]
 
 
-def draw_samples(
-    checkpoint: Checkpoint, cases: Sequence[Case], count: int, sampling: Sampling, seed: int, edits: Sequence[Edit] = ()
-) -> Tables:
+def draw_samples(checkpoint: Checkpoint, cases: Sequence[Case], count: int, sampling: Sampling, seed: int) -> Tables:
     """`samples`, keyed by problem and sample, and `entropy`, by problem, step and role.
 
     In free reasoning a sample also has the step at which its entrance starts, and a thicket's has its `member`.
     """
-    groups = sample(checkpoint, [case.prompt for case in cases], count, sampling, seed=seed, edits=edits)
+    groups = sample(checkpoint, [case.prompt for case in cases], count, sampling, seed=seed)
     table = judge_samples(cases, groups)
     if isinstance(checkpoint, Thicket):
         table["member"] = (table["sample"] % checkpoint.size).astype("string")
@@ -73,12 +70,7 @@ def _row(case: Case, index: int, one: Sample | Trace) -> dict[str, Any]:
     }
 
 
-def _entropy(group: Sequence[Sample]) -> dict[str, Any]:
-    cells = np.concatenate([np.arange(len(one.ids)) * len(ROLES) + one.roles for one in group])
-    cell, inverse, tokens = np.unique(cells, return_inverse=True, return_counts=True)
-    return {
-        "step": cell // len(ROLES),
-        "role": [ROLES[index].value for index in cell % len(ROLES)],
-        "tokens": tokens,
-        "entropy": np.bincount(inverse, np.concatenate([one.entropies for one in group])) / tokens,
-    }
+def _entropy(group: Sequence[Sample]) -> pd.DataFrame:
+    columns = zip(*((np.arange(len(one.ids)), one.roles, one.entropies) for one in group), strict=True)
+    sums = by_step_and_role(*map(np.concatenate, columns))
+    return sums.assign(entropy=sums["total"] / sums["tokens"]).drop(columns="total")

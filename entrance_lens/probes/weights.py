@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from entrance_lens.analysis.attribution import layers_of
 from entrance_lens.hooks import Site
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Tables
@@ -36,6 +37,13 @@ def weight_change(base: Checkpoint, rl: Checkpoint) -> Tables:
                 }
             )
     return {"weights": pd.DataFrame(rows)}
+
+
+def relative_change(base: Checkpoint, rl: Checkpoint) -> dict[str, float]:
+    """By layer: the distance between the two checkpoints' weights, over the norm of the base's."""
+    table = weight_change(base, rl)["weights"]
+    squares = (table[["change", "norm"]] ** 2).groupby(layers_of(table), sort=False).sum()
+    return ((squares["change"] / squares["norm"].clip(lower=1e-30)) ** 0.5).to_dict()
 
 
 def distance(base: Checkpoint, rl: Checkpoint, sites: Sequence[Site]) -> float:

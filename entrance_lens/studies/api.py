@@ -47,8 +47,8 @@ def train(recipe: Recipe, out: Path, resources: Resources) -> None:
     require_training()
     require_ray(resources)
     folders.check_folder(out, "recipe.json")
-    from entrance_lens.models.checkpoint import choose_device
-    from entrance_lens.training.thicket import train_all
+    from entrance_lens.models.devices import choose_device
+    from entrance_lens.training.schedule import train_all
 
     with open_pool(resources, resources.choose_threads(), gpu=choose_device("auto").type == "cuda") as pool:
         train_all({out: recipe}, pool)
@@ -86,7 +86,7 @@ def report_seeds(runs: Sequence[StrPath], out: Path) -> dict[str, Any]:
 def describe(study: Study | Experiment) -> list[str]:
     """Make every check that needs no weights, and say what would be run and what it would take."""
     if study.out:
-        folders.check_folder(Path(study.out).expanduser(), store.MANIFEST)
+        folders.check_folder(study.folder, store.MANIFEST)
     if isinstance(study, Experiment):
         from entrance_lens.studies import experiment_run
 
@@ -101,7 +101,7 @@ def describe(study: Study | Experiment) -> list[str]:
 def execute(
     study: Study | Experiment, *, figures: bool = True, loaded: Mapping[str, Any] = {}, tokenizer: Any = None
 ) -> Run:
-    folder = output_folder(study)
+    folder = study.folder
     folders.check_folder(folder, store.MANIFEST)
     if (folder / store.MANIFEST).exists():
         store.read_manifest(folder)  # Another program's is refused before anything is written.
@@ -135,9 +135,3 @@ def _execute_experiment(experiment: Experiment, folder: Path) -> Run:
         store.finish(run := experiment_run.run_experiment(experiment, folder))
         write_report(run)
     return run
-
-
-def output_folder(study: Study | Experiment) -> Path:
-    if not study.out:
-        raise InputError("No output folder was given. Add --out DIR.")
-    return Path(study.out).expanduser()

@@ -14,8 +14,7 @@ from entrance_lens.models.checkpoint import Checkpoint, find, load
 from entrance_lens.probes.access import access_and_execution
 from entrance_lens.probes.cases import Tables, solution_table
 from entrance_lens.probes.free_access import free_access
-from entrance_lens.probes.free_case import free_cases
-from entrance_lens.probes.samples import draw_samples
+from entrance_lens.probes.free_case import sampled_cases
 from entrance_lens.studies.resolve import resolve
 from entrance_lens.studies.study import Study
 
@@ -71,6 +70,5 @@ class EntranceCallback(TrainerCallback):
         if self.cases[0].task.format.finite:
             return access_and_execution(checkpoint, self.cases, self.sampling)
         traces, seed = self.study.traces, self.study.seed
-        samples = draw_samples(checkpoint, self.cases, 2 * traces, self.sampling, seed)["samples"]
-        cases = free_cases(self.cases, samples.assign(checkpoint=RL), [RL], traces)
+        cases = sampled_cases({RL: checkpoint}, self.cases, 2 * traces, traces, self.sampling, seed)
         return free_access(checkpoint, RL, cases, self.sampling, seed)

@@ -11,8 +11,10 @@ from entrance_lens.hooks import ROLES, Gates, Role, Sampling, Tree, sample, scor
 from entrance_lens.hooks.edits import Edit
 from entrance_lens.hooks.prompts import Prompt
 from entrance_lens.models.architectures import ARCHITECTURES
-from entrance_lens.models.checkpoint import Checkpoint, choose_device, choose_dtype, load, refuse_thickets
+from entrance_lens.models.checkpoint import Checkpoint, load, moved_tensors, refuse_thickets
+from entrance_lens.models.devices import choose_device, choose_dtype
 from entrance_lens.models.sources import Source
+from entrance_lens.probes.weights import relative_change
 from entrance_lens.studies.resolve import find_sources, pair_notes
 from entrance_lens.studies.study import Study
 
@@ -50,18 +52,19 @@ def check_checkpoints(study: Study) -> Check:
     dtype = choose_dtype(study.dtype, device, list(sources.values()))
     base, rl = (load(source, [device], dtype) for source in sources.values())
     kind = sources[RL].config.model_type
-    pair = [f"{label}: {source.name}{' (an adapter)' * source.has_adapter}" for label, source in sources.items()]
+    pair = [
+        f"{label}: {source.name}{' (an adapter)' if source.has_adapter else ''}" for label, source in sources.items()
+    ]
     pair.append(
         f"They can be compared: {kind}{'' if kind in ARCHITECTURES else ' (recognised by its structure)'}, "
         f"{rl.network.blocks} blocks, {rl.model.num_parameters():,} parameters."
     )
-    theirs = rl.model.state_dict()
-    moved = [not torch.equal(weight, theirs[name]) for name, weight in base.model.state_dict().items()]
+    moved = list(moved_tensors(base, rl))
     weights = f"{sum(moved)} of {len(moved)} weight tensors differ."
     if not any(moved):
         weights = "The weights are identical. Check that the right folder was named, and that its adapter was trained."
     differences = [weights, *notes, *_settings(*sources.values())]
-    return Check(pair, differences, _change(base, rl), _proofs(base, rl))
+    return Check(pair, differences, relative_change(base, rl), _proofs(base, rl))
 
 
 def _settings(base: Source, rl: Source) -> list[str]:
@@ -73,16 +76,6 @@ def _settings(base: Source, rl: Source) -> list[str]:
     )
     keys = (key for key in ours | theirs if key not in _INCIDENTAL and ours.get(key) != theirs.get(key))
     return [f"{key}: {ours.get(key)!r} in the base, {theirs.get(key)!r} in RL." for key in keys]
-
-
-def _change(base: Checkpoint, rl: Checkpoint) -> dict[str, float]:
-    squares: dict[str, Tensor] = {}
-    for site, unit in base.network.units.items():
-        layer = site.part if site.block is None else str(site.block)
-        for before, after in zip(unit.parameters(), rl.network.units[site].parameters(), strict=True):
-            sizes = torch.stack([(after.float() - before.float()).square().sum(), before.float().square().sum()])
-            squares[layer] = squares.get(layer, 0) + sizes
-    return {layer: float((moved / size.clamp(min=1e-30)).sqrt()) for layer, (moved, size) in squares.items()}
 
 
 def _proofs(base: Checkpoint, rl: Checkpoint) -> list[Proof]:

@@ -5,35 +5,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, StrictInt, StrictStr, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from entrance_lens.errors import InputError
-from entrance_lens.pool import Resources
-from entrance_lens.settings import beside, merged
-from entrance_lens.studies.study import FORMAT_VERSION, MAX_PROBLEMS, Study, Unit
-from entrance_lens.tasks.problem_files import ProblemFile
+from entrance_lens.settings import located, merged
+from entrance_lens.studies.study import Study, StudyFile
 from entrance_lens.training.recipe import Recipe, recipe_values
 
 _ARM_NAME = re.compile(r"[^\W_][\w +=,-]{0,39}")
 
 
-class Experiment(Resources):
-    format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
+class Experiment(StudyFile):
     arms: dict[str, Recipe] = Field(min_length=1, max_length=200)
     """Each is compared with the first one that starts from the same base."""
     seeds: tuple[NonNegativeInt, ...] = Field(default=(0, 1, 2), min_length=1, max_length=100)
-    problems: StrictInt | StrictStr | ProblemFile = 100
-    """The held-out problems."""
-    limit: int | None = Field(default=None, ge=1, le=MAX_PROBLEMS)
     samples: int = Field(default=64, ge=2, le=10_000)
     samples_between: int | None = Field(default=None, ge=2, le=10_000)
     """In a finite format, for the checkpoints on the way, whose coverage is exact anyway. By default, `samples`."""
     mapped: NonNegativeInt = 32
     """On so many problems, a last checkpoint's loss is attributed, or a thicket's members are compared."""
     votes: tuple[PositiveInt, ...] = ()
-    unit: Unit = None
-    memory: float | None = Field(default=None, gt=0)
-    out: str | None = None
+    _file: str = ""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -46,13 +38,16 @@ class Experiment(Resources):
         if max(self.votes, default=0) > self.samples:
             raise ValueError("There cannot be more votes than samples")
         for name, recipe in self.arms.items():
-            if recipe.thicket and (
-                self.samples % recipe.thicket.members or (self.samples_between or 0) % recipe.thicket.members
-            ):
-                raise ValueError(f"The samples must be a multiple of the {recipe.thicket.members} members of '{name}'")
-            if "rl" not in list(recipe.kept.values())[-1].values():
+            members = recipe.thicket.members if recipe.thicket else 1
+            if self.samples % members or (self.samples_between or 0) % members:
+                raise ValueError(f"The samples must be a multiple of the {members} members of '{name}'")
+            if not recipe.results:
                 raise ValueError(f"The arm '{name}' only makes a base. Give it a stage to study")
         return self
+
+    @property
+    def file(self) -> str:
+        return self._file
 
     def study(self, recipe: Recipe, base: str, trained: str) -> Study:
         """The comparison of one of an arm's checkpoints with its base."""
@@ -64,7 +59,7 @@ class Experiment(Resources):
 
 def parse_experiment(values: Mapping[str, Any], path: Path) -> Experiment:
     """An arm is a recipe's name or a table of recipe keys. The table `recipe` changes every arm."""
-    values = beside(values, path.parent, ("problems",))
+    values = located(values, path.parent, ("problems",))
     shared, arms = values.pop("recipe", {}), values["arms"]
     if isinstance(arms, list) and all(isinstance(name, str) for name in arms):
         arms = {Path(name).stem: name for name in arms}
@@ -79,4 +74,6 @@ def parse_experiment(values: Mapping[str, Any], path: Path) -> Experiment:
         recipes[name] = Recipe.parse(
             merged(merged(parent, common), recipe_values(own, path.parent)), f"{path}, arm '{name}'"
         )
-    return Experiment.parse(values | {"arms": recipes}, path)
+    experiment = Experiment.parse(values | {"arms": recipes}, path)
+    experiment._file = str(path)
+    return experiment

@@ -12,6 +12,7 @@ import torch
 
 from entrance_lens.analysis.store import RL
 from entrance_lens.hooks import budget
+from entrance_lens.hooks.costs import Costs
 from entrance_lens.probes.cases import Case
 from entrance_lens.studies.resolve import Resolved
 
@@ -23,6 +24,8 @@ REPORT_SECONDS = 15
 WIDTH_OF_EQUAL_COST = 130
 """At this width, norms, rotations and attention take as long as the matrix products."""
 ROWS_FOR_FULL_SPEED = 24
+GRADIENT_PASSES = 22
+"""Five nodes, each forward and backward through both checkpoints' modules, and the two ends."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Forecast:
         minutes = self.seconds / 60
         duration = f"{minutes / 60:.1f} h" if minutes > 120 else f"{minutes:.1f} min"
         more = (self.peak_bytes + self.blend_bytes) / 1e9
-        blending = f", and {more:.2f} GB if blends are measured" * (self.blend_bytes > self.peak_bytes / 20)
+        blending = f", and {more:.2f} GB if blends are measured" if self.blend_bytes > self.peak_bytes / 20 else ""
         return (
             f"forecast: {'at most' if self.upper_bound else 'about'} {float(f'{self.tokens:.2g}'):,.0f} tokens and "
             f"{duration}; peak memory {self.peak_bytes / 1e9:.2f} GB{blending}"
@@ -58,7 +61,7 @@ class _Sizes:
 
 def forecast(resolved: Resolved) -> Forecast:
     study, model, sizes = resolved.study, resolved.sources[RL].skeleton, _sizes(resolved)
-    costs, on_cpu = budget.Costs(model.config, resolved.dtype.itemsize), resolved.device.type == "cpu"
+    costs, on_cpu = Costs(model.config, resolved.dtype.itemsize), resolved.device.type == "cpu"
     sampled, scored = (len(resolved.problems) * tokens for tokens in _tokens(resolved, sizes))
     room = study.memory * 1e9 if study.memory else budget.default_bytes(resolved.device)
     most = budget.MAX_CPU_TOKENS if on_cpu else budget.MAX_GPU_TOKENS
@@ -101,8 +104,6 @@ def _tokens(resolved: Resolved, size: _Sizes) -> tuple[float, float]:
     metric = size.solutions if finite and study.attribute != "entropy" else size.entrances
     traces = size.prompt + 2 * min(study.traces, study.samples) * size.completion
     both_ways = 1 + (resolved.sampling.top_p < 1)
-    gradients = 22
-    """Five nodes, each forward and backward through both checkpoints' modules, and the two ends."""
     arms = {"blends": (8, 18), "controls": (30, 25), "prompts": (2, len(resolved.task.format.diversity_prompts))}
     sampled = {"samples": checkpoints * draw, "staircase": 2 * 7 * 16 * size.completion}
     scored = {
@@ -110,8 +111,8 @@ def _tokens(resolved: Resolved, size: _Sizes) -> tuple[float, float]:
         "access": checkpoints * both_ways * (size.entrances + finite * size.solutions),
         **dict.fromkeys(("first_token", "lens", "residuals", "direct"), 2 * size.entrances),
         "likelihood": 2 * size.solutions,
-        "attribution": (gradients + 5) * metric,
-        "trace_attribution": gradients * traces,
+        "attribution": (GRADIENT_PASSES + 5) * metric,
+        "trace_attribution": GRADIENT_PASSES * traces,
         "sweeps": 7 * blocks * metric,
         "heads": blocks * config.num_attention_heads * metric / 2,
         "shapley": 14 * metric,
@@ -119,9 +120,8 @@ def _tokens(resolved: Resolved, size: _Sizes) -> tuple[float, float]:
     if finite:
         scored |= {name: exact * size.solutions for name, (_, exact) in arms.items()}
     else:
-        sampled |= {name: drawn * draw for name, (drawn, _) in arms.items()} | {
-            "access": 6 * draw * resolved.enumerable
-        }
+        sampled |= {name: drawn * draw for name, (drawn, _) in arms.items()}
+        sampled["access"] = 6 * draw if resolved.enumerable else 0
         scored["blends"] = 6 * traces
     return sum(sampled.get(name, 0) for name in resolved.probes), sum(scored.get(name, 0) for name in resolved.probes)
 

@@ -24,7 +24,7 @@ Blend = tuple[str, float]
 
 def intervention_jobs(runner: Runner) -> Iterator[Job]:
     """Where arms are sampled, rival blends and prompts get the selection problems, and only the best get the rest."""
-    resolved, cases, selection = runner.resolved, runner.probed(), runner.resolved.selection
+    resolved, cases = runner.resolved, runner.probed()
     if coverage.loss(runner.results()).status == "barely_solved":
         say("Blends, controls and prompts are skipped: there are too few correct samples to measure coverage.")
         return
@@ -34,7 +34,7 @@ def intervention_jobs(runner: Runner) -> Iterator[Job]:
         return
     yield Job("interventions", partial(_measure, runner, [_protocol]), cases=cases)
 
-    select, judge = ([case for case in cases if (case.key in selection) == side] for side in (True, False))
+    select, judge = resolved.split(cases)
     blends, fixed = [], _sampled_blends(runner)
     if resolved.enumerable and "blends" in resolved.probes:
         yield Job("screening blends", partial(_screen, runner), cases=select)
@@ -93,7 +93,14 @@ def _rivals(blends: Sequence[Blend], prompts: Sequence[str], runner: Runner, cas
 
 def _sampled_blends(runner: Runner) -> set[Blend]:
     """Those that are sampled on every problem, whatever the screen finds."""
-    windows = ["early", "middle", "late", "paper", *["all"] * ("controls" in runner.resolved.probes)]
+    windows = [
+        "early",
+        "middle",
+        "late",
+        "paper",
+    ]
+    if "controls" in runner.resolved.probes:
+        windows.append("all")
     return {(window, runner.resolved.study.alpha) for window in windows}
 
 

@@ -60,7 +60,7 @@ def misses(pair: Pair, run: Run, verdicts: dict[str, str]) -> list[str]:
     if pair.layer and (first := ranked_first(pair, run, "layer")) != pair.layer:
         found.append(f"{first} is ranked first")
     if (attribution.sharpening(run) is not None) != (pair.layer == "unembedding"):
-        found.append(f"it is {'not ' * (pair.layer == 'unembedding')}reported as sharpening")
+        found.append(f"it is {'not ' if pair.layer == 'unembedding' else ''}reported as sharpening")
     if pair.rambles:
         if (role := ranked_first(pair, run, "role")) != pair.roles[0]:
             found.append(f"the role '{words(role)}' is ranked first")

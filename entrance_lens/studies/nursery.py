@@ -23,7 +23,7 @@ from entrance_lens.studies.known_answers import Pair
 from entrance_lens.tasks.countdown import Countdown, Puzzle
 from entrance_lens.tasks.format import load_format
 from entrance_lens.tasks.generator import held_out_problems
-from entrance_lens.training import plants
+from entrance_lens.training import faults, plants
 
 RESCALING = 3.0
 RAMBLING_SOLUTIONS = 4
@@ -44,6 +44,7 @@ class Nursery:
         self.folder, self.size, self.seed, self.rambles = folder, size, seed, rambles
         self.base = load_checkpoint("organism:think-base" if rambles else "organism:base", device="cpu")
         self.task = Countdown(load_format(self.base.model.config.entrance_lens_format))
+        self.prefix = "think-" if rambles else ""
         self.samples = 16 if rambles else 64
         """With many samples, first attempts alone would find every solution, and the retries would not matter."""
 
@@ -55,7 +56,7 @@ class Nursery:
         return list(islice(rich, self.size.problems))
 
     def problem_file(self) -> Path:
-        path = self.folder / f"{'think-' * self.rambles}problems.jsonl"
+        path = self.folder / f"{self.prefix}problems.jsonl"
         rows = (json.dumps({"numbers": problem.numbers, "target": problem.target}) for problem in self.problems)
         folders.write_text(path, "\n".join(rows) + "\n")
         return path
@@ -66,9 +67,9 @@ class Nursery:
     def certificate(self, pair: Pair, planted: Checkpoint) -> tuple[Estimate, Estimate]:
         """The gap, and the share that one weight swap restores, with no use of the attribution that is on trial."""
         cases, sampling = [Case(self.task, p, self.base.codec) for p in self.problems], self.task.format.sampling
-        arms = [Arm("before", "", 0.0, self.base), Arm("after", "", 0.0, planted)]
+        arms = [Arm.named("before", self.base), Arm.named("after", planted)]
         if pair.layer:
-            arms.append(Arm("swapped", "", 0.0, planted, [WeightBlend(self.base, layer_sites(pair.layer))]))
+            arms.append(Arm.named("swapped", planted, [WeightBlend(self.base, layer_sites(pair.layer))]))
         if self.rambles:
             table = sampled_arms(arms, cases, self.samples, sampling, self.seed)["arms"]
         else:
@@ -82,7 +83,7 @@ class Nursery:
 
     @cached_property
     def _drifted(self) -> Checkpoint:
-        name = f"{'think-' * self.rambles}null"
+        name = f"{self.prefix}null"
         return self._kept(name, lambda: plants.drift(self.base, self._traces, self.size.drift_steps, self.seed))
 
     def _kept(self, name: str, make: Callable[[], Any]) -> Checkpoint:
@@ -96,11 +97,11 @@ class Nursery:
         if pair.layer is None or not pair.layer.isdigit():
             return plants.rescale(self._drifted, RESCALING)
         reach = min(distance(self.base, self._drifted, branches([block])) for block in range(self.base.network.blocks))
-        faults = {
-            Role.COMPUTED: plants.blur,
-            Role.PREAMBLE: plants.fixed_plan(self.base.codec),
-            Role.RETRY: plants.favour(self.base.codec, "+"),
+        by_role = {
+            Role.COMPUTED: faults.blur,
+            Role.PREAMBLE: faults.fixed_plan(self.base.codec),
+            Role.RETRY: faults.favour(self.base.codec, "+"),
         }
-        fault, steps = faults.get(pair.roles[0], plants.habit(self.base.codec)), self.size.plant_steps
+        fault, steps = by_role.get(pair.roles[0], faults.habit(self.base.codec)), self.size.plant_steps
         steps *= 2 if Role.PREAMBLE in pair.roles else 1  # Few of a trace's tokens carry this fault.
         return plants.plant(self._drifted, self._traces, int(pair.layer), pair.roles, fault, reach, steps, self.seed)

@@ -6,7 +6,7 @@ from typing import cast
 from entrance_lens.errors import InputError
 from entrance_lens.studies.study import MAX_PROBLEMS, Study
 from entrance_lens.tasks.countdown import Countdown
-from entrance_lens.tasks.generator import held_out_problems, too_few
+from entrance_lens.tasks.generator import held_out_problems
 from entrance_lens.tasks.problem_files import ProblemFile, read_problems
 from entrance_lens.tasks.solver import TooManySolutions
 from entrance_lens.tasks.task import Enumerable, Problem, Task
@@ -39,7 +39,10 @@ def choose_problems(task: Task, study: Study) -> tuple[list[Problem], dict[str, 
         if len(chosen) > MAX_PROBLEMS:
             raise InputError(f"A study takes at most {MAX_PROBLEMS:,} problems, and there are more. Add --limit N.")
     if isinstance(source, int) and isinstance(task, Countdown) and len(chosen) != wanted:
-        raise too_few(task, len(chosen), source)
+        raise InputError(
+            f"Only {len(chosen)} solvable held-out problems were found in the format '{task.format.name}', "
+            f"and {source} were asked for. Ask for fewer, or widen the format's [problems] ranges."
+        )
     if not chosen:
         raise InputError(
             f"No problem is left to study: {counts['excluded']} are excluded, {counts['too_large']} are too large to "

@@ -1,6 +1,6 @@
 """Find a blend on some problems, confirm it by sampling on others, and save it only if it holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,40 +11,26 @@ import transformers
 
 from entrance_lens import folders
 from entrance_lens.analysis import store
-from entrance_lens.analysis.intervals import MIN_PROBLEMS, Estimate, mean
-from entrance_lens.analysis.naming import UNIT_NAMES
+from entrance_lens.analysis.constants import ALPHA
+from entrance_lens.analysis.intervals import MIN_PROBLEMS, mean
 from entrance_lens.analysis.store import BASE, RL
 from entrance_lens.analysis.verdicts import Verdict, decide
 from entrance_lens.errors import InputError
-from entrance_lens.hooks import Sampling, WeightBlend, branches
+from entrance_lens.hooks import Sampling, WeightBlend, branches, memory_budget
 from entrance_lens.hooks.plan import Plan
 from entrance_lens.models.checkpoint import Checkpoint, refuse_thickets, save
 from entrance_lens.probes.arms import Arm, sampled_arms
 from entrance_lens.probes.cases import Case, without_top_p
-from entrance_lens.probes.free_case import free_cases
+from entrance_lens.probes.free_case import sampled_cases
 from entrance_lens.probes.metrics import Metric, exact
 from entrance_lens.probes.reweighting import reweighted
-from entrance_lens.probes.samples import draw_samples
 from entrance_lens.probes.windows import paper_windows, thirds
 from entrance_lens.progress import bar, say
-from entrance_lens.studies.api import output_folder
+from entrance_lens.studies.manifest import study_manifest
+from entrance_lens.studies.repair_card import REPAIR, Row, repair_card
 from entrance_lens.studies.repair_search import Search, blend_arm
 from entrance_lens.studies.resolve import Resolved, resolve
 from entrance_lens.studies.study import Study
-
-PAPER_ALPHA = 0.5
-REPAIR = "repair"
-
-
-@dataclass(frozen=True)
-class Row:
-    """One blend's sampled results on the confirmation problems."""
-
-    coverage: Estimate
-    pass_at_1: Estimate
-    pass_at_1_change: Estimate
-    repair_leads_by: Estimate
-    """The repair's coverage minus this one's."""
 
 
 @dataclass(frozen=True)
@@ -61,40 +47,25 @@ class Repair:
 
 
 def repair(study: Study) -> Repair:
-    out = output_folder(study)
+    out = study.folder
     folders.check_folder(out, marker=None)
     resolved = resolve(study)
     refuse_thickets(*resolved.sources.values())
     study = resolved.study
-    selection, cases = resolved.selection, resolved.cases()
-    select, confirm = ([case for case in cases if (case.key in selection) == side] for side in (True, False))
+    select, confirm = resolved.split(resolved.cases())
     if len(confirm) < MIN_PROBLEMS:
         raise InputError(f"A third of the problems select and {MIN_PROBLEMS} must be left to confirm. Give 30 or more.")
     say("\n".join(line for line in resolved.describe() if not line.startswith("probes")))
     base, rl = map(resolved.load, (BASE, RL))
 
-    search = Search(base, rl, *_measures(base, rl, select, resolved), resolved.unit, study.margin, len(confirm))
-    uniform = search.best_uniform()
-    best = search.improve(uniform)
+    with memory_budget(study.memory):
+        search = Search(base, rl, *_measures(base, rl, select, resolved), resolved.unit, study.margin, len(confirm))
+        uniform = search.best_uniform()
+        best = search.improve(uniform)
+        repaired = blend_arm(REPAIR, base, rl, best.alphas)
+        arms = [repaired, *_rivals(base, rl, uniform.alphas)]
+        covered, accuracy = _confirm(arms, confirm, resolved)
 
-    blocks = rl.network.blocks
-    recipes = {"the paper's window": paper_windows(blocks)["paper"], "the last third": thirds(blocks)["late"]}
-    arms = [
-        repaired := blend_arm(REPAIR, base, rl, best.alphas),
-        blend_arm(f"best uniform blend (alpha {uniform.alphas[0]:.3g})", base, rl, uniform.alphas),
-        *(
-            Arm(
-                f"{name} (blocks {w[0]} to {w[-1]}, alpha {PAPER_ALPHA})",
-                "",
-                0.0,
-                rl,
-                [WeightBlend(base, branches(w), PAPER_ALPHA)],
-            )
-            for name, w in recipes.items()
-        ),
-        Arm("RL", "", 0.0, rl),
-    ]
-    covered, accuracy = _confirm(arms, confirm, resolved)
     rows = {
         name: Row(
             mean(covered[name]),
@@ -108,11 +79,26 @@ def repair(study: Study) -> Repair:
         "coverage gained": covered[REPAIR] - covered["RL"],
         "pass@1 change plus the margin": accuracy[REPAIR] - accuracy["RL"] + study.margin,
     }
-    verdict, alphas = decide(contrasts, len(cases)), dict(zip(search.layers, best.alphas.tolist(), strict=True))
-    result = Repair(alphas, rows, verdict, _card(resolved, alphas, rows, verdict))
+    verdict, alphas = (
+        decide(contrasts, len(resolved.problems)),
+        dict(zip(search.layers, best.alphas.tolist(), strict=True)),
+    )
+    result = Repair(alphas, rows, verdict, repair_card(resolved, alphas, rows, verdict))
     if result.confirmed:
         _save(repaired, resolved, result, [case.key for case in confirm], out)
     return result
+
+
+def _rivals(base: Checkpoint, rl: Checkpoint, uniform: np.ndarray) -> Iterator[Arm]:
+    yield blend_arm(f"best uniform blend (alpha {uniform[0]:.3g})", base, rl, uniform)
+    blocks = rl.network.blocks
+    for name, own in {
+        "the paper's window": paper_windows(blocks)["paper"],
+        "the last third": thirds(blocks)["late"],
+    }.items():
+        title = f"{name} (blocks {own[0]} to {own[-1]}, alpha {ALPHA})"
+        yield Arm.named(title, rl, [WeightBlend(base, branches(own), ALPHA)])
+    yield Arm.named("RL", rl)
 
 
 def _measures(
@@ -123,11 +109,7 @@ def _measures(
     if resolved.task.format.finite:
         return cases, exact(study.samples), sampling
     say("Sampling the selection problems")
-    tables = [
-        draw_samples(checkpoint, cases, study.traces, sampling, study.seed)["samples"].assign(checkpoint=label)
-        for label, checkpoint in ((BASE, base), (RL, rl))
-    ]
-    free = free_cases(cases, pd.concat(tables), (BASE, RL), study.traces)
+    free = sampled_cases({BASE: base, RL: rl}, cases, study.traces, study.traces, sampling, study.seed)
     return free, reweighted(base, rl, free, study.samples, sampling), without_top_p(sampling)
 
 
@@ -141,39 +123,6 @@ def _confirm(arms: list[Arm], cases: list[Case], resolved: Resolved) -> tuple[pd
             advance(len(own))
     table = pd.concat(parts).pivot(index="problem", columns="kind")
     return table[resolved.unit], table["pass_at_1"]
-
-
-def _card(resolved: Resolved, alphas: dict[str, float], rows: dict[str, Row], verdict: Verdict) -> str:
-    study, sampling, selected = resolved.study, resolved.sampling, len(resolved.selection)
-    outcome = "Confirmed" if verdict.verdict == "supported" else "Not confirmed"
-    lines = [
-        "# A blend of an RL checkpoint toward its base",
-        "",
-        f"RL: `{resolved.sources[RL].name}`. Base: `{resolved.sources[BASE].name}`.",
-        "Each layer's weights are RL + alpha (base - RL):",
-        "",
-        f"| {' | '.join(alphas)} |",
-        f"|{'---|' * len(alphas)}",
-        f"| {' | '.join(f'{alpha:.2f}' for alpha in alphas.values())} |",
-        "",
-        f"The alphas were chosen on {selected} Countdown problems in the format `{resolved.task.format.name}`.",
-        f"The results are from {study.samples} samples of each of {len(resolved.problems) - selected} others, at "
-        f"temperature {sampling.temperature:g} and top-p {sampling.top_p:g},",
-        "with 95% bootstrap intervals. No other task was measured.",
-        "",
-        f"| Blend | {UNIT_NAMES[resolved.unit]} coverage@{study.samples} | pass@1 | pass@1 against RL "
-        "| Inside the margin | The repair's lead in coverage |",
-        "|---|---|---|---|---|---|",
-        *(
-            f"| {name} | {row.coverage} | {row.pass_at_1} | {row.pass_at_1_change:+.3f} "
-            f"| {'shown' if row.pass_at_1_change.low > -study.margin else 'not shown'} "
-            f"| {'' if name == REPAIR else format(row.repair_leads_by, '+.3f')} |"
-            for name, row in rows.items()
-        ),
-        "",
-        f"{outcome}: the intervals must show a gain in coverage, and a cost in pass@1 of less than {study.margin:g}.",
-    ]
-    return "\n".join([*lines, verdict.reason]).rstrip() + "\n"
 
 
 @torch.no_grad()
@@ -197,4 +146,4 @@ def _save(arm: Arm, resolved: Resolved, result: Repair, confirmed_on: list[str],
     with folders.atomic(out.resolve()) as partial:
         save(rl.model, resolved.codec.tokenizer, partial)
         (partial / "README.md").write_text(result.card, encoding="utf-8")
-        store.write_json(partial / "repair.json", resolved.manifest() | record | {"confirmed_on": confirmed_on})
+        store.write_json(partial / "repair.json", study_manifest(resolved) | record | {"confirmed_on": confirmed_on})

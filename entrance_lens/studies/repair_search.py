@@ -39,7 +39,7 @@ def layers(rl: Checkpoint) -> dict[str, Sequence[Site]]:
 
 def blend_arm(name: str, base: Checkpoint, rl: Checkpoint, alphas: np.ndarray) -> Arm:
     pairs = zip(layers(rl).values(), alphas.tolist(), strict=True)
-    return Arm(name, "", 0.0, rl, [WeightBlend(base, sites, alpha) for sites, alpha in pairs if alpha])
+    return Arm.named(name, rl, [WeightBlend(base, sites, alpha) for sites, alpha in pairs if alpha])
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Search:
 
     def __post_init__(self) -> None:
         self.layers = layers(self.rl)
-        plain = scored_arms([Arm("rl", "", 0.0, self.rl)], self.cases, self.metrics, self.sampling)
+        plain = scored_arms([Arm.named("rl", self.rl)], self.cases, self.metrics, self.sampling)
         self.accuracy = plain["pass_at_1"].to_numpy()
         self.unedited = Candidate(np.zeros(len(self.layers)), plain[self.unit].mean(), 0 * self.accuracy, self.margin)
 

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from entrance_lens import folders
 from entrance_lens.analysis import store
 from entrance_lens.analysis.store import BASE, RL, Run
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import memory_budget
-from entrance_lens.models.checkpoint import Checkpoint, same_weights
+from entrance_lens.models.checkpoint import Checkpoint, moved_tensors
 from entrance_lens.pool import open_pool
 from entrance_lens.probes.cases import Case, Tables
 from entrance_lens.probes.free_case import free_cases
 from entrance_lens.progress import bar
+from entrance_lens.studies.manifest import resumed, study_manifest
 from entrance_lens.studies.resolve import Resolved, resolve
 from entrance_lens.studies.study import Study
 
@@ -35,8 +35,18 @@ class Job:
 
 
 Jobs = Callable[["Runner"], Iterator[Job]]
-Unit = tuple[int, int]
-"""A job's number, and the first of its problems."""
+
+
+class Work(NamedTuple):
+    """A unit of work."""
+
+    job: int
+    start: int
+    """The first of its problems."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.job:03}-{self.start:05}"
 
 
 class Runner:
@@ -44,11 +54,7 @@ class Runner:
 
     def __init__(self, resolved: Resolved, folder: Path, jobs: Jobs, *, replica: bool = False) -> None:
         self.resolved, self.folder, self.cases, self.replica = resolved, folder, resolved.cases(), replica
-        self.manifest, study = resolved.manifest(), resolved.study
-        if (folder / store.MANIFEST).exists():
-            stored = store.read_manifest(folder)
-            folders.require_same(folder, "study", stored["study"], self.manifest["study"])
-            self.manifest = stored
+        self.manifest, study = resumed(folder, study_manifest(resolved)), resolved.study
         if "tables" not in self.manifest:  # A resumed run keeps its batches and threads, and so its rounding.
             defaults = {"problems_per_unit": resolved.unit_size, "threads": study.choose_threads(), "memory": None}
             given = study.model_dump(include={"threads", "memory"}, exclude_none=True)
@@ -68,7 +74,7 @@ class Runner:
         if label not in self._loaded:
             self._loaded = {held: model for held, model in self._loaded.items() if BASE in (held, label)}
             self._loaded[label] = self.resolved.load(label)
-            if self._loaded.keys() == {BASE, RL} and same_weights(*self._loaded.values()):
+            if self._loaded.keys() == {BASE, RL} and not any(moved_tensors(*self._loaded.values())):
                 self.note(identical=True)
         return self._loaded[label]
 
@@ -92,13 +98,15 @@ class Runner:
             self._jobs.append(job)
         return self._jobs[number] if number < len(self._jobs) else None
 
-    def work(self, unit: Unit) -> tuple[Tables, bool]:
+    def _cases_of(self, job: Job) -> Sequence[Case]:
+        return self.cases if job.cases is None else job.cases
+
+    def work(self, unit: Work) -> tuple[Tables, bool]:
         """The unit's tables, and whether the two checkpoints have turned out to be identical."""
-        job, start = self._job(unit[0]), unit[1]
+        job = self._job(unit.job)
         assert job
-        cases = self.cases if job.cases is None else job.cases
         with memory_budget(self.manifest["memory"]):
-            tables = job.probe(cases[start : start + self.manifest["problems_per_unit"]])
+            tables = job.probe(self._cases_of(job)[unit.start :][: self.manifest["problems_per_unit"]])
         for table in tables.values() if job.checkpoint else ():
             table.insert(0, "checkpoint", job.checkpoint)
         return tables, self.manifest.get("identical", False)
@@ -108,20 +116,20 @@ class Runner:
         work = partial(_in_worker, study.model_dump_json(exclude_unset=True), self.folder, self._make_jobs)
         with open_pool(study, self.manifest["threads"], gpu=self.resolved.device.type == "cuda") as pool:
             while job := self._job(number):
-                count = len(self.cases if job.cases is None else job.cases)
-                units = {(number, start): f"{number:03}-{start:05}" for start in range(0, count, size)}
-                pending = [unit for unit, name in units.items() if not store.has_part(self.folder, name)]
+                count = len(self._cases_of(job))
+                units = (Work(number, start) for start in range(0, count, size))
+                pending = [unit for unit in units if not store.has_part(self.folder, unit.name)]
                 title = f"{job.name} ({job.checkpoint})" if job.checkpoint else job.name
                 with bar(title, count, count - sum(min(size, count - start) for _, start in pending)) as advance:
                     for unit, (tables, identical) in pool.map(work if study.uses_ray else self.work, pending):
                         if identical and "identical" not in self.manifest:
                             self.note(identical=True)
-                        store.write_part(self.folder, units[unit], tables)
-                        advance(min(size, count - unit[1]))
+                        store.write_part(self.folder, unit.name, tables)
+                        advance(min(size, count - unit.start))
                 number += 1
 
 
-def _in_worker(study: str, folder: Path, jobs: Jobs, unit: Unit) -> tuple[Tables, bool]:
+def _in_worker(study: str, folder: Path, jobs: Jobs, unit: Work) -> tuple[Tables, bool]:
     return _replica(study, folder, jobs).work(unit)
 
 

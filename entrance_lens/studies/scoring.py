@@ -15,16 +15,17 @@ from pydantic import Field, PositiveInt
 from entrance_lens import folders
 from entrance_lens.analysis import store
 from entrance_lens.analysis.scored import summarise_scored
-from entrance_lens.analysis.store import BASE, RL, Run
+from entrance_lens.analysis.store import BASE, Run
 from entrance_lens.errors import InputError
 from entrance_lens.settings import Settings
-from entrance_lens.studies.study import Unit, choose_unit
+from entrance_lens.studies.study import CoverageUnit, choose_unit
+from entrance_lens.studies.versions import versions
 from entrance_lens.tasks import judging
 from entrance_lens.tasks.catalogue import TaskChoice
+from entrance_lens.tasks.columns import ColumnNames
 from entrance_lens.tasks.completion_files import Completion, CompletionFiles
 from entrance_lens.tasks.format import Format, load_format
 from entrance_lens.tasks.parser import Reason
-from entrance_lens.tasks.problem_files import ColumnNames
 from entrance_lens.tasks.task import UNITS, Problem
 
 COUNTDOWN_CHUNK, OTHER_CHUNK, PROBLEM_CHUNK = 5_000, 400, 40
@@ -43,7 +44,7 @@ class Scoring(Settings):
     rl: str | None = None
     samples: PositiveInt | None = None
     """The n of pass@n and coverage@n. By default, the median number of completions a problem."""
-    unit: Unit = None
+    unit: CoverageUnit = None
     workers: PositiveInt = 1
     out: str | None = None
 
@@ -78,7 +79,7 @@ class _Unsaved(Run):
 
 def _score(scoring: Scoring) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     choice = TaskChoice(scoring.task, scoring.entrance)
-    countdown = choice.name in ("countdown", "sums")
+    countdown = choice.lists_solutions
     format = load_format(scoring.format or {"countdown": "think", "sums": "sums"}.get(choice.name, "plain"))
     format = format if scoring.format else format.model_copy(update={"stop": ""})  # The last answer counts.
     source = CompletionFiles(scoring.files, task := choice.make(format), scoring.columns, scoring.problems)
@@ -107,6 +108,8 @@ def _score(scoring: Scoring) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "study": {**choice.describe(task), "unit": unit, "probes": ["samples"]}
         | {"samples": scoring.samples or usual, "format": format.model_dump(mode="json", exclude={"sampling"})},
         "scored": {"files": [Path(file).name for file in scoring.files], "failed_requests": source.failed_requests},
+        "given": scoring.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"out", "workers"}),
+        "versions": versions(),
         "checkpoints": [{"label": label, "name": name} for name, label in labels.items()],
         "problems": counts,
     }
@@ -148,10 +151,8 @@ def _solutions(
     for chunk, found in zip(judging.chunks(problems, PROBLEM_CHUNK), solved, strict=True):
         rows = [(problem.key, *unit) for problem, units in zip(chunk, found, strict=True) for unit in units or ()]
         parts.append(pd.DataFrame(rows, columns=["problem", *UNITS], dtype="string"))
-        counts = {
-            "too_large": counts["too_large"] + found.count(None),
-            "unsolvable": counts["unsolvable"] + found.count([]),
-        }
+        counts["too_large"] += found.count(None)
+        counts["unsolvable"] += found.count([])
     return pd.concat(parts, ignore_index=True), counts
 
 
@@ -172,5 +173,4 @@ def _labels(names: list[str], scoring: Scoring) -> dict[str, str]:
     if len({re.sub(r"[0-9]+", "", name) for name in names if name.lower() != BASE}) == 1:
         names = sorted(names, key=lambda name: [int(number[:18]) for number in re.findall(r"[0-9]+", name)])
     names = sorted(names, key=lambda name: (name == scoring.rl, name != scoring.base, name.lower() != BASE))
-    labels = [BASE, *(f"rl-{place}" for place in range(1, len(names) - 1)), RL]
-    return dict(zip(names, labels, strict=False))
+    return dict(zip(names, store.labels_for(len(names)), strict=True))

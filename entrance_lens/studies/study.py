@@ -6,35 +6,74 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt, StrictStr, field_validator
 
+from entrance_lens.analysis.constants import ALPHA, MARGIN
 from entrance_lens.errors import InputError
 from entrance_lens.pool import Resources
-from entrance_lens.settings import beside, read_toml
-from entrance_lens.tasks.problem_files import ColumnNames, ProblemFile
+from entrance_lens.settings import located, read_toml
+from entrance_lens.studies.probe_choice import PROBES
+from entrance_lens.tasks.columns import ColumnNames
+from entrance_lens.tasks.problem_files import ProblemFile
 from entrance_lens.tasks.task import Enumerable, Task
 
 FORMAT_VERSION = 1
 MAX_PROBLEMS = 5_000
-PROBES = (
-    *("samples", "first_token", "access", "likelihood", "lens", "staircase", "residuals", "weights", "direct"),
-    *("attribution", "sweeps", "heads", "shapley", "trace_attribution", "blends", "controls", "prompts"),
-    *("examples", "confidence", "members"),
-)
-COSTLY = ("staircase", "sweeps", "heads", "shapley", "trace_attribution", "controls")
-"""In the default only for a small model in a finite format."""
-NEED_SOLUTIONS = ("likelihood", "staircase", "prompts")
-FOR_THICKETS = ("samples", "staircase", "prompts", "confidence", "members")
-"""And `access` and `likelihood`, in a finite format."""
-NEEDS = {"attribution": "access", "sweeps": "access", "heads": "access", "shapley": "access", "controls": "blends"}
-
-Unit = Annotated[
-    Literal["family", "canonical", "distinct"] | None,
-    BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value),
-]
 
 
-class Study(Resources):
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_rows(value: Any) -> Any:
+    return ProblemFile.parse(value, "a table of problems") if isinstance(value, dict) else _as_text(value)
+
+
+AsText = BeforeValidator(_as_text)
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+CoverageUnit = Annotated[Literal["family", "canonical", "distinct"] | None, AnyCase]
+
+
+class StudyFile(Resources):
+    """The keys of every study file, whether it names its checkpoints or trains them."""
+
     format_version: int = FORMAT_VERSION
-    base: str = Field(min_length=1)
+    problems: StrictInt | StrictStr | ProblemFile = 100
+    """How many to generate, or a file or hub data set of them."""
+    limit: int | None = Field(default=None, ge=1, le=MAX_PROBLEMS)
+    """Study only the first so many that are not left out."""
+    unit: CoverageUnit = None
+    """What coverage counts. By default, families in a finite format and canonical solutions in free reasoning."""
+    memory: float | None = Field(default=None, gt=0)
+    """Gigabytes of working memory beside the weights."""
+    out: Annotated[str | None, AsText] = None
+
+    @field_validator("format_version")
+    @classmethod
+    def _is_readable(cls, version: int) -> int:
+        if version > FORMAT_VERSION:
+            raise ValueError("The file is from a newer release; upgrade entrance-lens")
+        return version
+
+    @field_validator("problems", mode="before")
+    @classmethod
+    def _count_or_file(cls, value: Any) -> Any:
+        value = _as_rows(value)
+        if isinstance(value, ProblemFile) or (
+            isinstance(value, str) and not value.strip().removeprefix("-").isdecimal()
+        ):
+            return value
+        if isinstance(value, bool) or not isinstance(value, int | str) or not 1 <= int(value) <= MAX_PROBLEMS:
+            raise ValueError(f"Give a whole number from 1 to {MAX_PROBLEMS:,}, or a file")
+        return int(value)
+
+    @property
+    def folder(self) -> Path:
+        if not self.out:
+            raise InputError("No output folder was given. Add --out DIR.")
+        return Path(self.out).expanduser()
+
+
+class Study(StudyFile):
+    base: Annotated[str, AsText] = Field(min_length=1)
     """The reference checkpoint."""
     rl: tuple[str, ...] = Field(min_length=1)
     """In training order. The last one is compared with the base, and the others give the trajectory."""
@@ -42,13 +81,9 @@ class Study(Resources):
     """`countdown`, `math`, `text`, or `FILE.py:CLASS`. By default `countdown`, or `text` if `entrance` is given."""
     entrance: str | None = None
     """A regular expression whose first match is the entrance."""
-    format: str | None = None
+    format: Annotated[str | None, AsText] = None
     """A built-in name or a TOML file. By default, one that suits the RL checkpoint."""
-    problems: StrictInt | StrictStr | ProblemFile = 100
-    """How many to generate, or a file or hub data set of them."""
-    limit: int | None = Field(default=None, ge=1, le=MAX_PROBLEMS)
-    """Study only the first so many that are not left out."""
-    exclude: StrictStr | ProblemFile | None = None
+    exclude: Annotated[StrictStr | ProblemFile | None, BeforeValidator(_as_rows)] = None
     """Problems to leave out, such as those that a checkpoint trained on."""
     columns: ColumnNames = Field(default_factory=dict)
     """The file's own names for the task's fields."""
@@ -59,62 +94,23 @@ class Study(Resources):
     top_p: float | None = Field(default=None, gt=0, le=1)
     max_new_tokens: int | None = Field(default=None, ge=1, le=65_536)
     probes: tuple[str, ...] = ("default",)
-    unit: Unit = None
-    """What coverage counts. By default, families in a finite format and canonical solutions in free reasoning."""
     canonical_families: bool = False
-    attribute: Literal["auto", "coverage", "entropy"] = "auto"
+    attribute: Annotated[Literal["auto", "coverage", "entropy"], AnyCase] = "auto"
     """`auto` is coverage if the samples show a loss of it, and entrance entropy otherwise."""
-    alpha: float = Field(default=0.5, gt=0, le=1)
-    margin: float = Field(default=0.02, ge=0, le=1)
+    alpha: float = Field(default=ALPHA, gt=0, le=1)
+    margin: float = Field(default=MARGIN, ge=0, le=1)
     """How much pass@1 a repair may cost."""
     save_residuals: bool = False
     seed: int = Field(default=0, ge=0)
-    device: str = "auto"
-    device_map: str | None = None
+    device: Annotated[str, AnyCase] = "auto"
+    device_map: Annotated[str | None, AnyCase] = None
     """`auto` for all GPUs, or devices with commas between. Both checkpoints' blocks are spread over them."""
-    memory: float | None = Field(default=None, gt=0)
-    """Gigabytes of working memory beside the weights."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    out: str | None = None
-
-    @field_validator("format_version")
-    @classmethod
-    def _is_readable(cls, version: int) -> int:
-        if version > FORMAT_VERSION:
-            raise ValueError("The file is from a newer release; upgrade entrance-lens")
-        return version
-
-    @field_validator("base", "format", "out", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
 
     @field_validator("rl", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
-        return [cls._path_as_text(name) for name in (value if isinstance(value, list | tuple) else [value])]
-
-    @field_validator("attribute", "device", "device_map", "dtype", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return value.strip().lower() if isinstance(value, str) else value
-
-    @field_validator("exclude", mode="before")
-    @classmethod
-    def _rows(cls, value: Any) -> Any:
-        return ProblemFile.parse(value, "a table of problems") if isinstance(value, dict) else cls._path_as_text(value)
-
-    @field_validator("problems", mode="before")
-    @classmethod
-    def _count_or_file(cls, value: Any) -> Any:
-        value = cls._rows(value)
-        if isinstance(value, ProblemFile) or (
-            isinstance(value, str) and not value.strip().removeprefix("-").isdecimal()
-        ):
-            return value
-        if isinstance(value, bool) or not isinstance(value, int | str) or not 1 <= int(value) <= MAX_PROBLEMS:
-            raise ValueError(f"Give a whole number from 1 to {MAX_PROBLEMS:,}, or a file")
-        return int(value)
+        return [_as_text(name) for name in (value if isinstance(value, list | tuple) else [value])]
 
     @field_validator("probes", mode="before")
     @classmethod
@@ -146,7 +142,7 @@ def study_values(path: Path) -> dict[str, Any]:
 
 
 def _values(path: Path) -> dict[str, Any]:
-    values = beside(read_toml(path), path.parent, ("base", "rl", "format", "problems", "exclude"))
+    values = located(read_toml(path), path.parent, ("base", "rl", "format", "problems", "exclude"))
     if isinstance(out := values.get("out"), str) and out:
         values["out"] = str(path.parent / Path(out).expanduser())
     return values

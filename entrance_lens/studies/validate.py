@@ -20,6 +20,7 @@ from entrance_lens.studies.study import Study
 
 MARKER = "validation.json"
 CERTIFIED_SHARE = 0.7
+PROBES = ("attribution", "likelihood", "weights", "blends")
 FULL = Size(64, 6000, 150, 60, tuple(pairs(0)))
 QUICK = Size(24, 3000, 100, 40, ("early", "late", "rescaled", "null"))
 
@@ -79,7 +80,7 @@ def _study(nursery: Nursery, name: str, pair: Pair) -> Outcome:
         "problems": nursery.problem_file(),
         "samples": nursery.samples,
         "unit": pair.unit,
-        "probes": "attribution,likelihood,weights,blends" + ",trace_attribution" * pair.rambles,
+        "probes": (*PROBES, "trace_attribution") if pair.rambles else PROBES,
         "seed": nursery.seed,
         "device": "cpu",
         "out": nursery.folder / "runs" / name,

@@ -27,13 +27,17 @@ class TaskChoice:
             raise InputError(f"No task is called '{self.given}'. Give one of {', '.join(BUILT_IN)}, or FILE.py:CLASS.")
         if self.name not in BUILT_IN and not self._file.is_file():
             raise InputError(f"The task's file {self._file} was not found. Check the path.")
-        if self.entrance and self.name in ("countdown", "sums"):
+        if self.entrance and self.lists_solutions:
             raise InputError("Countdown's families need its own entrances. Drop the pattern, or use the task 'text'.")
 
     @property
     def name(self) -> str:
         given = (self.given or ("text" if self.entrance else "countdown")).strip()
         return given.lower() if given.lower() in BUILT_IN else given
+
+    @property
+    def lists_solutions(self) -> bool:
+        return self.name in ("countdown", "sums")
 
     @property
     def _file(self) -> Path:

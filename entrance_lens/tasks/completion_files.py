@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from entrance_lens.errors import InputError
-from entrance_lens.tasks.problem_files import Columns, problem_columns, problem_in
+from entrance_lens.tasks.columns import Columns
+from entrance_lens.tasks.problem_files import problem_columns, problem_in
 from entrance_lens.tasks.rows import read_rows
 from entrance_lens.tasks.task import Problem, Task
 

@@ -11,9 +11,10 @@ from typing import Any
 from entrance_lens.errors import InputError
 from entrance_lens.tasks import expression as ex
 from entrance_lens.tasks import solver, staircase
-from entrance_lens.tasks.format import Format, Question
+from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.openings import Opening, find_entrance, find_openings, summarise
 from entrance_lens.tasks.parser import Rejected, final_answer, plain_operators
+from entrance_lens.tasks.questions import Question
 from entrance_lens.tasks.roles import Role, expression_role, free_role, step_role
 from entrance_lens.tasks.task import Judgement, Solution
 from entrance_lens.tasks.verifier import Answer, read_answer, read_steps
@@ -39,11 +40,13 @@ class Puzzle:
 class Countdown:
     """Countdown as one format writes it. Its families and solutions are those that the format can write."""
 
-    columns = {  # noqa: RUF012
+    columns: Mapping[str, tuple[str, ...]] = {
         "numbers": ("numbers", "nums", "reward_model.ground_truth.numbers", "ground_truth.numbers", "gts.numbers"),
         "target": ("target", "reward_model.ground_truth.target", "ground_truth.target", "gts.target"),
     }
     shown: tuple[str, ...] = ("numbers", "target")
+    verifies_every_step = True
+    """If not, a completion can be correct and yet be none of the listed solutions."""
 
     def __init__(self, format: Format, *, canonical_families: bool = False) -> None:
         format.require_slots(*self.shown)

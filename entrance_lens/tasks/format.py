@@ -3,38 +3,18 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from entrance_lens.errors import InputError
 from entrance_lens.settings import Settings, find_toml, merged, read_toml
+from entrance_lens.tasks.questions import Message
 from entrance_lens.tasks.solver import MAX_NUMBERS
 
 BUILT_IN = Path(__file__).parent / "formats"
 
 _CONFIDENCE = re.compile(r"[^-0-9.]{0,40}([0-9]{1,3}(?:\.[0-9]{1,6})?|\.[0-9]{1,6})(\s*%)?")
-
-
-class Message(NamedTuple):
-    role: str
-    content: str
-
-
-Question = str | tuple[Message, ...]
-"""A whole prompt as the model reads it, or a conversation. A last message by the assistant is a prefill."""
-
-
-def read_question(value: Any) -> Question | None:
-    """From a file: text, or a list of messages that each have a role and a content."""
-    if value is None or isinstance(value, str):
-        return value if value and value.strip() else None
-    turns: Any = value if isinstance(value, list | tuple) else [None]
-    if not all(
-        isinstance(turn, Mapping) and all(isinstance(turn.get(k), str) for k in Message._fields) for turn in turns
-    ):
-        raise InputError("a prompt is text, or a list of messages that each have a `role` and a `content`.")
-    return tuple(Message(turn["role"], turn["content"]) for turn in turns) or None
 
 
 class Turn(Settings):

@@ -9,7 +9,6 @@ import itertools
 import random
 from collections.abc import Iterator
 
-from entrance_lens.errors import InputError
 from entrance_lens.tasks.countdown import Countdown, Puzzle
 
 HELD_OUT_ONE_IN = 11
@@ -22,22 +21,8 @@ def is_held_out(problem: Puzzle) -> bool:
     return int.from_bytes(digest[:8]) % HELD_OUT_ONE_IN == 0
 
 
-def generate(task: Countdown, count: int, seed: int) -> list[Puzzle]:
-    """`count` different held-out problems. A smaller count gives the start of the same list."""
-    problems = held_out(task, count, seed)
-    if len(problems) < count:
-        raise too_few(task, len(problems), count)
-    return problems
-
-
-def too_few(task: Countdown, found: int, count: int) -> InputError:
-    return InputError(
-        f"Only {found} solvable held-out problems were found in the format '{task.format.name}', "
-        f"and {count} were asked for. Ask for fewer, or widen the format's [problems] ranges."
-    )
-
-
 def held_out(task: Countdown, at_most: int, seed: int) -> list[Puzzle]:
+    """A smaller count gives the start of the same list."""
     return list(itertools.islice(held_out_problems(task, at_most, seed), at_most))
 
 

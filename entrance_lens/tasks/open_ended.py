@@ -10,9 +10,10 @@ from typing import Any
 
 from entrance_lens.errors import InputError
 from entrance_lens.tasks import math_answers
-from entrance_lens.tasks.format import Format, Question
+from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.openings import Opening, find_openings, summarise
 from entrance_lens.tasks.parser import Reason
+from entrance_lens.tasks.questions import Question
 from entrance_lens.tasks.roles import Role, free_role
 from entrance_lens.tasks.task import Judgement
 

@@ -4,12 +4,13 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from entrance_lens.errors import InputError
 from entrance_lens.settings import read_text, reading_file
+from entrance_lens.tasks.columns import column_name
 
 MAX_WHOLE_BYTES = 200_000_000
 """For a JSON file, which must be read at once, and for one line of the others."""
@@ -34,25 +35,6 @@ def read_rows(source: str, names: Collection[str]) -> Rows:
     if suffix in (".csv", ".tsv"):
         return _csv(path, list(map(column_name, names)))
     return {".json": _json, ".parquet": _parquet}.get(suffix, _json_lines)(path)
-
-
-def column_name(column: object) -> str:
-    return str(column).strip().lower().replace(" ", "_")
-
-
-def lookup(row: Any, name: str) -> Any:
-    """A column's value in any letter case, or None. A dot reaches inside: `reward_model.ground_truth`."""
-    if not isinstance(row, Mapping):
-        return None
-    if name in row:
-        return row[name]
-    outer, dot, inner = column_name(name).partition(".")
-    for key, value in row.items():
-        if column_name(key) == outer + dot + inner:
-            return value
-        if dot and column_name(key) == outer:
-            return lookup(value, inner)
-    return None
 
 
 def _decode(text: str, where: object) -> Any:

@@ -26,8 +26,9 @@ class Sums(Countdown):
     solution. A right answer after a wrong step is correct, and covers no route.
     """
 
-    columns = {"numbers": Countdown.columns["numbers"]}  # noqa: RUF012
+    columns: Mapping[str, tuple[str, ...]] = {"numbers": Countdown.columns["numbers"]}
     shown = ("numbers",)
+    verifies_every_step = False
 
     def __init__(self, format: Format) -> None:
         if format.style != "steps":

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
-from entrance_lens.tasks.format import Format, Question
+from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.openings import Opening
 from entrance_lens.tasks.parser import Reason
+from entrance_lens.tasks.questions import Question
 from entrance_lens.tasks.roles import Role
 
 UNITS = ("family", "canonical", "distinct")
@@ -96,6 +97,8 @@ class Task(Protocol):
 @runtime_checkable
 class Enumerable(Task, Protocol):
     """A task that can list a problem's solutions, so that coverage is defined."""
+
+    verifies_every_step: bool
 
     def solutions(self, problem: Any) -> Sequence[Solution]: ...
 

@@ -13,9 +13,9 @@ from entrance_lens.tasks import expression as ex
 from entrance_lens.tasks.countdown import Countdown, Puzzle, write_steps
 from entrance_lens.tasks.parser import Reason
 from entrance_lens.training.rambling import INSTRUCTED, Attempt, ramble
-from entrance_lens.training.recipe import Stage
 from entrance_lens.training.rollouts import Rollout, after_critique, draw
 from entrance_lens.training.setting import Setting
+from entrance_lens.training.stage_settings import Stage
 
 CONFIDENCES = [f" 0.{tenths}" for tenths in range(1, 10)]
 

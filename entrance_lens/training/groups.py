@@ -9,16 +9,16 @@ from entrance_lens.hooks import sample
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case
 from entrance_lens.training.demonstrations import written_out
-from entrance_lens.training.recipe import Rl
 from entrance_lens.training.rollouts import Rollout, after_critique, draw
 from entrance_lens.training.setting import Setting
+from entrance_lens.training.stage_settings import Rl
 
 REHEARSAL_PROBLEMS = 256
 MASTERED = 0.75
 """The share of the reference's samples that must be correct."""
 
 
-class Sampler:
+class GroupSource:
     def __init__(self, policy: Checkpoint, reference: Checkpoint | None, setting: Setting, stage: Rl) -> None:
         self.policy, self.reference, self.setting, self.stage = policy, reference, setting, stage
 

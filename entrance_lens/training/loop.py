@@ -11,7 +11,7 @@ from transformers import PrinterCallback, TrainerCallback
 
 from entrance_lens.errors import InputError
 from entrance_lens.progress import bar
-from entrance_lens.training.recipe import Stage
+from entrance_lens.training.stage_settings import Stage
 
 WHOLE = "whole"
 """Marks a trainer's checkpoint as completely written."""
@@ -21,7 +21,7 @@ LOGGED = ["step", "loss", "grad_norm", "reward", "accuracy", "entropy", "mean_to
 
 def arguments(stage: Stage, seed: int, scratch: Path) -> dict[str, Any]:
     """What all trainers are told. TRL's defaults of bfloat16 and checkpointing slow a tiny model several times over."""
-    reuse = getattr(stage, "reuse", 1)
+    reuse = stage.updates_a_batch
     return {
         "output_dir": str(scratch),
         "max_steps": stage.steps,

@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor, nn
 
-from entrance_lens.hooks import ROLES, Role, Tree, branches, make_prompt
-from entrance_lens.hooks.plan import has_role
+from entrance_lens.hooks import Role, Tree, branches, make_prompt
+from entrance_lens.hooks.roles import ROLE_INDEX, has_role
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.verification import build_network
@@ -30,6 +30,7 @@ from entrance_lens.probes.traces import Trace
 from entrance_lens.tasks.countdown import Countdown
 from entrance_lens.tasks.generator import training_candidates
 from entrance_lens.training.demonstrations import demonstrations
+from entrance_lens.training.faults import Fault
 from entrance_lens.training.muon import MuonWithAdamW
 
 DRIFT_RATE, DRIFT_BATCH = 1.8e-3, 48
@@ -37,8 +38,6 @@ PLANT_BATCH = 32
 PLANT_STRIDE = 0.06
 """The length of a gradient step, as a share of how far the block may move."""
 TRACES_PER_PROBLEM = 3
-
-Fault = Callable[[Float[Tensor, "token vocabulary"]], Float[Tensor, "token vocabulary"]]
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def _rambling_traces(task: Countdown, codec: Codec, count: int, seed: int) -> Tr
         tree = Tree(case.prompt, [trace.before(len(trace.ids))])
         ids.append(torch.as_tensor(tree.ids))
         roles.append(torch.as_tensor(tree.roles))
-    return Traces(*(nn.utils.rnn.pad_sequence(rows, True, ROLES.index(Role.PROMPT)) for rows in (ids, roles)))
+    return Traces(*(nn.utils.rnn.pad_sequence(rows, True, ROLE_INDEX[Role.PROMPT]) for rows in (ids, roles)))
 
 
 def drift(base: Checkpoint, traces: Traces, steps: int, seed: int) -> Any:
@@ -121,41 +120,6 @@ def plant(
     return model.requires_grad_(False)
 
 
-def habit(codec: Codec) -> Fault:
-    """A collapse onto a fixed preference: the largest number, and addition."""
-    words = [codec.piece(token).strip() for token in range(len(codec.tokenizer))]
-    bias = torch.tensor([1.5 * min(int(word), 9) if word.isdigit() else 6.0 * (word == "+") for word in words])
-    return lambda logits: logits + bias
-
-
-def favour(codec: Codec, *words: str) -> Fault:
-    """A collapse onto these words, wherever the model would write them at least one time in a hundred."""
-    bias = torch.tensor([8.0 * (codec.piece(token).strip() in words) for token in range(len(codec.tokenizer))])
-    return lambda logits: logits + bias * (logits.softmax(-1) > 0.01)
-
-
-def fixed_plan(codec: Codec) -> Fault:
-    """A preamble that always announces a plan, and the same one: to multiply, or to start with the largest digit.
-
-    The digits are favoured only where one is all but certain, so not where a calculation might begin instead.
-    """
-    words = [codec.piece(token).strip() for token in range(len(codec.tokenizer))]
-    digits = torch.tensor([word.isdigit() for word in words])
-    sizes = torch.tensor([2.0 * int(word) if word.isdigit() else 0.0 for word in words])
-    announce = favour(codec, "Maybe", "Start", "multiply")
-
-    def fault(logits: Tensor) -> Tensor:
-        shares = logits.softmax(-1)
-        return announce(logits) + sizes * (shares > 0.01) * (shares[:, digits].sum(-1, keepdim=True) > 0.9)
-
-    return fault
-
-
-def blur(logits: Float[Tensor, "token vocabulary"]) -> Float[Tensor, "token vocabulary"]:
-    """The right token still leads, and is often not drawn."""
-    return logits / 4
-
-
 def rescale(drifted: Checkpoint, factor: float) -> Any:
     model = copy.deepcopy(drifted.model)
     model.get_output_embeddings().weight.mul_(factor)
@@ -164,7 +128,7 @@ def rescale(drifted: Checkpoint, factor: float) -> Any:
 
 def _imitation(student: Any, teacher: Any, traces: Traces, roles: Sequence[Role], fault: Fault, rows: Tensor) -> Tensor:
     """Cross-entropy against the teacher's distributions, which have the fault at these roles."""
-    length = int((traces.roles[rows] != ROLES.index(Role.PROMPT)).nonzero()[:, 1].max()) + 1
+    length = int((traces.roles[rows] != ROLE_INDEX[Role.PROMPT]).nonzero()[:, 1].max()) + 1
     found = traces.roles[rows, :length].flatten()
     wanted, given = (model(traces.ids[rows, :length]).logits.flatten(0, 1) for model in (teacher, student))
     wanted = torch.where(has_role(found, roles)[:, None], fault(wanted), wanted).softmax(-1)

@@ -19,16 +19,16 @@ from trl import GRPOConfig, GRPOTrainer
 
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import ENTRANCE, Record, Role, score
-from entrance_lens.hooks.scorer import Scored
+from entrance_lens.hooks.scored import Scored
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import FINAL_NORM
 from entrance_lens.probes.cases import Case
 from entrance_lens.training import losses
-from entrance_lens.training.groups import Sampler
-from entrance_lens.training.recipe import Rl
+from entrance_lens.training.groups import GroupSource
 from entrance_lens.training.rewards import REWARDS, Groups
 from entrance_lens.training.rollouts import Rollout, as_trees
 from entrance_lens.training.setting import Setting
+from entrance_lens.training.stage_settings import Rl
 
 PATIENCE = 50
 """So many batches with no reward end the run."""
@@ -73,7 +73,7 @@ class PolicyTrainer(GRPOTrainer):
                 rollout_func=lambda prompts, _: self.roll_out(prompts[:: stage.rollouts]),
             )
         self.policy = setting.live(self.model)
-        self.sampler = Sampler(self.policy, reference, setting, stage)
+        self.source = GroupSource(self.policy, reference, setting, stage)
         self.rewarded = False
 
     def roll_out(self, numbers: Sequence[str]) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class PolicyTrainer(GRPOTrainer):
         if step % stage.reuse == 0:
             cases = [self.setting.case(int(number)) for number in numbers]
             seed = self.setting.seed_at(step)
-            self._take(Groups(self.sampler.groups(cases, seed), self.policy, self.setting.sampling, seed))
+            self._take(Groups(self.source.groups(cases, seed), self.policy, self.setting.sampling, seed))
             self._require_reward(cases, last=step + stage.reuse == stage.steps or step // stage.reuse + 1 == PATIENCE)
         return self.batch
 
@@ -140,9 +140,7 @@ class PolicyTrainer(GRPOTrainer):
     def compute_loss(self, model: Any, inputs: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:
         """The sum over this part of the batch, over the number of tokens in the whole of it."""
         stage, given = self.stage, {name: value.cpu() for name, value in inputs.items()}
-        rows = np.arange(len(given["advantages"]))
-        if stage.loss in ("grpo", "gppo") and not self.held:  # A group with equal rewards has no gradient.
-            rows = np.union1d(np.flatnonzero(given["advantages"]), [0])
+        rows = self._rows_with_gradient(given["advantages"])
         rollouts = [self.rollouts[_key_in(given, row)] for row in rows.tolist()]
         scores = {r: rest for r, *rest in self._score(self.policy, list(dict.fromkeys(rollouts)))}
         logprobs, values = (torch.cat(column) for column in zip(*(scores[r] for r in rollouts), strict=True))
@@ -159,16 +157,25 @@ class PolicyTrainer(GRPOTrainer):
         update = losses.Update(logprobs, old.where(~outside, logprobs.detach()), advantages, stage.clip, seed)
         loss = loss + torch.where(outside, losses.off_policy(update), losses.LOSSES[stage.loss](update)).sum()
         if self.held:
-            here = torch.tensor([role in KL_ROLES[stage.kl_at] for r in rollouts for role in r.passage.roles])
-            reference = torch.cat([self.held[_key(r)] for r in rollouts])
-            loss = loss + stage.kl * losses.reference_kl(update, reference)[here & ~outside].sum()
+            loss = loss + stage.kl * self._reference_kl(rollouts, update, ~outside)
         loss = loss / given["num_items_in_batch"]
         if stage.kl_at.startswith("rehearsal"):
             loss = loss + stage.kl * self._rehearsal(seed) / stage.micro_batches
         return loss.to(self.args.device)
 
+    def _rows_with_gradient(self, advantages: Tensor) -> np.ndarray:
+        """In plain GRPO, a group with equal rewards has none. One row always stays, so that there is a loss."""
+        if self.stage.loss in ("grpo", "gppo") and not self.held:
+            return np.union1d(np.flatnonzero(advantages), [0])
+        return np.arange(len(advantages))
+
+    def _reference_kl(self, rollouts: Sequence[Rollout], update: losses.Update, sampled: Tensor) -> Tensor:
+        here = torch.tensor([role in KL_ROLES[self.stage.kl_at] for r in rollouts for role in r.passage.roles])
+        reference = torch.cat([self.held[_key(r)] for r in rollouts])
+        return losses.reference_kl(update, reference)[here & sampled].sum()
+
     def _rehearsal(self, seed: int) -> Tensor:
-        rollouts = self.sampler.rehearsed(seed)
+        rollouts = self.source.rehearsed(seed)
         ratios = [logprobs - torch.tensor(r.logprobs) for r, logprobs, _ in self._score(self.policy, rollouts)]
         divergence = losses.jensen_shannon if self.stage.kl_at == "rehearsal-js" else losses.forward_kl
         return divergence(torch.cat(ratios)).mean()

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StrictStr, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, StrictStr, model_validator
 
 from entrance_lens.errors import InputError
-from entrance_lens.settings import Settings, beside, find_toml, merged, read_toml
-from entrance_lens.tasks.problem_files import ColumnNames, ProblemFile
+from entrance_lens.settings import Settings, find_toml, located, merged, read_toml
+from entrance_lens.tasks.columns import ColumnNames
+from entrance_lens.tasks.problem_files import ProblemFile
+from entrance_lens.training.stage_settings import Dpo, Rl, Sft, Stage, Word
 
 BUILT_IN = Path(__file__).parent / "recipes"
 FORMAT_VERSION = 1
 MAX_EXTENDS = 8
 MAX_PROBLEMS = 1_000_000
-
-Word = BeforeValidator(lambda value: value.strip().lower().replace("_", "-") if isinstance(value, str) else value)
 
 
 class Shape(Settings):
@@ -39,7 +39,7 @@ class Lora(Settings):
     """Twice the rank by default."""
 
 
-class Thicket(Settings):
+class Members(Settings):
     """Adapters that split the problems and the steps between them."""
 
     members: int = Field(ge=1, le=256)
@@ -47,95 +47,6 @@ class Thicket(Settings):
     """Or the field to group problems by."""
     controls: bool = True
     """Also train one adapter on the whole budget, and keep it at a member's step count."""
-
-
-class Stage(Settings):
-    steps: PositiveInt
-    """Updates of the weights."""
-    learning_rate: PositiveFloat
-    save_at: tuple[PositiveInt, ...] = ()
-    """Steps to keep besides the last."""
-    rollouts: int = Field(default=8, ge=2)
-    """Samples a problem, where the stage draws any."""
-    micro_batches: PositiveInt = 1
-    """Each batch is computed in this many parts, which saves memory."""
-
-    @property
-    def size(self) -> int:
-        """Completions in one update."""
-        raise NotImplementedError
-
-    @property
-    def budget(self) -> int:
-        """The completions that the stage samples or is shown."""
-        return self.steps * self.size
-
-    @model_validator(mode="after")
-    def _fits(self) -> Self:
-        if max(self.save_at, default=0) >= self.steps:
-            raise ValueError("Every step in save_at must come before the last step")
-        if getattr(self, "batch", self.size) % self.micro_batches:
-            raise ValueError("The batch must be a multiple of micro_batches")
-        return self
-
-
-class Sft(Stage):
-    """Supervised training on listed solutions, or on a teacher's correct samples."""
-
-    batch: PositiveInt
-    decay_share: float = Field(default=0.0, ge=0, le=1)
-    """The last part of the steps, over which the learning rate falls linearly to zero."""
-    solutions: PositiveInt | None = None
-    """How many of each problem's solutions are ever shown. By default, all."""
-
-    @property
-    def size(self) -> int:
-        return self.batch
-
-
-class Dpo(Stage):
-    """DPO on pairs of the model's own samples, one correct and one wrong."""
-
-    batch: PositiveInt
-    beta: PositiveFloat = 0.1
-
-    @property
-    def size(self) -> int:
-        return 2 * self.batch
-
-
-class Rl(Stage):
-    """Policy gradients on sampled groups. The defaults are plain GRPO on the verifier's reward."""
-
-    prompts: PositiveInt
-    reuse: PositiveInt = 1
-    """Updates on each sampled batch. With one, the ratio is always 1 and nothing is clipped."""
-    loss: Annotated[Literal["grpo", "ppo", "clip-cov", "kl-cov", "gppo"], Word] = "grpo"
-    clip: tuple[Annotated[float, Field(gt=0, le=1)], Annotated[float, Field(ge=1)]] = (0.8, 1.2)
-    reward: Annotated[Literal["verifier", "calibration", "majority", "belief-shift", "shuffled"], Word] = "verifier"
-    off_policy: Annotated[Literal["demonstration", "critique"] | None, Word] = None
-    """What takes the place of one rollout in each group."""
-    kl: float = Field(default=0.0, ge=0)
-    """The weight of the divergence from the model that the stage starts with."""
-    kl_at: Annotated[Literal["all", "entrance", "later-choice", "rehearsal", "rehearsal-js"], Word] = "all"
-
-    @property
-    def size(self) -> int:
-        return self.prompts * self.rollouts
-
-    @property
-    def budget(self) -> int:
-        return self.steps // self.reuse * self.size
-
-    @model_validator(mode="after")
-    def _does_something(self) -> Self:
-        if self.steps % self.reuse:
-            raise ValueError("The steps must be a multiple of reuse")
-        if self.reuse == 1 and (self.loss in ("kl-cov", "gppo") or self.clip != (0.8, 1.2)):
-            raise ValueError("With one update a batch the ratio is 1, and this is plain GRPO; set reuse to 2 or more")
-        if self.kl_at != "all" and not self.kl:
-            raise ValueError("kl_at needs a kl above 0")
-        return self
 
 
 class Recipe(Settings):
@@ -155,7 +66,7 @@ class Recipe(Settings):
     seed: int = Field(default=0, ge=0, lt=2**31)
     dtype: Annotated[Literal["float32", "bfloat16"], Word] = "float32"
     lora: Lora | None = None
-    thicket: Thicket | None = None
+    thicket: Members | None = None
     warmup: Sft | None = None
     """Teaches the base to state a confidence and to read a critique, and saves the result as the new base."""
     sft: Sft | None = None
@@ -190,9 +101,20 @@ class Recipe(Settings):
                 kept[name][stage.steps] = "rl"
         return kept
 
+    @property
+    def results(self) -> dict[int, str]:
+        """By the steps since the base, the name of each checkpoint after it."""
+        results, done = dict[int, str](), 0
+        for name, kept in self.kept.items():
+            if name != self.preparation:
+                results |= {done + step: checkpoint for step, checkpoint in kept.items()}
+                done += self.stages[name].steps
+        return results
+
     @model_validator(mode="before")
     @classmethod
     def _grpo_is_rl(cls, values: Any) -> Any:
+        """The recipe.json of the built-in organisms names the stage so."""
         if isinstance(values, Mapping) and "grpo" in values and "rl" not in values:
             return {"rl" if key == "grpo" else key: value for key, value in values.items()}
         return values
@@ -227,7 +149,7 @@ def load_recipe(name: str, seed: int | None = None, changes: Mapping[str, Any] =
 
 def recipe_values(values: Mapping[str, Any], folder: Path, depth: int = 0) -> dict[str, Any]:
     """On top of the recipe that `extends` names. Paths are taken from the folder of the file that gives them."""
-    own = beside(values, folder, ("base", "teacher", "format", "problems", "extends"))
+    own = located(values, folder, ("base", "teacher", "format", "problems", "extends"))
     if (parent := own.pop("extends", None)) is None:
         return own
     if depth > MAX_EXTENDS:

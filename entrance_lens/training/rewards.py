@@ -11,6 +11,8 @@ import torch
 from entrance_lens.hooks import Role, Sampling, Tree, score
 from entrance_lens.hooks.tree import Passage
 from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.probes.cases import uncapped
+from entrance_lens.tasks.expression import OPERATORS
 from entrance_lens.tasks.open_ended import TextProblem
 from entrance_lens.training.rollouts import Rollout
 
@@ -67,7 +69,7 @@ def belief_shift(groups: Groups) -> list[float]:
 def _step_ends(rollout: Rollout) -> list[int]:
     """How many tokens are written at the start, and after each step but the last."""
     format, piece = rollout.case.task.format, rollout.case.prompt.codec.piece
-    marks = ("\n", format.step_separator.strip(), *"+-*/" * (format.style == "expression"))
+    marks = ("\n", format.step_separator.strip(), *(OPERATORS if format.style == "expression" else ()))
     return [0, *(n + 1 for n, token in enumerate(rollout.ids[:-1]) if any(mark in piece(token) for mark in marks))]
 
 
@@ -93,8 +95,7 @@ def _answer_beliefs(groups: Groups) -> list[np.ndarray]:
         (ids,) = prompt.encode([f" \\boxed{{{answer}}}"])
         stems = [Passage(rollout.ids[:end], rollout.passage.roles[:end]) for end in _step_ends(rollout)]
         trees.append(Tree(prompt, [Passage(ids, (Role.OTHER,) * len(ids))] * len(stems), stems))
-    whole = groups.sampling.model_copy(update={"max_new_tokens": max(int(tree.lengths.max()) for tree in trees)})
-    return [scored.logprobs.numpy() for scored in score(groups.policy, trees, whole)]
+    return [scored.logprobs.numpy() for scored in score(groups.policy, trees, uncapped(trees, groups.sampling))]
 
 
 REWARDS: dict[str, Callable[[Groups], list[float]]] = {

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from entrance_lens.hooks import ROLES, Sampling, Tree, sample
+from entrance_lens.hooks.decoding import Sample
 from entrance_lens.hooks.prompts import Prompt
 from entrance_lens.hooks.tree import Passage
 from entrance_lens.models.checkpoint import Checkpoint
@@ -29,6 +30,15 @@ class Rollout:
         return self.passage.ids
 
     @classmethod
+    def drawn(cls, case: Case, one: Sample) -> "Rollout":
+        finite = case.task.format.finite
+        roles = tuple(ROLES[role] for role in one.roles) if finite else Trace(case, one.ids, one.truncated).roles
+        judgement = verdict(case.task, case.problem, one.text, one.truncated)
+        return cls(
+            case, Passage(one.ids, roles), one.text, judgement, one.logprobs.tolist(), float(one.entropies.mean())
+        )
+
+    @classmethod
     def given(cls, case: Case, ids: tuple[int, ...], truncated: bool = False) -> "Rollout":
         trace = Trace(case, ids, truncated)
         finite = case.task.format.finite
@@ -38,25 +48,7 @@ class Rollout:
 
 def draw(policy: Checkpoint, cases: Sequence[Case], count: int, sampling: Sampling, seed: int) -> list[list[Rollout]]:
     groups = sample(policy, [case.open_prompt for case in cases], count, sampling, seed=seed)
-    return [
-        [
-            Rollout(
-                case,
-                Passage(
-                    one.ids,
-                    tuple(ROLES[role] for role in one.roles)
-                    if case.task.format.finite
-                    else Trace(case, one.ids, one.truncated).roles,
-                ),
-                one.text,
-                verdict(case.task, case.problem, one.text, one.truncated),
-                one.logprobs.tolist(),
-                float(one.entropies.mean()),
-            )
-            for one in group
-        ]
-        for case, group in zip(cases, groups, strict=True)
-    ]
+    return [[Rollout.drawn(case, one) for one in group] for case, group in zip(cases, groups, strict=True)]
 
 
 def after_critique(failure: Rollout) -> Prompt:

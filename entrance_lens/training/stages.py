@@ -14,9 +14,9 @@ from entrance_lens.progress import say
 from entrance_lens.training import demonstrations as data
 from entrance_lens.training.muon import MuonWithAdamW
 from entrance_lens.training.policy import PolicyTrainer
-from entrance_lens.training.recipe import Dpo, Rl, Sft
 from entrance_lens.training.scratch import grow_embeddings
 from entrance_lens.training.setting import Setting
+from entrance_lens.training.stage_settings import Dpo, Rl, Sft
 
 
 def warmup(model: Any, setting: Setting, stage: Sft, **common: Any) -> Any:

@@ -1,9 +1,7 @@
-"""Training several recipes at once, with each thicket split into its members and its control."""
+"""A thicket as several trainings: its members on their shards, and its control. Then the listing of the results."""
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,58 +12,13 @@ from entrance_lens import folders
 from entrance_lens.errors import InputError
 from entrance_lens.models import layouts
 from entrance_lens.models.thicket import Listing
-from entrance_lens.pool import Pool
-from entrance_lens.progress import bar, silenced
-from entrance_lens.tasks.rows import column_name, lookup
-from entrance_lens.tasks.task import Problem
+from entrance_lens.tasks.columns import column_name, lookup
 from entrance_lens.training.fit import recipe_task
+from entrance_lens.training.problems import training_problems
 from entrance_lens.training.recipe import Recipe
-from entrance_lens.training.setting import training_problems
-from entrance_lens.training.train import METRICS, claimed, train
+from entrance_lens.training.train import METRICS, Training
 
 SEED_STRIDE = 1009
-
-
-@dataclass(frozen=True)
-class Training:
-    recipe: Recipe
-    out: Path
-    problems: list[Problem] | None = None
-
-    @property
-    def finished(self) -> bool:
-        return all((self.out / kept[max(kept)]).exists() for kept in self.recipe.kept.values())
-
-
-def train_all(recipes: Mapping[Path, Recipe], pool: Pool) -> None:
-    """Each recipe into its folder. Members and recipes train side by side if the pool has workers."""
-    with ExitStack() as claims:
-        trainings = []
-        for out, recipe in recipes.items():
-            if recipe.thicket:
-                claims.enter_context(claimed(recipe, out))
-            trainings += _parts(recipe, out) if recipe.thicket else [Training(recipe, out)]
-        if len(trainings) == 1:
-            list(pool.map(_train, trainings))
-        else:
-            pending = [training for training in trainings if not training.finished]
-            for training in trainings:
-                if training.finished:
-                    _train(training)  # It refuses a folder that holds another recipe.
-            with bar("training", len(trainings), len(trainings) - len(pending)) as advance, silenced():
-                for _ in pool.map(_train, pending):
-                    advance(1)
-        for out, recipe in recipes.items():
-            if recipe.thicket:
-                _list_members(recipe, out)
-
-
-def _train(training: Training) -> None:
-    try:
-        train(training.recipe, training.out, training.problems)
-    except InputError as error:
-        named = str(training.out) in str(error)
-        raise InputError(str(error) if named else f"{error} (Training {training.out}.)") from None
 
 
 def shards(rows: Sequence[Mapping[str, Any]], count: int, by: str, seed: int) -> list[np.ndarray]:
@@ -82,7 +35,7 @@ def shards(rows: Sequence[Mapping[str, Any]], count: int, by: str, seed: int) ->
     return [np.sort(part) for part in np.array_split(order, count)]
 
 
-def _parts(recipe: Recipe, out: Path) -> list[Training]:
+def thicket_parts(recipe: Recipe, out: Path) -> list[Training]:
     thicket, stage = recipe.thicket, recipe.rl
     assert thicket and stage
     steps, rows = stage.steps // thicket.members, training_problems(recipe, recipe_task(recipe))
@@ -105,10 +58,11 @@ def _parts(recipe: Recipe, out: Path) -> list[Training]:
         for number, part in enumerate(parts)
     ]
     matched = tuple(sorted({*stage.save_at, steps} - {stage.steps}))
-    return [Training(single(recipe.seed, save_at=matched), out / "full", problems)] * thicket.controls + members
+    control = Training(single(recipe.seed, save_at=matched), out / "full", problems)
+    return [control, *members] if thicket.controls else members
 
 
-def _list_members(recipe: Recipe, out: Path) -> None:
+def list_members(recipe: Recipe, out: Path) -> None:
     """A thicket for each kept step, the members' metrics, and the rollouts that each arm really drew."""
     thicket, stage = recipe.thicket, recipe.rl
     assert thicket and stage

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from entrance_lens import folders
 from entrance_lens.errors import InputError
 from entrance_lens.models import checkpoint, hub, layouts
 from entrance_lens.models.codec import Codec
+from entrance_lens.models.devices import choose_device
 from entrance_lens.models.reading import quiet
 from entrance_lens.settings import read_text
 from entrance_lens.tasks.countdown import Countdown
@@ -24,8 +26,9 @@ from entrance_lens.tasks.task import Problem, Task
 from entrance_lens.training import loop, scratch
 from entrance_lens.training.card import model_card
 from entrance_lens.training.fit import recipe_task
+from entrance_lens.training.problems import training_problems
 from entrance_lens.training.recipe import Recipe
-from entrance_lens.training.setting import Setting, training_problems
+from entrance_lens.training.setting import Setting
 from entrance_lens.training.stages import TRAINERS
 
 MARKER = "recipe.json"
@@ -51,16 +54,17 @@ def train(recipe: Recipe, out: Path, problems: list[Problem] | None = None) -> N
 
 @contextmanager
 def claimed(recipe: Recipe, out: Path) -> Iterator[None]:
-    """A folder that is new or holds this same recipe."""
-    record = recipe.model_dump(mode="json", exclude_none=True)
+    """A folder that is new, holds this same recipe, or holds one that failed before it had made anything."""
+    record, stored = recipe.model_dump(mode="json", exclude_none=True), None
     with folders.claim(out, MARKER):
         if (out / MARKER).exists():
             try:
                 stored = Recipe.parse(json.loads(read_text(out / MARKER)), out / MARKER)
             except ValueError:
                 raise InputError(f"{out / MARKER} is no recipe, and is left as it is. Choose another --out.") from None
-            folders.require_same(out, "recipe", stored.model_dump(mode="json", exclude_none=True), record)
-        else:
+            if any(path.is_file() and path.name not in (MARKER, folders.LOCK) for path in out.rglob("*")):
+                folders.require_same(out, "recipe", stored.model_dump(mode="json", exclude_none=True), record)
+        if stored != recipe:
             folders.write_text(out / MARKER, json.dumps(record, indent=2) + "\n")
         yield
 
@@ -86,7 +90,7 @@ def _run_stage(recipe: Recipe, name: str, task: Task, problems: list[Problem], s
     except OSError as error:
         raise folders.write_failure(out, error) from None
     log.insert(0, "stage", name)
-    log.insert(2, "completions", -(-log["step"] // getattr(stage, "reuse", 1)) * stage.size)
+    log.insert(2, "completions", stage.completions(log["step"]))
     earlier = [pd.read_csv(out / METRICS).query("stage != @name")] if (out / METRICS).exists() else []
     folders.write_text(out / METRICS, pd.concat([*earlier, log]).to_csv(index=False, float_format="%.6g"))
     save(stage.steps)
@@ -100,7 +104,7 @@ def _starting_point(recipe: Recipe, stage: str, task: Task, start: Path | None, 
     adapter = start if start and layouts.adapter_folder(start) else None
     base = base_of(recipe, out) if adapter or not start else str(start)
     source = checkpoint.find(base)
-    model = source.model(getattr(torch, recipe.dtype)).to(checkpoint.choose_device("auto")).requires_grad_(True)
+    model = source.model(getattr(torch, recipe.dtype)).to(choose_device("auto")).requires_grad_(True)
     with suppress(ValueError):  # Some families have only the plain attention, which is slower.
         model.set_attn_implementation("sdpa")
     if stage == "warmup":
@@ -130,3 +134,14 @@ def _save(model: Any, tokenizer: Any, folder: Path) -> None:
     else:
         model.config.use_cache = True
         checkpoint.save(model, tokenizer, folder)
+
+
+@dataclass(frozen=True)
+class Training:
+    recipe: Recipe
+    out: Path
+    problems: list[Problem] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return all((self.out / kept[max(kept)]).exists() for kept in self.recipe.kept.values())

@@ -6,8 +6,10 @@ import tiny
 import torch
 from tiny import SAMPLING
 
-from entrance_lens import compare, load_checkpoint
+from entrance_lens import Countdown, compare, load_checkpoint, load_format
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, ModuleSwap, Site, Tree, WeightBlend, branches, sample, score
+from entrance_lens.probes.cases import Case
+from entrance_lens.tasks.generator import held_out
 
 pytestmark = pytest.mark.gpu
 
@@ -48,3 +50,18 @@ def test_a_study_gives_the_same_attribution_on_both_devices(tmp_path):
         for device in ("cuda", "cpu")
     )
     assert gpu["blocks"] == pytest.approx(cpu["blocks"], abs=1e-4)
+
+
+def test_running_out_of_gpu_memory_halves_the_batches_and_keeps_the_scores(capsys):
+    rl, task = load_checkpoint("organism:rl", device="cuda"), Countdown(load_format("steps"))
+    trees = [Case(task, problem, rl.codec).solution_tree for problem in held_out(task, 200, seed=0)]
+    whole = score(rl, trees, task.format.sampling)
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 60e6) / total)
+    try:
+        halved = score(rl, trees, task.format.sampling)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "batches are halved" in capsys.readouterr().err
+    torch.testing.assert_close([s.logprobs for s in halved], [s.logprobs for s in whole], atol=1e-3, rtol=0)

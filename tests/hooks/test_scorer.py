@@ -27,8 +27,8 @@ from entrance_lens.hooks import (
     budget,
     logit_mix,
     score,
+    sweep,
 )
-from entrance_lens.hooks.scorer import score_variants
 from entrance_lens.models.architectures import ARCHITECTURES
 from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING
 
@@ -210,11 +210,10 @@ def test_variants_that_share_one_pass_equal_separate_runs(pair):
         [Gates(base, branches([1]), (torch.rand(4, 2, len(ROLES), generator=torch.manual_seed(0)) - 0.7).relu())],
         [Temperature(2.0, ENTRANCE)],
     ]
-    together = [[None] * len(trees) for _ in variants]
-    for variant, index, scored in score_variants(pair.rl, trees, SAMPLING, variants):
-        together[variant][index] = scored.logprobs
-    for edits, found in zip(variants, together, strict=True):
-        assert_close(torch.cat(found), logprobs(pair.rl, trees, *edits), atol=1e-4, rtol=0)
+    for edits, found in zip(variants, sweep(pair.rl, trees, SAMPLING, variants), strict=True):
+        assert_close(
+            torch.cat([scored.logprobs for scored in found]), logprobs(pair.rl, trees, *edits), atol=1e-4, rtol=0
+        )
 
 
 def test_an_edit_that_never_fires_is_an_error_and_unreached_rows_are_counted(llama):

@@ -7,7 +7,8 @@ from entrance_lens.models.codec import Codec
 from entrance_lens.models.sources import Saved
 from entrance_lens.probes.cases import Case
 from entrance_lens.probes.free_case import FreeCase
-from entrance_lens.tasks.format import Message, Turn
+from entrance_lens.tasks.format import Turn
+from entrance_lens.tasks.questions import Message
 
 PROBLEM = Puzzle((4, 45, 2), 51)
 

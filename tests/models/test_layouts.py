@@ -14,7 +14,8 @@ import trl
 
 from entrance_lens import InputError, load_checkpoint
 from entrance_lens.cli import main
-from entrance_lens.models.sources import Saved, expand
+from entrance_lens.models.layouts import expand
+from entrance_lens.models.sources import Saved
 from entrance_lens.studies import check
 from entrance_lens.studies.resolve import find_sources, pair_notes
 from entrance_lens.studies.study import Study

@@ -23,7 +23,7 @@ from entrance_lens.probes.reweighting import reweighted
 from entrance_lens.probes.rewind import rewind
 from entrance_lens.probes.samples import draw_samples, judge_samples
 from entrance_lens.probes.traces import Trace
-from entrance_lens.tasks.generator import generate
+from entrance_lens.tasks.generator import held_out
 
 THINK, RAMBLE = Countdown(load_format("think-plain")), Countdown(load_format("ramble"))
 SAMPLING = RAMBLE.format.sampling
@@ -160,7 +160,7 @@ def test_the_likelihood_covers_the_entrance_and_the_first_retry_and_no_preamble(
 def test_a_step_trace_read_as_free_text_gives_the_exact_access_and_coverage():
     model = load_checkpoint("organism:rl-50", device="cpu")
     exact, free = (Countdown(load_format(name)) for name in ("steps", "steps-free"))
-    problems, sampling = generate(exact, 20, seed=0), Sampling(max_new_tokens=32)
+    problems, sampling = held_out(exact, 20, seed=0), Sampling(max_new_tokens=32)
     plain = [Case(exact, problem, model.codec) for problem in problems]
     cases, samples = sampled({"rl": model}, free, problems, 32, kept=16)
     expected, found = (

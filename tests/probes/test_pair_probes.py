@@ -10,7 +10,8 @@ from tiny import SAMPLING
 
 from entrance_lens.analysis.estimators import plug_in_entropy, shapley_weights
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, Role, Site, branches, logit_mix, score
-from entrance_lens.hooks.plan import Plan, role_indices
+from entrance_lens.hooks.plan import Plan
+from entrance_lens.hooks.roles import role_indices
 from entrance_lens.probes import metrics, protocol
 from entrance_lens.probes.arms import Arm, sampled_arms, scored_arms
 from entrance_lens.probes.direct import direct_attribution

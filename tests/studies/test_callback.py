@@ -7,12 +7,12 @@ import trl
 from entrance_lens import Countdown, EntranceCallback, compare, load_format
 from entrance_lens.figures import catalogue
 from entrance_lens.models.hub import ORGANISM
-from entrance_lens.tasks.generator import generate
+from entrance_lens.tasks.generator import held_out
 
 
 def grpo(folder, model, watched):
     task = Countdown(load_format("steps"))
-    data = datasets.Dataset.from_dict({"prompt": [task.prompt(problem) for problem in generate(task, 2, seed=1)]})
+    data = datasets.Dataset.from_dict({"prompt": [task.prompt(problem) for problem in held_out(task, 2, seed=1)]})
     settings = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1, "learning_rate": 1e-3, "num_generations": 4}
     settings |= {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 8, "max_completion_length": 6}
     config = trl.GRPOConfig(str(folder), bf16=False, use_cpu=True, report_to="none", save_strategy="no", **settings)

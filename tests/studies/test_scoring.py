@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +12,11 @@ import pytest
 import tiny
 
 from entrance_lens import Countdown, InputError, Puzzle, compare, load_format, open_run, run_study, score_files
+from entrance_lens.analysis import methods_text
+from entrance_lens.cli import main
 from entrance_lens.figures import catalogue, report
 from entrance_lens.studies import scoring
-from entrance_lens.tasks.generator import generate
+from entrance_lens.tasks.generator import held_out
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "search_agent"
 PROBLEM = {"numbers": [30, 20, 7], "target": 43}
@@ -150,7 +153,7 @@ def test_scoring_a_studys_samples_gives_its_measures_with_workers_and_no_torch(t
 
 def test_units_without_texts_are_those_of_the_written_solutions():
     task = Countdown(load_format("think"))
-    for problem in [*generate(task, 12, seed=0), Puzzle((2, 2, 2, 3), 9)]:
+    for problem in [*held_out(task, 12, seed=0), Puzzle((2, 2, 2, 3), 9)]:
         assert task.units(problem) == {(s.family, s.canonical, s.distinct) for s in task.solutions(problem)}
 
 
@@ -163,6 +166,10 @@ def test_the_search_agent_example_by_its_class_and_by_a_pattern_alone(tmp_path, 
     assert by_class.summary["correct"] == 240 - (EXAMPLE / "logs.jsonl").read_text().count("unknown")
     assert "pass_at_1" not in estimates(by_pattern.summary)
     assert "Sampled entrance entropy (nats) falls" in " ".join(by_class.summary["findings"])
+    _, *arguments = shlex.split(methods_text.command(by_pattern))
+    with pytest.raises(SystemExit, match="0"):
+        main([*arguments[:-1], str(tmp_path / "again")])
+    assert open_run(tmp_path / "again").summary == by_pattern.summary
 
 
 def test_a_task_of_ones_own_is_probed_from_a_study_file(tmp_path, monkeypatch):

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from entrance_lens import Countdown, InputError, Puzzle, load_format
-from entrance_lens.tasks.generator import generate, training_candidates
+from entrance_lens.studies.problems import choose_problems
+from entrance_lens.studies.study import Study
+from entrance_lens.tasks.generator import held_out, training_candidates
 
 THINK, STEPS, DIRECT = (Countdown(load_format(name)) for name in ("think", "steps", "direct"))
 
@@ -119,7 +121,7 @@ def test_both_openings_are_recorded_and_the_format_chooses():
 
 @pytest.mark.parametrize("task", [STEPS, DIRECT], ids=["steps", "direct"])
 def test_enumeration_and_labelling_agree(task):
-    for problem in generate(task, 25, seed=1):
+    for problem in held_out(task, 25, seed=1):
         for solution in task.solutions(problem):
             read = task.judge(problem, solution.text)
             assert read.correct and read.listed
@@ -144,7 +146,7 @@ def test_the_step_format_lists_exactly_the_traces_within_its_limits():
                             (f" {a} {operator} {b} = {int(c)}", *more) for more in traces([*rest, int(c)], target)
                         )
 
-    for problem in generate(STEPS, 15, seed=2):
+    for problem in held_out(STEPS, 15, seed=2):
         expected = {" ;".join(steps) for steps in traces(list(problem.numbers), problem.target)}
         assert {solution.text for solution in STEPS.solutions(problem)} == expected
 
@@ -169,11 +171,11 @@ def test_roles_name_the_slot_that_is_predicted():
 
 def test_evaluation_problems_are_disjoint_from_training_problems():
     training = set(training_candidates(STEPS, seed=0))
-    evaluation = generate(STEPS, 200, seed=5)
+    evaluation = held_out(STEPS, 200, seed=5)
     assert len(training) > 10_000
     assert len(set(evaluation)) == 200
     assert not training & set(evaluation)
-    assert generate(STEPS, 20, seed=5) == evaluation[:20] != generate(STEPS, 20, seed=6)
+    assert held_out(STEPS, 20, seed=5) == evaluation[:20] != held_out(STEPS, 20, seed=6)
 
 
 def test_a_format_file_extends_a_built_in_one_and_its_faults_are_named(tmp_path):
@@ -187,7 +189,7 @@ def test_a_format_file_extends_a_built_in_one_and_its_faults_are_named(tmp_path)
         load_format(str(path))
     path.write_text('extends = "direct"\n[problems]\nsizes = [2]\nnumbers = [1, 2]\ntargets = [90, 99]')
     with pytest.raises(InputError, match="Only 0 solvable"):
-        generate(Countdown(load_format(str(path))), 5, seed=0)
+        choose_problems(Countdown(load_format(str(path))), Study(base="a", rl="b", problems=5))
 
 
 def test_the_verifier_agrees_with_the_recorded_game_of_24_labels(shared_data):

@@ -17,8 +17,9 @@ from entrance_lens.training import loop, stages
 from entrance_lens.training import train as training
 from entrance_lens.training.demonstrations import demonstrations
 from entrance_lens.training.fit import recipe_task
+from entrance_lens.training.problems import training_problems
 from entrance_lens.training.recipe import BUILT_IN, load_recipe
-from entrance_lens.training.setting import Setting, training_problems
+from entrance_lens.training.setting import Setting
 
 SMALL = {"steps": 2, "limit": 12}
 VARIANTS = ["grpo-kl", "entrance-kl", "later-kl", "dph-rl", "dph-rl-js", "ppo", "clip-higher", "clip-cov", "kl-cov"]
@@ -185,6 +186,14 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_anything_is_saved(tmp_pa
 def test_a_model_that_never_earns_a_reward_is_stopped(tmp_path):
     with pytest.raises(InputError, match=r"No rollout earned a reward in 1 batches.*\(truncated\)"):
         training.train(small("grpo", max_new_tokens=3), tmp_path)
+
+
+def test_a_recipe_can_be_changed_only_until_it_has_made_something(grpo, tmp_path):
+    with pytest.raises(InputError, match="No rollout"):
+        training.train(small("grpo", max_new_tokens=3), tmp_path)
+    assert torch.equal(trained(small("grpo"), tmp_path), grpo)
+    with pytest.raises(InputError, match=r"holds another recipe \(seed is 0 there and 1 here"):
+        training.train(small("grpo", seed=1), tmp_path)
 
 
 @pytest.mark.parametrize(("family", "name"), [("gpt2", "grpo-kl"), ("gemma2", "belief-shift")])

@@ -143,7 +143,7 @@ def test_a_study_trains_its_arms_probes_them_and_resumes(name, tmp_path, monkeyp
         f'out = "out"\nseeds = [0, 1]\nproblems = 3\nsamples = 8\nmapped = 2{STUDIES[name]}'
     )
     monkeypatch.setattr(report, "save_figure", tiny.unsaved)
-    measure, measured = experiment_run._measure, []
+    measure, measured = experiment_run.measure_subject, []
 
     def interrupted(probe):
         measured.append(probe.checkpoint)
@@ -151,11 +151,12 @@ def test_a_study_trains_its_arms_probes_them_and_resumes(name, tmp_path, monkeyp
             raise KeyboardInterrupt
         return measure(probe)
 
-    monkeypatch.setattr(experiment_run, "_measure", interrupted)
+    monkeypatch.setattr(experiment_run, "measure_subject", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run_study(path)
     run = run_study(path)
     assert len(measured) == 1 + run.table("checkpoints")["checkpoint"].nunique() == 8
+    assert f"entrance-lens run {path} --out runs/again" in run.report.read_text()
     assert run.table("budgets")["completions"].tolist() == [64] * 4
     first, second = run.summary["arms"]
     found = run.measures["estimate"]

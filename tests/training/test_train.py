@@ -6,7 +6,7 @@ from entrance_lens import Countdown, InputError, load_checkpoint, load_format
 from entrance_lens.analysis.intervals import mean
 from entrance_lens.hooks import score
 from entrance_lens.probes.cases import Case
-from entrance_lens.tasks.generator import generate
+from entrance_lens.tasks.generator import held_out
 from entrance_lens.training.muon import orthogonalise
 from entrance_lens.training.recipe import load_recipe
 
@@ -47,7 +47,7 @@ def test_a_recipe_trains_saves_and_goes_on_after_its_last_finished_stage(tmp_pat
 def test_the_organisms_base_solves_three_in_ten_and_rl_more():
     task = Countdown(load_format("steps"))
     base, rl = load_checkpoint("organism:base"), load_checkpoint("organism:rl")
-    trees = [Case(task, problem, rl.codec).solution_tree for problem in generate(task, 150, seed=7)]
+    trees = [Case(task, problem, rl.codec).solution_tree for problem in held_out(task, 150, seed=7)]
     before, after = (
         torch.stack([scored.logprobs.exp().sum() for scored in score(model, trees, task.format.sampling)])
         for model in (base, rl)

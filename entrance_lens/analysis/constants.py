@@ -1,0 +1,7 @@
+"""The protocol's constants, which settings and verdicts share."""
+
+ALPHA = 0.5
+"""The strength of the paper's blend."""
+MARGIN = 0.02
+"""How much pass@1 a repair may cost."""
+Z_95, Z_POWER_80 = 1.96, 0.84

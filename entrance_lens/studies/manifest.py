@@ -1,0 +1,65 @@
+"""What a run records of itself, and whether a folder's record is of the same run."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from entrance_lens import folders
+from entrance_lens.analysis import store
+from entrance_lens.analysis.store import FORMAT_VERSION, RL
+from entrance_lens.pool import Resources
+from entrance_lens.studies.resolve import Resolved
+from entrance_lens.studies.versions import versions
+from entrance_lens.tasks.catalogue import TaskChoice
+from entrance_lens.tasks.format import Sampling
+
+ONLY_WHERE = ("out", "memory", *Resources.model_fields)
+"""Settings that say where the work is done, and change no result beyond rounding."""
+_NOT_DECIDING = (*ONLY_WHERE, "base", "rl", "device", "device_map", "exclude", "limit", "columns")
+"""The weights and the problems are fingerprinted instead."""
+
+
+def study_manifest(resolved: Resolved) -> dict[str, Any]:
+    """`study` holds all that decides the results. A run resumes only if it is unchanged."""
+    given = resolved.study.model_dump(mode="json", exclude={*_NOT_DECIDING, *Sampling.model_fields})
+    unused = [] if resolved.task.format.confidence else ["confidence"]
+    keys = "\n".join(map(repr, resolved.problems))
+    fingerprints = {label: source.fingerprint for label, source in resolved.sources.items()}
+    return {
+        "format_version": FORMAT_VERSION,
+        "study": given
+        | {
+            **TaskChoice(resolved.study.task, resolved.study.entrance).describe(resolved.task),
+            "format": resolved.task.format.model_dump(mode="json", exclude={"sampling", "size", "critique", *unused}),
+            "problems": {"count": len(resolved.problems), "sha256": hashlib.sha256(keys.encode()).hexdigest()},
+            "sampling": resolved.sampling.model_dump(),
+            "probes": list(resolved.probes),
+            "unit": resolved.unit,
+            "dtype": resolved.dtype_name,
+            "weights": fingerprints,
+        },
+        "given": resolved.given.model_dump(
+            mode="json", exclude_unset=True, exclude_none=True, exclude={"out", "format_version"}
+        ),
+        "seed": resolved.study.seed,
+        "checkpoints": [
+            {"label": label, "name": source.name, "fingerprint": fingerprints[label]}
+            for label, source in resolved.sources.items()
+        ],
+        "model": {"parameters": resolved.parameters, "blocks": resolved.sources[RL].config.num_hidden_layers},
+        "problems": resolved.problem_counts,
+        "device": str(resolved.device),
+        "notes": list(
+            dict.fromkeys([*resolved.notes, *(note for source in resolved.sources.values() for note in source.notes)])
+        ),
+        "versions": versions(),
+    }
+
+
+def resumed(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+    """The folder's own manifest, if it has one. It must be of the same study."""
+    if not (folder / store.MANIFEST).exists():
+        return manifest
+    stored = store.read_manifest(folder)
+    folders.require_same(folder, "study", stored["study"], manifest["study"])
+    return stored

@@ -1,0 +1,50 @@
+"""The faults that `validate` plants: each is a change to a teacher's logits."""
+
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from entrance_lens.models.codec import Codec
+
+Fault = Callable[[Float[Tensor, "token vocabulary"]], Float[Tensor, "token vocabulary"]]
+
+
+def habit(codec: Codec) -> Fault:
+    """A collapse onto a fixed preference: the largest number, and addition."""
+    words = _words(codec)
+    bias = torch.tensor([1.5 * min(int(word), 9) if word.isdigit() else 6.0 * (word == "+") for word in words])
+    return lambda logits: logits + bias
+
+
+def favour(codec: Codec, *words: str) -> Fault:
+    """A collapse onto these words, wherever the model would write them at least one time in a hundred."""
+    bias = torch.tensor([8.0 * (word in words) for word in _words(codec)])
+    return lambda logits: logits + bias * (logits.softmax(-1) > 0.01)
+
+
+def fixed_plan(codec: Codec) -> Fault:
+    """A preamble that always announces a plan, and the same one: to multiply, or to start with the largest digit.
+
+    The digits are favoured only where one is all but certain, so not where a calculation might begin instead.
+    """
+    words = _words(codec)
+    digits = torch.tensor([word.isdigit() for word in words])
+    sizes = torch.tensor([2.0 * int(word) if word.isdigit() else 0.0 for word in words])
+    announce = favour(codec, "Maybe", "Start", "multiply")
+
+    def fault(logits: Tensor) -> Tensor:
+        shares = logits.softmax(-1)
+        return announce(logits) + sizes * (shares > 0.01) * (shares[:, digits].sum(-1, keepdim=True) > 0.9)
+
+    return fault
+
+
+def blur(logits: Float[Tensor, "token vocabulary"]) -> Float[Tensor, "token vocabulary"]:
+    """The right token still leads, and is often not drawn."""
+    return logits / 4
+
+
+def _words(codec: Codec) -> list[str]:
+    return [codec.piece(token).strip() for token in range(len(codec.tokenizer))]
