@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 .PHONY: demo test bench lint unit figures
 
 demo: .venv/.installed
-	@$(BIN)/entrance-lens demo
+	@$(BIN)/entrance-lens demo $(DEMO)
 
 test: .venv/.installed-dev
 	@$(MAKE) --no-print-directory --jobs 2 lint unit

@@ -13,6 +13,7 @@ from entrance_lens.studies.probe_choice import PROBES
 from entrance_lens.studies.study import Study
 from entrance_lens.tasks.format import Format
 from entrance_lens.training import recipe
+from entrance_lens.training.stage_settings import Dpo, Rl, Sft
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")}
@@ -23,7 +24,9 @@ def snippets(page, language):
 
 
 @pytest.mark.parametrize(
-    "code", snippets("python", "python") + snippets("report", "python"), ids=["study", "engine", "hook", "figure"]
+    "code",
+    snippets("python", "python") + snippets("report", "python"),
+    ids=["study", "engine", "sweep", "hook", "figure"],
 )
 def test_the_python_snippets_run(code, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -45,7 +48,7 @@ def test_the_training_snippets_load(tmp_path):
 
 
 def test_every_recipe_and_its_keys_are_documented():
-    kinds = (recipe.Recipe, recipe.Sft, recipe.Dpo, recipe.Rl, recipe.Lora, recipe.Thicket, recipe.Shape, Experiment)
+    kinds = (recipe.Recipe, Sft, Dpo, Rl, recipe.Lora, recipe.Members, recipe.Shape, Experiment)
     names = [
         *(key for kind in kinds for key in kind.model_fields),
         *(path.stem for path in recipe.BUILT_IN.glob("*.toml")),

@@ -65,7 +65,7 @@ class Completeness:
 
 
 def completeness(run: Run, name: str = MAP) -> Completeness:
-    table = run.table(f"{name}_gap")
+    table = run.table(f"{name}_gap").sort_values("problem")  # As elsewhere, so that one gap has one interval.
     gap = table["base"] - table["rl"]
     error, size = (table["attributed"] - gap).abs().mean(), gap.abs().mean()
     return Completeness(

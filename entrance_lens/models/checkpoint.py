@@ -100,9 +100,11 @@ def load(source: Source, devices: Sequence[torch.device], dtype: torch.dtype) ->
 
 
 def moved_tensors(one: Checkpoint, other: Checkpoint) -> Iterator[bool]:
-    """For each tensor of a pair that can be compared, whether it differs."""
+    """For each of the first one's tensors, whether the other's differs. A thicket's adapted layers all do."""
     theirs = other.model.state_dict()
-    return (not torch.equal(weight, theirs[name]) for name, weight in one.model.state_dict().items())
+    return (
+        name not in theirs or not torch.equal(weight, theirs[name]) for name, weight in one.model.state_dict().items()
+    )
 
 
 def save(model: Any, tokenizer: Any, folder: Path) -> None:

@@ -11,7 +11,7 @@ from tiny import SAMPLING
 from entrance_lens.analysis.coverage import coverage_curves
 from entrance_lens.analysis.estimators import plug_in_entropy
 from entrance_lens.analysis.intervals import mean
-from entrance_lens.hooks import ForcedPrefix, Sampling, Tree
+from entrance_lens.hooks import ForcedPrefix, Sampling, Tree, sample
 from entrance_lens.models.architectures import ARCHITECTURES
 from entrance_lens.probes import metrics
 from entrance_lens.probes.access import access_and_execution
@@ -20,7 +20,7 @@ from entrance_lens.probes.first_token import first_token
 from entrance_lens.probes.lens import logit_lens
 from entrance_lens.probes.likelihood import likelihood
 from entrance_lens.probes.residuals import compare_streams, save_streams
-from entrance_lens.probes.samples import draw_samples
+from entrance_lens.probes.samples import draw_samples, judge_samples
 
 CUT = Sampling(temperature=0.8, top_p=0.9, max_new_tokens=16)
 
@@ -59,7 +59,9 @@ def test_access_and_execution_match_free_and_forced_samples(llama):
     expected = (
         tiny.plain_logprobs(llama.base.model, tree).exp().sum() / tiny.plain_logprobs(llama.base.model, opening).exp()
     )
-    forced = draw_samples(llama.base, cases, 2000, SAMPLING, 0, [ForcedPrefix(" 30 -")])["samples"]
+    forced = judge_samples(
+        cases, sample(llama.base, [c.prompt for c in cases], 2000, SAMPLING, edits=[ForcedPrefix(" 30 -")])
+    )
     assert forced["listed"].mean() == pytest.approx(float(expected), abs=0.04)
 
 
@@ -74,7 +76,7 @@ def test_a_family_that_top_p_cuts_off_has_no_access_but_still_an_execution(llama
 def test_truncated_samples_are_counted_and_never_correct(llama):
     case = llama.cases[2]
     limit = Sampling(max_new_tokens=len(case.prompt.encode([" 2 + 3 + 4"])[0]))
-    cut = draw_samples(llama.rl, [case], 3, limit, 0, [ForcedPrefix(" 2 + 3 + 4")])["samples"]
+    cut = judge_samples([case], sample(llama.rl, [case.prompt], 3, limit, edits=[ForcedPrefix(" 2 + 3 + 4")]))
     assert cut["truncated"].all()
     assert cut["canonical"].isna().all() and not cut["correct"].any()
     assert set(cut["reason"]) == {"truncated"}
