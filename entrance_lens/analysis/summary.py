@@ -72,7 +72,7 @@ def _checkpoint(run: Run, label: str) -> dict[str, Any]:
     }
     if not coverage.verified(run):
         measures = {name: values for name, values in measures.items() if "pass" not in name and "correct" not in name}
-    if "answer" in run.table("samples") and run.table("samples")["answer"].notna().any():
+    if votes.are_cast(run):
         measures["majority_vote"] = votes.majority(run)[label]
     measures["sampled_entrance_entropy"] = label_entropies(samples, ["problem"], "entrance")["corrected"]
     if "entrance_step" in samples:

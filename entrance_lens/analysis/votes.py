@@ -93,6 +93,13 @@ def majority(run: Run) -> pd.Series:
     return leaders.groupby(KEYS)["mean"].mean().reindex(samples.groupby(KEYS).size().index, fill_value=0.0)
 
 
+def are_cast(run: Run) -> bool:
+    """Countdown's steps give an answer only if their arithmetic is right, so their vote would borrow the verifier."""
+    samples, study = run.table("samples"), run.manifest["study"]
+    by_steps = study["task"] == "countdown" and "steps" in (study["format"]["style"], study["format"]["answer"])
+    return not by_steps and "answer" in samples and bool(samples["answer"].notna().any())
+
+
 def has_one_answer(run: Run) -> bool:
     """Countdown has many right answers, which split its vote."""
     return run.manifest["study"].get("task") in ("math", "sums")

@@ -70,7 +70,8 @@ PLOTS = (
     Plot(
         "votes",
         "Against the number of votes",
-        "Ties are split evenly. Members vote in equal shares.",
+        "A curve that levels off early has errors that its samples share. Ties are split evenly, and a thicket's "
+        "members vote in equal shares.",
         ("votes",),
         vote_curves,
     ),

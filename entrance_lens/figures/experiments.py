@@ -95,7 +95,14 @@ PLOTS = (
         ("matched",),
         frontier,
     ),
-    Plot("methods", "What each arm changed", "The last checkpoint minus the arm's own base.", (), levels),
+    Plot(
+        "methods",
+        "What each arm changed",
+        "The last checkpoint minus the arm's own base. An interval that is "
+        "clear of the zero line shows a change; to the right is more.",
+        (),
+        levels,
+    ),
     Plot(
         "expansion",
         "Expansion or sharpening?",

@@ -48,7 +48,14 @@ def weights(run: Run) -> pd.DataFrame:
 
 
 PLOTS = (
-    Plot("branches", "Attention against MLP", "The map's cells, summed over positions.", ("attribution",), branches),
+    Plot(
+        "branches",
+        "Attention against MLP",
+        "The map's cells, summed over positions and split by branch. Above zero, the base's module gives back "
+        "what RL lost. Both panels together add up to the gap.",
+        ("attribution",),
+        branches,
+    ),
     Plot(
         "heads",
         "Single heads",
@@ -68,7 +75,8 @@ PLOTS = (
     Plot(
         "weights",
         "Weight change by tensor",
-        "How far each tensor moved, which is not how much it mattered.",
+        "Brighter tensors moved farther from the base. That is not how much they mattered: a block that is bright here "
+        "and pale in the map changed in ways that left the measure alone.",
         ("weights",),
         weights,
     ),

@@ -41,7 +41,8 @@ BY_BLOCK = Plot(
 BY_WINDOW = Plot(
     "sweep_windows",
     "A third of the blocks at a time",
-    "The same interventions on windows of equal size.",
+    "The same interventions on overlapping windows of equal size. A window that does much more than the sum of its "
+    "blocks above holds blocks that act together.",
     ("sweeps",),
     partial(curves, span="window"),
 )

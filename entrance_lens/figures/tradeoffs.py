@@ -88,15 +88,28 @@ SWEEPS = (
         "entrance_hotter",
         "base_colder",
     ),
-    _sweep("logit_mix", "Mixing logits", "At every position.", "the base's share of the logits", "logit_mix"),
+    _sweep(
+        "logit_mix",
+        "Mixing logits",
+        "RL's logits are mixed with the base's at every position. The level lines are the two checkpoints. A mix is of "
+        "use where coverage has risen and pass@1 is still near RL's line.",
+        "the base's share of the logits",
+        "logit_mix",
+    ),
     _sweep(
         "splices",
         "Splicing blocks",
-        "RL below a block, and the base from it on.",
+        "The blocks below this one are RL's, and the others the base's; the embeddings and the final norm stay RL's. "
+        "The level lines are the two checkpoints. If the loss is late, coverage stays high toward the right.",
         "first block from the base",
         "splice",
     ),
     _sweep(
-        "pooled", "Pooling samples", "The same number of samples in all.", "share of samples from the base", "pooled"
+        "pooled",
+        "Pooling samples",
+        "Some of a problem's samples come from the base and the rest from RL, with the same number in all. This needs "
+        "no new model, so a blend has to beat it. The level lines are the two checkpoints.",
+        "share of samples from the base",
+        "pooled",
     ),
 )

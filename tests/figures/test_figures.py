@@ -3,6 +3,8 @@
 import csv
 import io
 import itertools
+import shutil
+import subprocess
 
 import matplotlib
 import numpy as np
@@ -14,8 +16,8 @@ from matplotlib.text import Text
 from entrance_lens import InputError, open_run
 from entrance_lens.analysis.store import Run
 from entrance_lens.analysis.summary import summarise
-from entrance_lens.figures import figure_names, figure_table, plot
-from entrance_lens.figures.export import as_csv, as_latex
+from entrance_lens.figures import figure_names, figure_table, latex, plot
+from entrance_lens.figures.export import as_csv
 
 COLUMN = 3.3
 
@@ -108,7 +110,7 @@ def test_text_stays_text_in_plots_csv_and_latex(hostile_run, hostile):
         )
         assert f"'{hostile}" in cells and not any(cell.lstrip().startswith("=") for cell in cells)
     escaped = (
-        r"=1+1 \textless{}/script\textgreater{}\textless{}img src=x\textgreater{} \$\textbackslash{}frac\{ \%\_\& \$ & "
+        r"=1+1 \textless{}/script\textgreater{}\textless{}img src=x\textgreater{} \$\textbackslash{}frac\{ \%\_\& \$"
     )
     assert escaped in (hostile_run.folder / "export" / "measures.tex").read_text()
 
@@ -116,4 +118,25 @@ def test_text_stays_text_in_plots_csv_and_latex(hostile_run, hostile):
 def test_numbers_stay_numbers_in_exports():
     table = pd.DataFrame({"x": ["-3", -2.5, "-3+4", " @a"], "estimate": -0.5, "low": -1, "high": 0, "n": 9})
     assert pd.read_csv(io.StringIO(as_csv(table)))["x"].tolist() == ["-3", "-2.5", "'-3+4", "' @a"]
-    assert r"-3 & -0.500 {[}-1.000, 0.000] & 9 \\" in as_latex(table)
+    tex = latex.figure_tables(table.assign(mark="row", n=[9, 9, 9, 4]))
+    assert r"-3 & $-0.500$ {\scriptsize $[-1.000, 0.000]$} \\" in tex
+    assert tex.count("9 problems") == tex.count("(4 problems)") == 1
+
+
+def test_a_heatmap_is_a_grid_in_latex_with_its_sums(stored):
+    table = figure_table(open_run(stored), "attribution")
+    lines = latex.figure_tables(table).splitlines()
+    rows = {cells[0]: cells for cells in (line.removesuffix(r" \\").split(" & ") for line in lines)}
+    cell = table.set_index(["y", "x"])["estimate"]["block 5", "first operator"]
+    assert f"${cell:.3f}$" in rows["block 5"][rows[""].index("first operator")]
+    assert rows[""][-1] == "sum" and rows["sum"][1] and not rows["sum"][-1]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on the PATH")
+def test_the_latex_compiles_and_fits_the_line(hostile_run, tmp_path):
+    tables = "\n".join(path.read_text() for path in (hostile_run.folder / "export").glob("*.tex"))
+    (tmp_path / "paper.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{tables}\end{{document}}"
+    )
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True, text=True)
+    assert not done.returncode and r"Overfull \hbox" not in done.stdout, done.stdout

@@ -51,6 +51,7 @@ def test_a_run_folder_holds_everything_and_its_attribution_adds_up(organism_run)
         assert (folder / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
     assert sorted(path.stem for path in (folder / "tables").iterdir()) == organism_run.tables
     assert not (folder / "parts").exists()
+    assert "majority_vote" not in summary["checkpoints"][0]["measures"]
     assert len(list(folder.glob("residuals/*/*.safetensors"))) == 3 * 24
     assert [entry["label"] for entry in organism_run.manifest["checkpoints"]] == ["base", "rl-1", "rl"]
     found = summary["attribution"]
