@@ -82,7 +82,7 @@ def _estimate(row: Any, *, stacked: bool = False, n: float = math.nan) -> str:
     if pd.notna(row.low):
         parts.append(rf"{{\scriptsize $[{_number(row.low)}, {_number(row.high)}]$}}")
     if pd.notna(n):
-        parts.append(rf"{{\scriptsize ({n:.0f} problems)}}")
+        parts.append(rf"{{\scriptsize $n = {n:.0f}$}}")
     return rf"\begin{{tabular}}[t]{{@{{}}l@{{}}}}{_BREAK.join(parts)}\end{{tabular}}" if stacked else " ".join(parts)
 
 

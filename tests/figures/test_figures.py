@@ -120,7 +120,7 @@ def test_numbers_stay_numbers_in_exports():
     assert pd.read_csv(io.StringIO(as_csv(table)))["x"].tolist() == ["-3", "-2.5", "'-3+4", "' @a"]
     tex = latex.figure_tables(table.assign(mark="row", n=[9, 9, 9, 4]))
     assert r"-3 & $-0.500$ {\scriptsize $[-1.000, 0.000]$} \\" in tex
-    assert tex.count("9 problems") == tex.count("(4 problems)") == 1
+    assert tex.count("9 problems") == tex.count("$n = 4$") == 1
 
 
 def test_a_heatmap_is_a_grid_in_latex_with_its_sums(stored):
