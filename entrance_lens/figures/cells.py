@@ -34,7 +34,7 @@ def cells(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     digits = max(2, 1 - int(np.floor(np.log10(limit))))
     for cell in own[(own["low"] > 0) | (own["high"] < 0)].itertuples():
         if (number := round(cell.estimate, digits)) and min(width, height) > 0.4:
-            shown = f"{number:+.{digits}f}" if width > digits + 3 and height > 0.85 else "·"
+            shown = f"{number:+.{digits}f}" if width > digits + 3 and height > 0.85 else "•"
             colour = "white" if abs(number) > 0.55 * limit else marks.BLACK
             ax.text(cell.column, cell.row, shown, ha="center", va="center", fontsize="x-small", color=colour)
     for cell in own[own["look"] == "stress"].itertuples():

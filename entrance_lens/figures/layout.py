@@ -14,7 +14,8 @@ from entrance_lens.figures import cells, lettering, marks
 from entrance_lens.figures.panels import COLUMNS
 
 WIDTH, NARROWEST_PANEL = 9.0, 2.2
-"""In inches."""
+CHARACTER = 0.075
+"""All in inches."""
 _TEXT = ["panel", "series", "quantity", "over", "mark", "look", "scale"]
 _LEGEND: dict[str, Any] = {"frameon": False, "fontsize": "x-small"}
 _DRAW = marks.DRAW | {"cell": cells.cells}
@@ -97,7 +98,16 @@ def _height(panel: pd.DataFrame, width: float, columns: int) -> float:
     if mark == "cell":
         margins = 1.2 * (panel["series"] == cells.ROW_SUM).any()
         return margins + 1.2 + min(max(0.24 * panel["y"].nunique(), 1.4 + margins), 6.5, 1.3 * width / columns)
-    return min(0.9 * width / columns, 4.6) if mark == "point" else 2.7
+    return min(0.9 * width / columns, 4.6) if mark == "point" else 2.7 + _slanted_names(panel, width / columns)
+
+
+def _slanted_names(panel: pd.DataFrame, width: float) -> float:
+    """The inches that names under the axes take, if they are too long to stand upright."""
+    names = panel["x"].astype(str).drop_duplicates()
+    named = panel["mark"].iloc[0] == "bar" or panel["scale"].iloc[0] == "names"
+    longest_word = names.str.split().explode().str.len().max()
+    upright = not named or longest_word * len(names) * CHARACTER < width - 0.8
+    return 0.0 if upright else 0.77 * CHARACTER * names.str.len().max()
 
 
 def _given_axes(ax: Axes | Sequence[Axes], count: int) -> list[Axes]:

@@ -86,6 +86,17 @@ def test_labels_fit_in_one_column(stored, name):
     assert_legible(plot(figure_table(open_run(stored), name), width=COLUMN))
 
 
+@pytest.mark.parametrize("width", [COLUMN, 9])
+@pytest.mark.parametrize("name", ["trajectory", "always_solved"])
+def test_long_checkpoint_names_leave_room_for_the_plot(stored, name, width):
+    run = open_run(stored)
+    for entry in run.manifest["checkpoints"]:
+        entry["name"] = f"org/Qwen2.5-7B-SimpleRL-Zoo-{entry['label']}"
+    assert_legible(axes := plot(figure_table(run, name), width=width))
+    for ax in np.ravel(axes):
+        assert ax.yaxis.label.get_window_extent().height < ax.get_window_extent().height
+
+
 def test_a_table_is_drawn_on_given_axes_and_no_setting_changes(stored):
     table, before = figure_table(open_run(stored), "coverage"), dict(matplotlib.rcParams)
     left, right = Figure().subplots(1, 2)
