@@ -8,6 +8,7 @@ import pandas as pd
 
 from entrance_lens.figures.cells import COLUMN_SUM, ROW_SUM
 from entrance_lens.figures.layout import panels_of
+from entrance_lens.figures.marks import with_drawn_interval
 
 _ESCAPES = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
@@ -50,7 +51,7 @@ def figure_tables(table: pd.DataFrame) -> str:
 
 def _panel(table: pd.DataFrame) -> str:
     """Where some marks have an interval, those without are lines of reference, and are left out."""
-    table = table[table["low"].notna()] if table["low"].notna().any() else table
+    table = with_drawn_interval(table) if table["low"].notna().any() else table
     first = table.iloc[0]
     title = ": ".join(filter(None, dict.fromkeys(first[["panel", "quantity"]])))
     if first["mark"] == "cell":

@@ -43,6 +43,11 @@ def errors(table: pd.DataFrame, middle: str = "estimate", ends: Sequence[str] = 
     return np.nan_to_num([table[middle] - table[ends[0]], table[ends[1]] - table[middle]]).clip(min=0)
 
 
+def with_drawn_interval(table: pd.DataFrame) -> pd.DataFrame:
+    """In a crowded panel, only the two checkpoints show theirs."""
+    return table[table["low"].notna() & ((table["scale"] != "crowded") | table["look"].isin(["base", "rl"]))]
+
+
 def zero_line(ax: Axes, *, vertical: bool = False) -> None:
     (ax.axvline if vertical else ax.axhline)(0, color=GREY, linewidth=0.7, zorder=1)
 
@@ -106,7 +111,7 @@ def points(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
         if look in ("base", "rl") and len(own) == 1:
             style["markersize"] = 8
         ax.plot(own["x"], own["estimate"], label="" if numbered else text(name), **style)
-        sure = own[own["low"].notna()]
+        sure = with_drawn_interval(own)
         across = errors(sure, "x", ("x_low", "x_high"))
         ax.errorbar(sure["x"], sure["estimate"], errors(sure), across, "none", ecolor=style["color"], elinewidth=0.8)
         if numbered:

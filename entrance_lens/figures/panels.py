@@ -15,7 +15,10 @@ Mark = Literal["curve", "bar", "row", "cell", "point"]
 PAIR_NAMES = {BASE: "base", RL: "RL"}
 VALUES = ["estimate", "low", "high", "n"]
 COLUMNS = ["panel", "series", "x", "y", *VALUES, "x_low", "x_high", "quantity", "over", "mark", "look", "scale"]
-"""`quantity` names the estimate and `over` names x. Only cells have a y. `look` is a key of `marks.LOOKS`."""
+"""`quantity` names the estimate and `over` names x. `y` is a cell's row or a point's name.
+
+`look` is a key of `marks.LOOKS`.
+"""
 
 
 @dataclass(frozen=True)

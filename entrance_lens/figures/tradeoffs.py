@@ -50,17 +50,17 @@ def against_strength(run: Run, kinds: tuple[str, ...], strength: str) -> pd.Data
 
 def frontier(run: Run) -> pd.DataFrame:
     x, y = (arms.complete(run, arms.measured(run, measure)) for measure in ("pass_at_1", run.manifest["study"]["unit"]))
-    points = pd.DataFrame({"x": x.mean(), "estimate": y.mean()})
+    across, up = (pd.DataFrame([vars(mean(own[arm])) for arm in x], x.columns) for own in (x, y))
+    points = up.assign(x=across["estimate"], x_low=across["low"], x_high=across["high"])
+    points["y"] = [f"{kind} {window} {value:g}".replace("  ", " ") for kind, window, value in points.index]
     points = points[points["x"] >= 0.75 * points.loc[[BASE, RL], "x"].min()]
     best = points[arms.frontier(points["x"].to_numpy(), points["estimate"].to_numpy())].sort_values("x")
     parts = [best.assign(series="frontier", look="halo")]
     parts += [own.assign(series=LINES[key]) for key, own in points.groupby(["kind", "window"]) if key in LINES]
     parts += [own.assign(series=SINGLES[kind], look="apart") for kind, own in points.groupby("kind") if kind in SINGLES]
-    for label, name in PAIR_NAMES.items():
-        across, up = (mean(table[label, "", 0.0]) for table in (x, y))
-        row = {"x": across.estimate, "x_low": across.low, "x_high": across.high, "series": name, "look": label}
-        parts.append(pd.DataFrame([row | vars(up)]))
-    return figure(panel("point", pd.concat(parts), "x", coverage_name(run), "pass@1"), note=settings_line(run))
+    parts += [points.loc[[label]].assign(series=name, look=label) for label, name in PAIR_NAMES.items()]
+    marks = panel("point", pd.concat(parts), "x", coverage_name(run), "pass@1", scale="crowded")
+    return figure(marks, note=settings_line(run))
 
 
 def _sweep(name: str, title: str, caption: str, strength: str, *kinds: str) -> Plot:
@@ -71,9 +71,9 @@ FRONTIER = Plot(
     "frontier",
     "Every intervention: coverage against pass@1",
     "Up and to the right is better. The frontier joins the means that no other beats on both; it is chosen on these "
-    "same problems, so it leans high. Intervals are drawn for the two checkpoints, and for the others in the figures "
-    "around this one; points that lose over a quarter of pass@1 are left out. Differences between points are paired, "
-    "and much surer than these intervals suggest.",
+    "same problems, so it leans high. Intervals are drawn for the two checkpoints, and the data has them for every "
+    "point. Points that lose over a quarter of pass@1 are left out. Differences between points are paired, and much "
+    "surer than these intervals suggest.",
     ("blend",),
     frontier,
 )

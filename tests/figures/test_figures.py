@@ -97,6 +97,16 @@ def test_long_checkpoint_names_leave_room_for_the_plot(stored, name, width):
         assert ax.yaxis.label.get_window_extent().height < ax.get_window_extent().height
 
 
+def test_every_point_of_the_frontier_has_its_name_and_intervals_and_only_the_checkpoints_draw_them(stored):
+    run = open_run(stored)
+    table, arms = figure_table(run, "frontier"), run.table("arms")
+    assert table[["y", "low", "high", "x_low", "x_high", "n"]].notna().all(axis=None)
+    own = arms.query("kind == 'blend' and window == 'late' and value == 0.5")
+    point = table[table["y"] == "blend late 0.5"].iloc[0]
+    assert (point["x"], point["estimate"]) == pytest.approx((own["pass_at_1"].mean(), own["family"].mean()))
+    assert sum(len(bars.get_segments()) for bars in plot(table, ax=Figure().subplots()).collections) == 4
+
+
 def test_a_table_is_drawn_on_given_axes_and_no_setting_changes(stored):
     table, before = figure_table(open_run(stored), "coverage"), dict(matplotlib.rcParams)
     left, right = Figure().subplots(1, 2)
