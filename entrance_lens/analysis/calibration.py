@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.intervals import Estimate, mean, ratio, statistic
+from entrance_lens.analysis.intervals import Estimate, ratio, share, statistic
 
 BINS = 10
 
@@ -20,7 +20,7 @@ def scores(table: pd.DataFrame) -> dict[str, Estimate]:
         return {
             "brier_score": ratio(squared, count.sum(axis=1)),
             "calibration_error": statistic(np.stack([count, confidence - correct], axis=1), error),
-            "states_confidence": mean(table["confidence"].notna().groupby(table["problem"]).mean()),
+            "states_confidence": share(table["confidence"].notna().groupby(table["problem"]).mean()),
         }
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 from entrance_lens.analysis import arms, attribution, coverage, entrances, preambles, training_probes
 from entrance_lens.analysis.beside import matched_baselines
 from entrance_lens.analysis.claims import wording
-from entrance_lens.analysis.intervals import MIN_PROBLEMS, mean, ratio
+from entrance_lens.analysis.intervals import MIN_PROBLEMS, mean, ratio, share
 from entrance_lens.analysis.map_findings import checks_on_the_map, main_map, trace_map
 from entrance_lens.analysis.naming import coverage_name, split_name
 from entrance_lens.analysis.store import BASE, RL, Run
@@ -52,7 +52,7 @@ def accuracy_and_coverage(run: Run) -> Iterator[str]:
         weak = accuracy[[BASE, RL]].mean().max() < 0.25
         yield (
             f"{'These checkpoints barely solve the task' if weak else 'Too few samples were drawn'}: pass@1 is "
-            f"{mean(accuracy[BASE])} in the base and {mean(accuracy[RL])} in the RL checkpoint, and neither solves "
+            f"{share(accuracy[BASE])} in the base and {share(accuracy[RL])} in the RL checkpoint, and neither solves "
             f"more than {loss.solved_twice} of {loss.gap.n} problems twice in {study['samples']} samples. "
             "No claim is made about coverage."
         )
@@ -80,13 +80,13 @@ def _free_reasoning(run: Run) -> Iterator[str]:
     missing = samples["entrance"].isna().groupby(samples["checkpoint"]).agg(["sum", "size"])
     yield (
         f"No entrance is found in {missing.loc[BASE, 'sum']:,} of the base's {missing.loc[BASE, 'size']:,} samples, "
-        f"and in {missing.loc[RL, 'sum']:,} of RL's. They retry in {mean(habits.loc[BASE, 'retry_rate']):.0%} and "
-        f"{mean(habits.loc[RL, 'retry_rate']):.0%} of their samples."
+        f"and in {missing.loc[RL, 'sum']:,} of RL's. They retry in {share(habits.loc[BASE, 'retry_rate']):.0%} and "
+        f"{share(habits.loc[RL, 'retry_rate']):.0%} of their samples."
     )
     if "switch_rate" in habits and coverage.loss(run).status != "barely_solved":
         yield (
-            f"Of the correct samples, {mean(habits.loc[BASE, 'switch_rate']):.0%} in the base and "
-            f"{mean(habits.loc[RL, 'switch_rate']):.0%} after RL end in a solution that their entrance cannot write."
+            f"Of the correct samples, {share(habits.loc[BASE, 'switch_rate']):.0%} in the base and "
+            f"{share(habits.loc[RL, 'switch_rate']):.0%} after RL end in a solution that their entrance cannot write."
         )
     measurable = "crossed_access" in run.tables and coverage.loss(run).status != "barely_solved"
     if measurable and len(parts := preambles.split(run)):

@@ -8,7 +8,7 @@ in, which overstates the evidence when a few problems carry the whole effect.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -64,6 +64,19 @@ def mean(values: ArrayLike) -> Estimate:
     spread = (centred**2).sum() ** 1.5
     acceleration = (centred**3).sum() / (6 * spread) if spread else 0.0
     return _interval(values.mean(), _resampled_means(values), len(values), acceleration)
+
+
+def share(values: ArrayLike) -> Estimate:
+    """The `mean` of values from 0 to 1.
+
+    If all are 0, or all are 1, resamples do not vary. The open end is then Clopper and Pearson's bound on how many
+    problems may differ, which also bounds the mean.
+    """
+    found = mean(values)
+    if found.n < 2 or 0 < found.estimate < 1:
+        return found
+    unseen = 1 - 0.025 ** (1 / found.n)
+    return replace(found, low=1 - unseen) if found.estimate else replace(found, high=unseen)
 
 
 def ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
@@ -128,10 +141,12 @@ def across_seeds(values: ArrayLike) -> Estimate:
     return Estimate(float(values.mean()), float(values.mean() - reach), float(values.mean() + reach), len(values))
 
 
-def means_by(table: pd.DataFrame, keys: list[str], column: str) -> pd.DataFrame:
+def means_by(
+    table: pd.DataFrame, keys: list[str], column: str, by: Callable[[ArrayLike], Estimate] = mean
+) -> pd.DataFrame:
     """`keys`, then the estimate, interval and n of a column that has one row for each key and problem."""
     groups = table.groupby(keys, sort=False)[column]
-    rows = [dict(zip(keys, key, strict=True)) | vars(mean(values)) for key, values in groups]
+    rows = [dict(zip(keys, key, strict=True)) | vars(by(values)) for key, values in groups]
     return pd.DataFrame(rows, columns=[*keys, "estimate", "low", "high", "n"])
 
 

@@ -7,10 +7,12 @@ from entrance_lens.analysis.beside import beside
 from entrance_lens.analysis.claims import CLAIMS, verdicts, wording
 from entrance_lens.analysis.estimators import label_entropies
 from entrance_lens.analysis.findings import findings
-from entrance_lens.analysis.intervals import mean, ratio
+from entrance_lens.analysis.intervals import mean, ratio, share
 from entrance_lens.analysis.naming import labels_by_pattern
 from entrance_lens.analysis.store import FORMAT_VERSION, Run
 from entrance_lens.tasks.task import UNITS
+
+_SHARES = ("pass_at_1", "pass_at_n", "majority_vote", "retry_rate", "switch_rate", *(f"{u}_coverage" for u in UNITS))
 
 
 def summarise(run: Run) -> dict[str, Any]:
@@ -101,7 +103,7 @@ def _checkpoint(run: Run, label: str) -> dict[str, Any]:
     if "unit_probabilities" in run.tables:
         counts["correct_but_not_listed"] = (samples["correct"] & ~samples["listed"]).sum()
     return {
-        "measures": {name: vars(mean(values)) for name, values in measures.items()},
+        "measures": {name: vars((share if name in _SHARES else mean)(values)) for name, values in measures.items()},
         "counts": {name: int(count) for name, count in counts.items()},
         "failures": {reason: int(count) for reason, count in samples["reason"].value_counts().items()},
     }

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from entrance_lens.analysis import calibration, coverage, expansion, votes
-from entrance_lens.analysis.intervals import Estimate, mean, means_by, ratio
+from entrance_lens.analysis.intervals import Estimate, mean, means_by, ratio, share
 from entrance_lens.analysis.naming import checkpoint_labels
 from entrance_lens.analysis.store import BASE, RL, Run, derived
 
@@ -50,7 +50,7 @@ def token_entropy(run: Run) -> pd.DataFrame:
 
 
 def _votes(run: Run) -> dict[str, Any]:
-    means = means_by(votes.curves(run), ["checkpoint", "votes"], "accuracy").set_index(["checkpoint", "votes"])
+    means = means_by(votes.curves(run), ["checkpoint", "votes"], "accuracy", share).set_index(["checkpoint", "votes"])
     most = means.xs(means.index.get_level_values("votes").max(), level="votes")
     return {
         "peak": most["estimate"].reindex(checkpoint_labels(run)).idxmax(),
@@ -126,4 +126,4 @@ def sentences(run: Run) -> Iterator[str]:
 
 
 def _means_of(table: pd.DataFrame) -> dict[str, dict[str, float]]:
-    return {name: vars(mean(table[name])) for name in table}
+    return {name: vars((share if name in ("gained", "lost") else mean)(table[name])) for name in table}

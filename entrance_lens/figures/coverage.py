@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis import coverage, entrances
-from entrance_lens.analysis.intervals import means_by
+from entrance_lens.analysis.intervals import means_by, share
 from entrance_lens.analysis.naming import UNIT_NAMES, coverage_name, labels_by_pattern, settings_line
 from entrance_lens.analysis.store import Run
 from entrance_lens.figures.panels import Plot, by_checkpoint, checkpoint_names, estimates, figure, panel
@@ -15,7 +15,9 @@ def against_k(run: Run) -> pd.DataFrame:
     curves = curves[curves["k"].isin(np.geomspace(1, run.manifest["study"]["samples"], 16).round())]
     titles = {"pass": "pass@k"} | {unit: f"{name} coverage@k" for unit, name in UNIT_NAMES.items() if listed}
     quantity = "share of problems, or of a problem's units" if listed else "share of problems"
-    means = {title: by_checkpoint(run, means_by(curves, ["checkpoint", "k"], key)) for key, title in titles.items()}
+    means = {
+        title: by_checkpoint(run, means_by(curves, ["checkpoint", "k"], key, share)) for key, title in titles.items()
+    }
     parts = (panel("curve", own, "k", quantity, "k (samples)", panel=name, scale="log") for name, own in means.items())
     return figure(*parts, note=settings_line(run))
 
@@ -36,7 +38,7 @@ def trajectory(run: Run) -> pd.DataFrame:
     parts = (
         panel(
             "curve",
-            estimates({names[k]: own[k] for k in names}),
+            estimates({names[k]: own[k] if quantity == "entropy (nats)" else share(own[k]) for k in names}),
             "name",
             quantity,
             "checkpoint",

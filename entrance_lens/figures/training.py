@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis import calibration, coverage, training_probes, votes
-from entrance_lens.analysis.intervals import mean, means_by
+from entrance_lens.analysis.intervals import mean, means_by, share
 from entrance_lens.analysis.naming import settings_line
 from entrance_lens.analysis.store import Run
 from entrance_lens.figures.panels import Plot, by_checkpoint, checkpoint_names, estimates, figure, panel
@@ -14,7 +14,7 @@ PAIRS = {"all": "all pairs", "within": "within members", "between": "between mem
 
 
 def vote_curves(run: Run) -> pd.DataFrame:
-    means, names = means_by(votes.curves(run), ["checkpoint", "votes"], "accuracy"), checkpoint_names(run)
+    means, names = means_by(votes.curves(run), ["checkpoint", "votes"], "accuracy", share), checkpoint_names(run)
     parts = [panel("curve", by_checkpoint(run, means), "votes", VOTE, "votes", scale="log")]
     most = means[means["votes"] == means["votes"].max()].set_index("checkpoint").reindex(list(names))
     if len(names) > 1:
@@ -47,7 +47,7 @@ def entropy_law(run: Run) -> pd.DataFrame:
     law, rows = {k: v["estimate"] for k, v in training_probes.entries(run)["entropy_law"].items()}, []
     for label in checkpoint_names(run):
         x = mean(entropy[label])
-        rows.append({"x": x.estimate, "x_low": x.low, "x_high": x.high} | vars(mean(accuracy[label])))
+        rows.append({"x": x.estimate, "x_low": x.low, "x_high": x.high} | vars(share(accuracy[label])))
     grid = np.linspace(0, entropy.mean().max(), 24)
     fit = pd.DataFrame(
         {"x": grid, "estimate": law["b"] - law["a"] * np.exp(grid), "series": "the fit", "look": "guide"}

@@ -12,7 +12,7 @@ import transformers
 from entrance_lens import folders
 from entrance_lens.analysis import store
 from entrance_lens.analysis.constants import ALPHA
-from entrance_lens.analysis.intervals import MIN_PROBLEMS, mean
+from entrance_lens.analysis.intervals import MIN_PROBLEMS, mean, share
 from entrance_lens.analysis.store import BASE, RL
 from entrance_lens.analysis.verdicts import Verdict, decide
 from entrance_lens.errors import InputError
@@ -68,8 +68,8 @@ def repair(study: Study) -> Repair:
 
     rows = {
         name: Row(
-            mean(covered[name]),
-            mean(accuracy[name]),
+            share(covered[name]),
+            share(accuracy[name]),
             mean(accuracy[name] - accuracy["RL"]),
             mean(covered[REPAIR] - covered[name]),
         )

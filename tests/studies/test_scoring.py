@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tiny
+from scipy.stats import binomtest
 
 from entrance_lens import Countdown, InputError, Puzzle, compare, load_format, open_run, run_study, score_files
 from entrance_lens.analysis import methods_text
@@ -84,6 +85,18 @@ def test_a_tied_vote_is_split_and_abstentions_cast_none(tmp_path):
     assert estimates(score_files(jsonl(tmp_path / "c.jsonl", rows)).summary)["majority_vote"] == pytest.approx(1 / 3)
     rows = [{"problem": "q", "answer": "1/2", "completions": [r"\boxed{0.5}", r"$\frac{1}{2}$", "3", "3.0", "4"]}]
     assert estimates(score_files(jsonl(tmp_path / "m.jsonl", rows), task="math").summary)["majority_vote"] == 0.5
+
+
+def test_solving_all_problems_or_none_leaves_an_exact_binomial_interval(tmp_path):
+    rows = [
+        {"checkpoint": name, "numbers": [1, number], "target": 1 + number, "completions": [f"{number} {sign} 1"] * 2}
+        for number in range(2, 12)
+        for name, sign in (("base", "+"), ("rl", "-"))
+    ]
+    summary = score_files(jsonl(tmp_path / "c.jsonl", rows)).summary
+    always, never = (own["measures"]["pass_at_1"] for own in summary["checkpoints"])
+    for found, hits in ((always, 10), (never, 0), (summary["problems_found"]["gained"], 0)):
+        assert (found["low"], found["high"]) == pytest.approx(tuple(binomtest(hits, 10).proportion_ci()))
 
 
 def test_nothing_is_dropped_silently(tmp_path):
