@@ -98,20 +98,23 @@ def save(model, folder: Path, tokenizer=None):
 def build_pair(family, folder: Path):
     model, tokenizer = random_model(family), byte_tokenizer()
     texts = [[TASK.prompt(p) + solution.text + "\n" for solution in TASK.solutions(p)[:10]] for p in PROBLEMS]
-    _fit(model, tokenizer, [text for own in texts for text in own], steps=120, rate=8e-3)
+    _fit(model, tokenizer, [text for own in texts for text in own], steps=220, rate=8e-3)
     save(model, folder / "base", tokenizer)
-    _fit(model, tokenizer, [own[0] for own in texts], steps=8, rate=1e-3)
+    _fit(model, tokenizer, [own[0] for own in texts], steps=10, rate=1e-3)
     save(model, folder / "rl", tokenizer)
 
 
 def _fit(model, tokenizer, texts, steps, rate):
+    """The rate ends at zero. Otherwise the last steps' noise, which differs by processor, decides what is learnt."""
     rows = [torch.tensor(ids) for ids in tokenizer(texts)["input_ids"]]
     labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
     optimizer = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 2 * (1 - step / steps)))
     for _ in range(steps):
         batch = labels[torch.randperm(len(labels))[:12]]
         model(batch.clamp(min=0), attention_mask=batch >= 0, labels=batch).loss.backward()
         optimizer.step()
+        schedule.step()
         optimizer.zero_grad()
 
 

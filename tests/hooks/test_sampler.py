@@ -71,16 +71,19 @@ def test_scoring_gives_the_probabilities_that_sampling_drew_from(pair, name):
     edits, prompts = EDITS[name](pair.base), pair.prompts
     groups = sample(pair.rl, prompts, 12, HOT, edits=edits)
     trees = [Tree(prompt, ids) for prompt, ids in zip(prompts, ids_of(groups), strict=True)]
-    errors = []
+    errors = {}
     for group, scored in zip(groups, score(pair.rl, trees, HOT, edits=edits), strict=True):
         for row, one in enumerate(group):
             steps = len(one.ids)
             theirs = torch.stack([scored.token_logprobs[row, :steps], scored.entropies[row, :steps]]).numpy()
-            errors += np.abs([one.logprobs, one.entropies] - theirs).max(axis=0).tolist()
+            for step, error in enumerate(np.abs([one.logprobs, one.entropies] - theirs).max(axis=0)):
+                prefix = scored.tree.prompt.ids + one.ids[:step]
+                errors[prefix] = max(error, errors.get(prefix, 0))
             assert one.roles.tolist() == scored.tree.step_roles[row, :steps].tolist()
             assert one.unreached == scored.unreached[row]
-    *others, worst = np.sort(errors)
-    assert others[-1] < 2e-4 and worst < 0.05  # Once in a while, rounding moves a token across the edge of top-p.
+    # Once in a while, rounding moves a token across the edge of top-p, for all samples that share that prefix.
+    *others, worst = np.sort(list(errors.values()))
+    assert others[-1] < 2e-4 and worst < 0.05
 
 
 def test_frequencies_match_the_probabilities(llama):

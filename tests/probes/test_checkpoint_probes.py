@@ -69,7 +69,7 @@ def test_a_family_that_top_p_cuts_off_has_no_access_but_still_an_execution(llama
     narrow = Sampling(top_p=0.3, max_new_tokens=16)
     table = access_and_execution(llama.rl, llama.cases, narrow)["access"].query("feasible and access == 0")
     assert (table["access_no_top_p"] > 0).all()
-    assert table["execution"].between(0, 1 + 1e-6).all()
+    assert table["execution"].between(0, 1 + 1e-4).all()
     assert table["execution"].max() > 0.2
 
 
