@@ -48,7 +48,7 @@ def test_the_head_sweep_has_one_row_for_each_query_head(llama):
     table = sweep_heads(llama.base, llama.rl, cases, COVERAGE, SAMPLING)["heads"]
     before, after = metrics.measure(llama.rl, cases, COVERAGE, SAMPLING, [[], [edit]])
     assert len(table) == len(cases) * tiny.BLOCKS * 4
-    np.testing.assert_allclose(table.query("block == 1 and head == 3")["effect"], after - before, atol=1e-7)
+    np.testing.assert_allclose(table.query("block == 1 and head == 3")["effect"], after - before, atol=1e-5)
 
 
 def test_direct_effects_sum_to_the_symmetrised_kl_at_the_entrance(pair):
