@@ -4,6 +4,8 @@ FIGURES := demo/figures/attribution demo/figures/frontier remedies/figures/metho
 	remedies/figures/methods_layers remedies/figures/reliability thickets/figures/votes thickets/figures/votes_over_training
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# Modules are compiled at their first import. Unless that is kept, every new process compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test bench lint unit figures
 

@@ -76,8 +76,9 @@ def test_twenty_kills_at_random_moments(tmp_path, undisturbed):
             folders += 1
 
 
-def test_a_full_disk(tmp_path, undisturbed):
+def test_a_full_disk(tmp_path, undisturbed, monkeypatch):
     """A limit on the size of files makes writes fail halfway, as a full disk does."""
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # under the limit, Python would keep a truncated .pyc
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (6000, limits[1]))
     try:
