@@ -10,6 +10,8 @@ from entrance_lens.analysis.intervals import Estimate, statistic
 MIN_LAW_POINTS = 3
 MOST_KS = 512
 """With more samples, the crossover is sought on a geometric grid."""
+SHARES = ("gained", "lost")
+"""The columns of `gained_and_lost` that lie between 0 and 1."""
 
 
 def crossover(base: pd.DataFrame, trained: pd.DataFrame) -> Estimate:

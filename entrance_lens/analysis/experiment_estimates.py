@@ -21,7 +21,7 @@ from entrance_lens.analysis.experiments import (
     samples_of,
     unit,
 )
-from entrance_lens.analysis.intervals import Estimate, across_seeds, crossed, crossed_ratio
+from entrance_lens.analysis.intervals import Estimate, across_seeds, crossed, crossed_ratio, crossed_share
 from entrance_lens.analysis.store import Run, derived
 from entrance_lens.tasks.roles import ENTRANCE
 
@@ -46,14 +46,14 @@ def _levels(run: Run, arm: str) -> Named:
     names = {"pass_at_1": "pass@1", unit(run): "coverage", "entrance_entropy": "entrance entropy"}
     names |= {"distinct": "distinct coverage"} if unit(run) in ("family", "canonical") else {}
     for measure, name in names.items():
-        values = along(run, arm, measure)
-        yield name, crossed(values[-1])
-        yield f"base's {name}", crossed(values[0])
+        values, level = along(run, arm, measure), crossed if measure == "entrance_entropy" else crossed_share
+        yield name, level(values[-1])
+        yield f"base's {name}", level(values[0])
         yield f"{name} against the base", crossed(values[-1] - values[0])
         if arm != control(run, arm):
             yield f"{name} against the control", crossed(values[-1] - along(run, control(run, arm), measure)[-1])
     if not run.manifest["study"]["votes"] and (matched := at_matched_accuracy(run, arm)) is not None:
-        yield "matched coverage", crossed(matched)
+        yield "matched coverage", crossed_share(matched)
         if arm != control(run, arm) and (theirs := at_matched_accuracy(run, control(run, arm))) is not None:
             yield "matched coverage against the control", crossed(matched - theirs)
 
@@ -68,7 +68,8 @@ def _expansion(run: Run, arm: str) -> Named:
     for kind, units in kinds.items():
         tables = [expansion.gained_and_lost(before, after, units) for before, after in pairs]
         for name in tables[0]:
-            yield f"{kind} {name.replace('_', ' ')}", crossed([table[name] for table in tables])
+            level = crossed_share if name in expansion.SHARES else crossed
+            yield f"{kind} {name.replace('_', ' ')}", level([table[name] for table in tables])
     accuracy, entropy = (along(run, arm, name).transpose(1, 2, 0) for name in ("pass_at_1", "token_entropy"))
     if accuracy.shape[2] >= expansion.MIN_LAW_POINTS:
         fits = [expansion.fit_law(np.stack(own).mean(axis=1)) for own in zip(accuracy, entropy, strict=True)]
@@ -94,8 +95,8 @@ def _votes(run: Run, arm: str) -> Named:
         return
     for count in counts:
         values = along(run, arm, f"votes {count}")
-        yield f"vote of {count}", crossed(values[-1])
-        yield f"base's vote of {count}", crossed(values[0])
+        yield f"vote of {count}", crossed_share(values[-1])
+        yield f"base's vote of {count}", crossed_share(values[0])
     yield "vote against the base", crossed(values[-1] - values[0])
     if arm != control(run, arm):
         theirs = along(run, control(run, arm), f"votes {counts[-1]}")

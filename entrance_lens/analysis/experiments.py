@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis import votes
-from entrance_lens.analysis.intervals import crossed, crossed_ratio
+from entrance_lens.analysis.intervals import crossed_ratio, crossed_share
 from entrance_lens.analysis.store import Run, derived
 
 MATCHED_SHARE = 0.5
@@ -68,12 +68,12 @@ def _error_terms(run: Run) -> pd.DataFrame:
 
 
 def over_training(run: Run, arm: str, measure: str) -> pd.DataFrame:
-    """A row for each step, with an estimate. `errors PAIRS` gives the correlation."""
+    """A row for each step, with the estimate of a share. `errors PAIRS` gives the correlation."""
     values = along(run, arm, measure)
     if measure.startswith("errors"):
         found = map(crossed_ratio, values, along(run, arm, "errors variance"))
     else:
-        found = map(crossed, values)
+        found = map(crossed_share, values)
     return pd.DataFrame(map(vars, found)).assign(step=checkpoints(run, arm).columns)
 
 

@@ -67,16 +67,8 @@ def mean(values: ArrayLike) -> Estimate:
 
 
 def share(values: ArrayLike) -> Estimate:
-    """The `mean` of values from 0 to 1.
-
-    If all are 0, or all are 1, resamples do not vary. The open end is then Clopper and Pearson's bound on how many
-    problems may differ, which also bounds the mean.
-    """
-    found = mean(values)
-    if found.n < 2 or 0 < found.estimate < 1:
-        return found
-    unseen = 1 - 0.025 ** (1 / found.n)
-    return replace(found, low=1 - unseen) if found.estimate else replace(found, high=unseen)
+    """The `mean` of values from 0 to 1."""
+    return _as_share(mean(values))
 
 
 def ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
@@ -121,6 +113,11 @@ def crossed(values: ArrayLike) -> Estimate:
     return Estimate(float(values.mean()), float(values.mean() - reach), float(values.mean() + reach), int(sizes[1]))
 
 
+def crossed_share(values: ArrayLike) -> Estimate:
+    """The `crossed` mean of values from 0 to 1."""
+    return _as_share(crossed(values))
+
+
 def crossed_ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
     """The ratio of two `crossed` means, by the delta method. It has no interval if the lower one's includes zero."""
     top, bottom = np.asarray(top, dtype=float), np.asarray(bottom, dtype=float)
@@ -148,6 +145,20 @@ def means_by(
     groups = table.groupby(keys, sort=False)[column]
     rows = [dict(zip(keys, key, strict=True)) | vars(by(values)) for key, values in groups]
     return pd.DataFrame(rows, columns=[*keys, "estimate", "low", "high", "n"])
+
+
+def _as_share(found: Estimate) -> Estimate:
+    """With an interval that stays within 0 and 1, and has some width.
+
+    If all values are 0, or all are 1, nothing varies. The open end is then Clopper and Pearson's bound on how many
+    problems may differ, which also bounds the mean.
+    """
+    if found.n < 2:
+        return found
+    if 0 < found.estimate < 1:
+        return replace(found, low=max(found.low, 0.0), high=min(found.high, 1.0))
+    unseen = 1 - 0.025 ** (1 / found.n)
+    return replace(found, low=1 - unseen) if found.estimate else replace(found, high=unseen)
 
 
 def _interval(estimate: float, resampled: np.ndarray, n: int, acceleration: float = 0.0) -> Estimate:

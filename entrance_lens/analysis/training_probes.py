@@ -126,4 +126,4 @@ def sentences(run: Run) -> Iterator[str]:
 
 
 def _means_of(table: pd.DataFrame) -> dict[str, dict[str, float]]:
-    return {name: vars((share if name in ("gained", "lost") else mean)(table[name])) for name in table}
+    return {name: vars((share if name in expansion.SHARES else mean)(table[name])) for name in table}

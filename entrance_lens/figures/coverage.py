@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis import coverage, entrances
-from entrance_lens.analysis.intervals import means_by, share
+from entrance_lens.analysis.intervals import mean, means_by, share
 from entrance_lens.analysis.naming import UNIT_NAMES, coverage_name, labels_by_pattern, settings_line
 from entrance_lens.analysis.store import Run
 from entrance_lens.figures.panels import Plot, by_checkpoint, checkpoint_names, estimates, figure, panel
@@ -38,7 +38,7 @@ def trajectory(run: Run) -> pd.DataFrame:
     parts = (
         panel(
             "curve",
-            estimates({names[k]: own[k] if quantity == "entropy (nats)" else share(own[k]) for k in names}),
+            estimates({names[k]: own[k] for k in names}, mean if quantity == "entropy (nats)" else share),
             "name",
             quantity,
             "checkpoint",

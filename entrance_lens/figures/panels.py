@@ -38,9 +38,9 @@ def panel(mark: Mark, table: pd.DataFrame, x: str, quantity: str, over: str = ""
     return table.assign(x=table[x].astype(object), mark=mark, quantity=quantity, over=over, **columns)
 
 
-def estimates(values: Mapping[str, ArrayLike | Estimate]) -> pd.DataFrame:
+def estimates(values: Mapping[str, ArrayLike | Estimate], by: Callable[[ArrayLike], Estimate] = mean) -> pd.DataFrame:
     """A row for each `name`, with the mean over problems of its values."""
-    found = {name: own if isinstance(own, Estimate) else mean(own) for name, own in values.items()}
+    found = {name: own if isinstance(own, Estimate) else by(own) for name, own in values.items()}
     return pd.DataFrame([{"name": name} | vars(own) for name, own in found.items()], columns=["name", *VALUES])
 
 

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from entrance_lens.analysis import preambles
+from entrance_lens.analysis.intervals import share
 from entrance_lens.analysis.naming import settings_line, split_name
 from entrance_lens.analysis.store import Run
 from entrance_lens.figures.panels import PAIR_NAMES, Plot, estimates, figure, panel
@@ -28,7 +29,7 @@ def endings(run: Run) -> pd.DataFrame:
             f"After {'a feasible' if feasible else 'an infeasible'} opening ({min(map(len, own.values()))} problems)"
         )
         for label, name in PAIR_NAMES.items():
-            means = estimates({ways[way]: own[label][way] for way in ways})
+            means = estimates({ways[way]: own[label][way] for way in ways}, share)
             parts.append(panel("bar", means, "name", "share of forced samples", panel=title, series=name, look=label))
     return figure(*parts, note=settings_line(run, samples=int(run.table("forced_samples")["sample"].max()) + 1))
 

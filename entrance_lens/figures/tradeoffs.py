@@ -5,7 +5,7 @@ from functools import partial
 import pandas as pd
 
 from entrance_lens.analysis import arms
-from entrance_lens.analysis.intervals import mean
+from entrance_lens.analysis.intervals import share
 from entrance_lens.analysis.naming import coverage_name, settings_line
 from entrance_lens.analysis.store import BASE, RL, Run
 from entrance_lens.figures.blends import WINDOWS
@@ -34,7 +34,7 @@ def against_strength(run: Run, kinds: tuple[str, ...], strength: str) -> pd.Data
     for measure, label in {run.manifest["study"]["unit"]: coverage_name(run), "pass_at_1": "pass@1"}.items():
         table = arms.measured(run, measure)
         rows = [
-            {"x": x, "series": LINES[kind, ""]} | vars(mean(own))
+            {"x": x, "series": LINES[kind, ""]} | vars(share(own))
             for (kind, _, x), own in table.items()
             if kind in kinds
         ]
@@ -50,7 +50,7 @@ def against_strength(run: Run, kinds: tuple[str, ...], strength: str) -> pd.Data
 
 def frontier(run: Run) -> pd.DataFrame:
     x, y = (arms.complete(run, arms.measured(run, measure)) for measure in ("pass_at_1", run.manifest["study"]["unit"]))
-    across, up = (pd.DataFrame([vars(mean(own[arm])) for arm in x], x.columns) for own in (x, y))
+    across, up = (pd.DataFrame([vars(share(own[arm])) for arm in x], x.columns) for own in (x, y))
     points = up.assign(x=across["estimate"], x_low=across["low"], x_high=across["high"])
     points["y"] = [f"{kind} {window} {value:g}".replace("  ", " ") for kind, window, value in points.index]
     points = points[points["x"] >= 0.75 * points.loc[[BASE, RL], "x"].min()]

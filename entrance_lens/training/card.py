@@ -6,7 +6,7 @@ import pandas as pd
 
 from entrance_lens.analysis.coverage import coverage_curves
 from entrance_lens.analysis.estimators import label_entropies
-from entrance_lens.analysis.intervals import mean
+from entrance_lens.analysis.intervals import mean, share
 from entrance_lens.models.checkpoint import load_checkpoint
 from entrance_lens.probes.cases import Case, solution_table
 from entrance_lens.probes.metrics import ENTRANCE_ENTROPY, measure
@@ -78,4 +78,5 @@ def _scores(folder: Path, cases: list[Case], count: int) -> list[str]:
         (entropy,) = measure(checkpoint, cases, ENTRANCE_ENTROPY, sampling, [[]])
     else:
         entropy = label_entropies(samples, ["problem"], "entrance")["corrected"]
-    return [f"{mean(values)}" for values in (first["pass"], last["pass"], last["family"], last["distinct"], entropy)]
+    shares = map(share, (first["pass"], last["pass"], last["family"], last["distinct"]))
+    return [f"{found}" for found in (*shares, mean(entropy))]

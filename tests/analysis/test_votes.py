@@ -12,7 +12,7 @@ import scipy.stats
 from entrance_lens.analysis import calibration, expansion, votes
 from entrance_lens.analysis.coverage import coverage_curves
 from entrance_lens.analysis.estimators import found_within_strata
-from entrance_lens.analysis.intervals import crossed, crossed_ratio
+from entrance_lens.analysis.intervals import crossed, crossed_ratio, crossed_share
 
 
 def samples_of(answers, members=None):
@@ -117,3 +117,12 @@ def test_an_interval_over_seeds_and_problems_covers_whichever_of_them_varies(see
         covered.append(not crossed(values).excludes_zero)
     assert 0.91 < np.mean(covered) < 0.99
     assert crossed_ratio(2 * (values + 9), values + 9).low == pytest.approx(2)
+
+
+def test_an_interval_of_a_share_over_seeds_stays_within_0_and_1_and_has_some_width():
+    values = np.array([[0.01], [0.02], [0.2]]) * np.ones(40)
+    assert crossed(values).low < 0
+    assert (crossed_share(values).low, crossed_share(values).high) == (0, crossed(values).high)
+    assert crossed_share(1 - values).high == 1
+    exact = scipy.stats.binomtest(0, 40).proportion_ci()
+    assert (crossed_share(0 * values).low, crossed_share(0 * values).high) == pytest.approx(exact)

@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
@@ -105,6 +106,25 @@ def test_every_point_of_the_frontier_has_its_name_and_intervals_and_only_the_che
     point = table[table["y"] == "blend late 0.5"].iloc[0]
     assert (point["x"], point["estimate"]) == pytest.approx((own["pass_at_1"].mean(), own["family"].mean()))
     assert sum(len(bars.get_segments()) for bars in plot(table, ax=Figure().subplots()).collections) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "column"),
+    [
+        ("frontier", "arms", "family"),
+        ("temperature", "arms", "pass_at_1"),
+        ("staircase", "staircase", "correct"),
+        ("trajectory", "samples", "correct"),
+    ],
+)
+def test_a_share_that_is_zero_on_every_problem_is_drawn_with_the_exact_interval(stored, name, table, column):
+    run = open_run(stored)
+    zeroed = run.table(table).assign(**{column: False if column == "correct" else 0.0})
+    marks = figure_table(Run(run.folder, run.manifest, {table: zeroed}), name).query("estimate == 0 and n > 1")
+    assert len(marks)
+    np.testing.assert_allclose(
+        marks["high"], [scipy.stats.binomtest(0, int(n)).proportion_ci().high for n in marks["n"]]
+    )
 
 
 def test_a_table_is_drawn_on_given_axes_and_no_setting_changes(stored):
