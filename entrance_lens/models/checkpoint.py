@@ -93,7 +93,7 @@ def load(source: Source, devices: Sequence[torch.device], dtype: torch.dtype) ->
     except torch.OutOfMemoryError:
         raise InputError(
             f"'{source.name}' does not fit on {', '.join(map(str, devices))} beside what is there. "
-            "Use --dtype bfloat16, or spread it with --device-map auto."
+            "Use --dtype bfloat16 or --device cpu. `compare` and `repair` can also spread it with --device-map auto."
         ) from None
     parts = (source.name, model, Codec.for_sources([source]), network)
     return Thicket(*parts, whole, source.members) if source.members else Checkpoint(*parts)
