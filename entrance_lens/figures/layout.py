@@ -47,7 +47,8 @@ def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width:
         figure.suptitle(lettering.text(title, int(13 * width)), fontsize=lettering.SMALL)
     if note := table.attrs.get("note"):
         figure.supxlabel(lettering.text(note, int(15 * width)), fontsize="x-small", color=marks.GREY)
-    if width < WIDTH:  # Labels are fitted again, to the room that the layout leaves.
+    if width < WIDTH or any((own["look"] == "numbered").any() for own in panels):
+        # Labels are fitted again, to the room that the layout leaves.
         figure.get_layout_engine().execute(figure)
         for own in axes:
             own.clear()

@@ -120,19 +120,30 @@ def points(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
 
 
 def _label_ends(ax: Axes, ends: Sequence[tuple[str, float, float]]) -> None:
-    """Each label goes to the nearest free place around its point."""
+    """Each label goes to the nearest free place around its point, and has a line to it if that is far.
+
+    If it can, that line also avoids other points and lines.
+    """
     ax.autoscale_view()
-    scale, turns = 72 / ax.figure.dpi, np.exp(1j * np.pi * np.arange(8) / 4)
-    at = [complex(*ax.transData.transform(end[1:])) * scale for end in ends]
-    taken, offsets = list(at), np.concatenate([radius * turns for radius in (9, 18, 28, 40)])
+    scale, turns = 72 / ax.figure.dpi, np.exp(1j * np.pi * np.arange(16) / 8)
+    at = np.array([complex(*ax.transData.transform(end[1:])) * scale for end in ends])
+    offsets = np.concatenate([radius * turns for radius in (9, 18, 28, 40)])
+    labels = lines = np.empty(0, complex)
     for (label, *point), here in zip(ends, at, strict=True):
-        clear = np.abs(here + offsets[:, None] - np.array(taken)) > np.where(np.arange(len(taken)) < len(at), 7, 12)
-        offset = offsets[clear.all(axis=1).argmax()]
-        taken.append(here + offset)
+        ways = here + offsets[:, None] * np.linspace(0.15, 1, 12)
+        places, others = ways[:, -1:], np.append(at[at != here], labels)
+        free = _apart(places, others, 13) & _apart(places, lines, 7) & _apart(ways, labels, 7)
+        offset = offsets[chosen := (2 * free + _apart(ways, np.append(others, lines), 2)).argmax()]
+        labels, lines = np.append(labels, places[chosen]), np.append(lines, ways[chosen])
         ax.plot(*point, "o", color=BLACK, markersize=3.5)
         line = {"arrowstyle": "-", "linewidth": 0.4, "shrinkA": 0, "shrinkB": 1} if abs(offset) > 10 else None
         where: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "center", "arrowprops": line}
         ax.annotate(text(label), (point[0], point[1]), (offset.real, offset.imag), fontsize="x-small", **where)
+
+
+def _apart(rows: np.ndarray, others: np.ndarray, distance: float) -> np.ndarray:
+    """For each row of places, as complex numbers, whether all of them are that far from all the others."""
+    return (np.abs(rows[..., None] - others) > distance).all(axis=(1, 2))
 
 
 def set_scale(ax: Axes, table: pd.DataFrame) -> None:

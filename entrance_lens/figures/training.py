@@ -58,7 +58,7 @@ def entropy_law(run: Run) -> pd.DataFrame:
 
 RELIABILITY_CAPTION = (
     "Samples are binned by the confidence that they state. A calibrated model lies on the diagonal, and an "
-    "overconfident one under it."
+    "overconfident one under it. A point without a bar has too few samples for an interval."
 )
 VOTES = Plot(
     "votes",

@@ -181,3 +181,22 @@ def test_the_latex_compiles_and_fits_the_line(hostile_run, tmp_path):
     )
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True, text=True)
     assert not done.returncode and r"Overfull \hbox" not in done.stdout, done.stdout
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_number_in_a_crowd_is_clear_and_belongs_to_its_point(seed):
+    names = [f"{n} a-method-with-a-long-name (not reached)" for n in range(10, 30)]
+    ends = np.random.default_rng(seed).normal(0.5, 0.08, (len(names), 2))
+    paths = [
+        pd.DataFrame({"x": [0, x], "estimate": [1, y], "series": name, "look": "numbered", "mark": "point"})
+        for name, (x, y) in zip(names, ends, strict=True)
+    ]
+    ax, _ = plot(pd.concat([*paths, pd.DataFrame({"x": names, "estimate": 0.5, "mark": "row"})]))
+    ax.figure.draw_without_rendering()
+    boxes, points = [Text.get_window_extent(label) for label in ax.texts], ax.transData.transform(ends)
+    assert len(boxes) == len(names)
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    for own, (label, box) in enumerate(zip(ax.texts, boxes, strict=True)):
+        assert not box.padded(2).count_contains(points)
+        nearest = np.linalg.norm(points - box.corners().mean(axis=0), axis=1).argmin()
+        assert nearest == own or label.arrow_patch
