@@ -27,7 +27,7 @@ lint: .venv/.installed-dev
 unit: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-# The two studies take hours the first time. Once they are in runs/, only their reports are made again.
+# The two studies take 90 minutes or more on two cores. Once they are in runs/, only their reports are made again.
 figures: demo .venv/.installed-dev
 	$(BIN)/entrance-lens run studies/remedies.toml --workers $(WORKERS)
 	$(BIN)/entrance-lens run studies/thickets.toml --workers $(WORKERS)
