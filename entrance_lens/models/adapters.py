@@ -12,8 +12,11 @@ from entrance_lens.errors import InputError
 
 
 def base_name(folder: Path) -> str | None:
+    """The model that an adapter names. A path such as `../base` is taken from the adapter's folder, if it is there."""
     config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if name and name.startswith("../") and (beside := folder / name).is_dir():
+        return str(beside.resolve())
     return f"{name}@{revision}" if name and revision else name
 
 

@@ -19,6 +19,7 @@ from entrance_lens.models.recognition import candidates
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+MAX_STACKED_ADAPTERS = 16
 
 
 class Source(ABC):
@@ -59,10 +60,14 @@ def as_list(ids: int | Sequence[int] | None) -> list[int]:
 
 
 class Saved(Source):
-    """A checkpoint in a folder or on the hub. `base` supplies what it lacks: a tokenizer, or an adapter's model."""
+    """A checkpoint in a folder or on the hub. `base` supplies what it lacks: a tokenizer, or an adapter's model.
 
-    def __init__(self, name: str, base: Source | None = None) -> None:
+    `above` has the folders of the adapters that are to go on top of it.
+    """
+
+    def __init__(self, name: str, base: Source | None = None, above: Sequence[Path] = ()) -> None:
         self.name, self._base, self._root = name, base, hub.fetch(name)
+        self._stack = (*above, self._root.resolve())
         self._folder, self._adapter = layouts.model_folder(self._root), layouts.adapter_folder(self._root)
         self.has_adapter = self._adapter is not None
         self.notes = [
@@ -101,13 +106,15 @@ class Saved(Source):
 
     @cached_property
     def under(self) -> Source:
-        """The model that the adapter was trained on."""
+        """The model that the adapter was trained on, which may be an adapter too."""
         with reading(self.name, "adapter"):
             named = adapters.base_name(self._adapter or self._root)
         try:
-            if not named or layouts.adapter_folder(hub.fetch(named)):
+            if not named or hub.fetch(named).resolve() in self._stack:
                 raise InputError("it names no model that has full weights")
-            return Saved(named)
+            if len(self._stack) > MAX_STACKED_ADAPTERS:
+                raise InputError(f"at most {MAX_STACKED_ADAPTERS} adapters can go on top of each other")
+            return Saved(named, above=self._stack)
         except InputError as error:
             if self._base is None:
                 raise InputError(

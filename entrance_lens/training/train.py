@@ -112,8 +112,7 @@ def _starting_point(recipe: Recipe, stage: str, task: Task, start: Path | None, 
     elif adapter:
         model = peft.PeftModel.from_pretrained(model, str(adapter), is_trainable=True)
     elif lora := recipe.lora:
-        if source.has_adapter:
-            raise InputError(f"'{base}' is an adapter itself. Merge it into its model, or train without LoRA.")
+        checkpoint.refuse_thickets(source)
         alpha = lora.alpha or 2 * lora.rank
         config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
         model = peft.get_peft_model(model, config)

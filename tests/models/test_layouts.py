@@ -79,6 +79,34 @@ def test_an_adapter_is_merged_into_the_model_that_it_names(llama, tmp_path, sett
     assert Saved(str(tmp_path)).fingerprint != Saved(llama.base.name).fingerprint
 
 
+def stacked(llama, folder, names="../first"):
+    """Two adapters, the second trained on the model with the first merged in. Returns the whole."""
+    (first := with_lora(llama.base.name)).save_pretrained(folder / "first")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    second = peft.get_peft_model(first.merge_and_unload(), config)
+    second.peft_config["default"].base_model_name_or_path = names
+    second.save_pretrained(folder / "second")
+    return second
+
+
+def test_an_adapter_goes_on_top_of_the_adapter_that_it_names_wherever_the_two_are_moved(llama, tmp_path):
+    whole = stacked(llama, tmp_path / "here")
+    before = Saved(str(tmp_path / "here" / "second")).fingerprint
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    assert_loads_as(moved / "second", whole)
+    assert Saved(str(moved / "second")).fingerprint == before
+    with_lora(llama.base.name, lora_alpha=1).save_pretrained(moved / "first")
+    assert Saved(str(moved / "second")).fingerprint != before
+
+
+def test_adapters_that_name_each_other_are_refused(llama, tmp_path):
+    stacked(llama, tmp_path)
+    config = json.loads((path := tmp_path / "first" / "adapter_config.json").read_text())
+    path.write_text(json.dumps(config | {"base_model_name_or_path": "../second"}))
+    with pytest.raises(InputError, match="names no model that has full weights"):
+        load_checkpoint(tmp_path / "second")
+
+
 def verl_actor(llama, tmp_path, step=20):
     actor = tmp_path / f"global_step_{step}" / "actor"
     shutil.copytree(llama.rl.name, actor / "huggingface", ignore=shutil.ignore_patterns("*.safetensors"))

@@ -208,3 +208,12 @@ def test_lora_trains_another_family_on_math_and_compare_reads_the_adapter(family
     run = compare(base.name, tmp_path / "out", out=tmp_path / "run", samples=2, probes="weights", **settings)
     change = run.table("weights").set_index("tensor")["relative_change"]
     assert change.max() > 0 and not change[change.index.str.contains("norm|ln_|wte|embed")].any()
+
+
+def test_an_adapter_trains_on_top_of_an_adapter(tmp_path):
+    training.train(small("grpo", lora={"rank": 2}, rl={"learning_rate": 0.01}), first := tmp_path / "first")
+    training.train(small("grpo", base=str(first / "rl"), lora={"rank": 2}), second := tmp_path / "second")
+    names = ("organism:base", first / "rl", second / "rl")
+    base, under, over = (load_checkpoint(name, device="cpu").model.model.layers[0].mlp.up_proj.weight for name in names)
+    assert torch.linalg.matrix_rank(over - under, atol=1e-6) == 2
+    assert torch.linalg.matrix_rank(over - base, atol=1e-6) == 4
