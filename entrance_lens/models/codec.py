@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
@@ -116,11 +117,11 @@ class Codec:
     def decode(self, ids: Sequence[int]) -> str:
         """The text as it reads after a prompt, up to the first end-of-sequence token."""
         kept = next((ids[:index] for index, token in enumerate(ids) if token in self.end_ids), ids)
-        for index, token in enumerate(kept):
-            if token >= self._size:  # A padded vocabulary has ids with no text.
-                rest = (self.decode([token]) if token < self._size else "\ufffd" for token in kept[index:])
-                return self.decode(kept[:index]) + "".join(rest)
-        return self._text((*self._anchor, *kept))[self._anchor_length :]
+        runs = groupby(kept, lambda token: token < self._size)  # A padded vocabulary has ids with no text.
+        return "".join(
+            self._text((*self._anchor, *run))[self._anchor_length :] if known else "\ufffd" * len(list(run))
+            for known, run in runs
+        )
 
     def offsets(self, ids: Sequence[int]) -> list[int]:
         """Where each token ends in the decoded text. The tokens of one split character all end with it."""

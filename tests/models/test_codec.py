@@ -55,6 +55,9 @@ def test_ids_beyond_the_tokenizer_decode_to_a_placeholder():
     codec = Codec(tiny.byte_tokenizer())
     (ids,) = codec.continuations("a", [" 1 + 2"])
     assert codec.decode([*ids[:2], 299, *ids[2:], 0, *ids]) == " 1\ufffd + 2"
+    (split,) = codec.continuations("a", [" é 😀 2"])
+    assert codec.decode([299, *split]) == "\ufffd é 😀 2"
+    assert codec.offsets([299, *split])[-1] == 7
 
 
 def test_the_organisms_numbers_are_whole_tokens_and_unknown_words_are_refused():
