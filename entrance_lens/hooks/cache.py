@@ -51,7 +51,7 @@ class PrefixCache:
             source, destination = self._tensor(np.stack([parents[~stays], slots[~stays]]))
             for history in self.stored.values():
                 written = history[..., : self.steps, :]
-                written.index_copy_(1, destination, written.index_select(1, source))
+                written[:, destination] = written[:, source]  # index_select would first copy all of this view.
         self.steps += 1
         self._arrange(prompts[np.argsort(slots)])
         return slots

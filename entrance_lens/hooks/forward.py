@@ -82,16 +82,27 @@ class Pass:
     def _visit(self, site: Site, given: Tensor, attention: Attention | None = None) -> Tensor:
         if site.part in ("middle", "residual"):
             return self._finish(site, given)
-        output = self._call(self.network.units[site], site, given, None, attention)
-        for swap in self.plan.swaps.get(site, ()):
-            unit, gate = swap.donor.network.units[site], self._gate(swap, site)
-            if site.part in ("attention", "embedding") or gate.requires_grad:
+        swaps = [(swap, self._gate(swap, site)) for swap in self.plan.swaps.get(site, ())]
+        by_token = site.part not in ("attention", "embedding")  # A token needs no other, so modules run on few rows.
+        if by_token and len(swaps) == 1 and not swaps[0][1].requires_grad:
+            output = self._call_on(swaps[0][1] != 1, site, given)
+        else:
+            output = self._call(self.network.units[site], site, given, None, attention)
+        for swap, gate in swaps:
+            unit = swap.donor.network.units[site]
+            if not by_token or gate.requires_grad:
                 theirs = self._call(unit, site, given, swap, attention)
                 output = torch.lerp(output.float(), theirs.float(), gate[:, None])
-            elif len(rows := gate.nonzero()[:, 0]):  # Here a token needs no other, so the donor runs on these alone.
+            elif len(rows := gate.nonzero()[:, 0]):
                 theirs = self._call(unit, site, given[rows], swap, attention)
                 output = output.float().index_copy(0, rows, output[rows].float().lerp(theirs.float(), gate[rows, None]))
         return self._finish(site, output.float() if site == UNEMBEDDING else output.to(self.network.dtype))
+
+    def _call_on(self, needed: Bool[Tensor, " token"], site: Site, given: Tensor) -> Tensor:
+        """The recipient's output for the tokens that need it, and zeros for the others."""
+        rows = needed.nonzero()[:, 0]
+        output = self._call(self.network.units[site], site, given[rows], None, None)
+        return output.new_zeros(len(given), output.shape[1]).index_copy(0, rows, output)
 
     def _call(self, unit: Unit, site: Site, given: Tensor, owner: Hashable, attention: Attention | None) -> Tensor:
         def attend(heads: Heads) -> Tensor:
