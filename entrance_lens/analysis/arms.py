@@ -1,17 +1,15 @@
 """The arms table: changes against the unedited RL model, pooled samples, and choices made on other problems."""
 
-import math
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis import coverage
-from entrance_lens.analysis.constants import Z_95, Z_POWER_80
+from entrance_lens.analysis import coverage, racing
 from entrance_lens.analysis.store import BASE, RL, Run, derived
 
 KEYS = ["kind", "window", "value"]
 POOLED_SHARES = (0.25, 0.5, 0.75)
-FINALISTS = 2
 
 
 @derived
@@ -27,15 +25,12 @@ def measured(run: Run, measure: str) -> pd.DataFrame:
 @derived
 def change(run: Run, measure: str) -> pd.DataFrame:
     """As `measured`, less the unedited RL model's value."""
-    return _less_rl(measured(run, measure))
-
-
-def _less_rl(table: pd.DataFrame) -> pd.DataFrame:
+    table = measured(run, measure)
     return table.sub(table[RL, "", 0.0], axis=0)
 
 
 def complete(run: Run, table: pd.DataFrame) -> pd.DataFrame:
-    """The arms that were measured on every problem. A sampled rival that lost had only the selection problems."""
+    """The arms that were measured on every problem. A sampled rival that lost had selection problems only."""
     return table.loc[:, measured(run, "pass_at_1").notna().all()]
 
 
@@ -67,37 +62,18 @@ def split(run: Run, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     return table[selects], table[~selects]
 
 
-def projected_low(changes: np.ndarray, judges: int) -> float:
-    """A value that the lower end of the interval on `judges` new problems will exceed four times in five."""
-    if len(changes) < 2:
-        return -math.inf
-    noise = Z_95 / math.sqrt(max(judges, 1)) + Z_POWER_80 * math.sqrt(1 / max(judges, 1) + 1 / len(changes))
-    return float(changes.mean() - noise * changes.std(ddof=1))
-
-
 @derived
 def best_blend(run: Run) -> tuple[str, float]:
-    gains, _ = split(run, change(run, run.manifest["study"]["unit"])["blend"])
-    return _ranked(run, gains, split(run, change(run, "pass_at_1")["blend"])[0])[0]
+    """Among those that were measured on every selection problem."""
+    accuracy = split(run, change(run, "pass_at_1")["blend"])[0]
+    return ranked_blends(run, list(accuracy.dropna(axis=1)), list(accuracy.index))[0]
 
 
-def screened(run: Run, measure: str) -> pd.DataFrame:
-    """As `change`, from teacher forcing on the selection problems."""
-    return _less_rl(run.table("screen").pivot(index="problem", columns=KEYS, values=measure).sort_index(axis=1))
-
-
-def finalists(run: Run) -> list[tuple[str, float]]:
-    """The blends of the screen that are worth sampling."""
-    gains, costs = (screened(run, measure)["blend"] for measure in (run.manifest["study"]["unit"], "pass_at_1"))
-    return _ranked(run, gains, costs)[:FINALISTS]
-
-
-def _ranked(run: Run, gains: pd.DataFrame, costs: pd.DataFrame) -> list[tuple[str, float]]:
-    """The blends likely to stay inside the pass@1 margin, by coverage; then the others, the closest first."""
-    judges, margin = int((~run.table("problems")["selection"]).sum()), run.manifest["study"]["margin"]
-    room = {blend: projected_low(own.to_numpy(), judges) + margin for blend, own in costs.items()}
-    gain = gains.mean()
-    return sorted(room, key=lambda blend: (0, -gain[blend]) if room[blend] > 0 else (1, -room[blend]))
+def ranked_blends(run: Run, blends: Sequence[tuple[str, float]], problems: Sequence[str]) -> list[tuple[str, float]]:
+    """Best first, by what these of the selection problems show."""
+    study, selects = run.manifest["study"], run.table("problems")["selection"]
+    gains, costs = (change(run, name)["blend"].loc[problems, blends] for name in (study["unit"], "pass_at_1"))
+    return racing.ranked(gains, costs, study["margin"], int((~selects).sum()), int(selects.sum()))
 
 
 def best_prompt(run: Run) -> tuple[str, float]:

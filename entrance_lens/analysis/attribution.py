@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from entrance_lens.analysis import coverage
 from entrance_lens.analysis.intervals import Estimate, mean, means_by
 from entrance_lens.analysis.store import Run, derived
 
-MAP, TRACE_MAP = "attribution", "trace_attribution"
-"""The tables of the main map, and of the one over whole traces in free reasoning."""
+MAP, ACCURACY_MAP, TRACE_MAP = "attribution", "accuracy_attribution", "trace_attribution"
+"""Tables of one layout: the map of coverage or entropy, the exact one of pass@1, and the sampled one by block."""
 TOP_CELLS = 8
 NEGLIGIBLE = 1e-4
+TOO_SMALL = 1e-3
+"""Problems whose mean absolute gap is below this have nothing to attribute."""
 
 
 def allowed_error(mean_absolute_gap: float) -> float:
@@ -62,6 +63,7 @@ class Completeness:
     """The mean absolute error per problem, over the mean absolute gap."""
     converged: bool
     most_steps: int
+    too_small: bool
 
 
 def completeness(run: Run, name: str = MAP) -> Completeness:
@@ -73,14 +75,8 @@ def completeness(run: Run, name: str = MAP) -> Completeness:
         float(error / size) if size else 0.0,
         bool(error <= allowed_error(size)),
         int(table["steps"].max()),
+        bool(size < TOO_SMALL),
     )
-
-
-def explains_too_little(run: Run) -> bool:
-    """In free reasoning the map sees the choice of entrance alone, which may be a small part of a shown loss."""
-    partial = run.manifest["metric"] == "access_only" or not coverage.enumerated(run)
-    lost = coverage.loss(run).gap.estimate
-    return partial and lost > 0 and completeness(run).gap.estimate < lost / 2
 
 
 def shapley_check(run: Run) -> pd.DataFrame:

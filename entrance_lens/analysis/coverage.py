@@ -58,8 +58,9 @@ def _mean_found(hits: Sequence[list[int]], each: int) -> np.ndarray:
 
 
 def at_all_samples(samples: pd.DataFrame, solutions: pd.DataFrame) -> pd.DataFrame:
-    """[problem, measure] for one model's samples: pass@1, coverage in each unit, and first-calculation entropy."""
-    last = coverage_curves(samples.assign(checkpoint=""), solutions).groupby("problem", sort=False)[list(UNITS)].last()
+    """[problem, measure] for one model's samples: pass@1, pass@k, each coverage and first-calculation entropy."""
+    curves = coverage_curves(samples.assign(checkpoint=""), solutions).rename(columns={"pass": "pass_at_k"})
+    last = curves.groupby("problem", sort=False)[[*UNITS, "pass_at_k"]].last()
     accuracy = samples.groupby("problem")["correct"].mean()
     return last.assign(
         pass_at_1=accuracy, entropy=label_entropies(samples, ["problem"], "first_calculation")["corrected"]

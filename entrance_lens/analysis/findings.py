@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from entrance_lens.analysis import arms, attribution, coverage, entrances, preambles, training_probes
+from entrance_lens.analysis import arms, coverage, entrances, preambles, sampled_map, training_probes
 from entrance_lens.analysis.beside import matched_baselines
 from entrance_lens.analysis.claims import wording
 from entrance_lens.analysis.intervals import MIN_PROBLEMS, mean, ratio, share
-from entrance_lens.analysis.map_findings import checks_on_the_map, main_map, trace_map
-from entrance_lens.analysis.naming import coverage_name, split_name
+from entrance_lens.analysis.layer_findings import layer_findings
+from entrance_lens.analysis.map_findings import checks_on_the_map, main_map
+from entrance_lens.analysis.naming import coverage_name
 from entrance_lens.analysis.store import BASE, RL, Run
 
 
@@ -20,11 +21,11 @@ def findings(run: Run) -> list[str]:
         found.append(_change("Entrance entropy (nats)", entrances.exact_entropy(run)))
     if "entrance_step" in run.table("samples"):
         found += _free_reasoning(run)
-    if "attribution" in run.tables:
-        found += main_map(run)
-        found += checks_on_the_map(run)
-    if attribution.TRACE_MAP in run.tables:
-        found += trace_map(run)
+    found += [*run.manifest.get("skipped", {}).values(), *dict.fromkeys(run.retired.values())]
+    by_role = "attribution" in run.tables and "attribution" not in run.retired
+    maps = [[*main_map(run), *checks_on_the_map(run)] if by_role else [], list(layer_findings(run))]
+    for sentences in reversed(maps) if sampled_map.CHAIN in run.tables else maps:
+        found += sentences
     if "likelihood" in run.tables:
         found.append(_shift(run))
     if "blend" in arms.kinds(run) and coverage.loss(run).status == "shown":
@@ -88,15 +89,13 @@ def _free_reasoning(run: Run) -> Iterator[str]:
             f"Of the correct samples, {share(habits.loc[BASE, 'switch_rate']):.0%} in the base and "
             f"{share(habits.loc[RL, 'switch_rate']):.0%} after RL end in a solution that their entrance cannot write."
         )
-    measurable = "crossed_access" in run.tables and coverage.loss(run).status != "barely_solved"
-    if measurable and len(parts := preambles.split(run)):
+    if "crossed_access" in run.tables and len(parts := preambles.entropy_split(run)):
         total = parts.sum(axis=1)
         clear = len(parts) >= MIN_PROBLEMS and mean(total).excludes_zero
         told = [f"{ratio(parts[name], total):.0%}" if clear else f"{mean(parts[name]):+.3f}" for name in parts]
         yield (
-            f"Crossing both models with both sets of preambles gives a gap in {split_name(run)} of {mean(total):+.3f}. "
-            f"The preamble carries {told[0]} of it, {'and ' if len(told) < 3 else ''}the choice of entrance {told[1]}"
-            + (f", and what follows it {told[2]}." if len(told) > 2 else ".")
+            f"Crossing both models with both sets of preambles gives a gap in entrance entropy of {mean(total):+.3f} "
+            f"nats. The preamble carries {told[0]} of it, and the choice of entrance {told[1]}."
         )
 
 

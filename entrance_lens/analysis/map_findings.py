@@ -1,23 +1,15 @@
-"""What the attribution found, in plain sentences."""
+"""What the map by block and role found, in plain sentences."""
 
 from collections.abc import Iterator
 
 import pandas as pd
 
 from entrance_lens.analysis import attribution, coverage
-from entrance_lens.analysis.claims import wording
 from entrance_lens.analysis.estimators import label_entropies
 from entrance_lens.analysis.intervals import mean, ratio
-from entrance_lens.analysis.naming import entropy_name, layer_name, metric_name, words
+from entrance_lens.analysis.naming import layer_name, metric_name, words
 from entrance_lens.analysis.store import Run
 from entrance_lens.tasks.roles import ENTRANCE, Role
-
-
-def trace_map(run: Run) -> Iterator[str]:
-    whole = attribution.completeness(run, attribution.TRACE_MAP)
-    yield f"Over whole traces, the gap in {metric_name(run, attribution.TRACE_MAP)} is {whole.gap:+.3f}."
-    yield from _convergence(run, whole)
-    yield from _margins(run, whole.gap.excludes_zero, attribution.TRACE_MAP)
 
 
 def _convergence(run: Run, whole: attribution.Completeness) -> Iterator[str]:
@@ -30,28 +22,19 @@ def _convergence(run: Run, whole: attribution.Completeness) -> Iterator[str]:
 
 
 def main_map(run: Run) -> Iterator[str]:
-    whole, name = attribution.completeness(run), metric_name(run)
-    sampled = mean(coverage.gap(coverage.sampled(run, run.manifest["study"]["unit"])))
-    if not coverage.enumerated(run):
-        yield (
-            f"The attributed gap in {name}, with the preambles held fixed, is {whole.gap:+.3f}, beside a sampled gap "
-            f"in {entropy_name(run)} of {sampled:+.3f}."
-        )
-    elif run.manifest["metric"] == "entropy":
-        asked = run.manifest["study"]["attribute"] == "entropy"
+    whole, study = attribution.completeness(run), run.manifest["study"]
+    if run.manifest["metric"] == "coverage":
+        sampled = mean(coverage.gap(coverage.sampled(run, study["unit"])))
+        yield f"The attributed gap in {metric_name(run)} is {whole.gap:+.3f}, beside a sampled gap of {sampled:+.3f}."
+    else:
         drawn = label_entropies(run.table("samples"), ["problem", "checkpoint"], "entrance")
         yield (
-            f"{'As asked' if asked else 'As no loss of coverage is shown'}, the change in entrance entropy is "
-            f"attributed instead of coverage. Its gap, base minus RL, is {whole.gap:+.3f} nats, beside a sampled gap "
-            f"of {mean(coverage.gap(drawn['corrected'].unstack())):+.3f}."
+            f"{_why_entropy(run)} Its gap, base minus RL, is {whole.gap:+.3f} nats, beside a sampled gap of "
+            f"{mean(coverage.gap(drawn['corrected'].unstack())):+.3f}."
         )
-    else:
-        yield f"The attributed gap in {name} is {whole.gap:+.3f}, beside a sampled gap of {sampled:+.3f}."
-    if attribution.explains_too_little(run):
-        yield (
-            f"The choice of entrance explains under half of the sampled gap, so draw no conclusion about "
-            f"{wording(run)['measure']} from this map."
-        )
+    if whole.too_small:
+        yield "That gap is too small to attribute."
+        return
     yield from _convergence(run, whole)
     if not (top := attribution.top_cells(run)).empty:
         yield from _margins(run, shares=whole.gap.excludes_zero)
@@ -66,9 +49,20 @@ def main_map(run: Run) -> Iterator[str]:
         yield f"{sentence}."
 
 
-def _margins(run: Run, shares: bool, name: str = attribution.MAP) -> Iterator[str]:
+def _why_entropy(run: Run) -> str:
+    study = run.manifest["study"]
+    if study["format"]["style"] == "free":
+        return (
+            "The map by block and role is of entrance entropy, with the preambles held fixed: it shows where the "
+            "opening narrowed, and not whether that cost anything."
+        )
+    reason = "As asked" if study["attribute"] == "entropy" else "As no loss of coverage is shown"
+    return f"{reason}, the change in entrance entropy is attributed instead of coverage."
+
+
+def _margins(run: Run, shares: bool) -> Iterator[str]:
     """Shares of a gap that may be zero would mean nothing, so they are then given as amounts."""
-    roles, layers = attribution.by_problem(run, "role", name), attribution.by_problem(run, "layer", name)
+    roles, layers = attribution.by_problem(run, "role"), attribution.by_problem(run, "layer")
     total = layers.sum(axis=1)
 
     def part(values: pd.Series) -> str:
@@ -80,7 +74,6 @@ def _margins(run: Run, shares: bool, name: str = attribution.MAP) -> Iterator[st
         f"Of that gap, the entrance's positions carry {part(roles[list(ENTRANCE)].sum(axis=1))}, the positions "
         f"before it {part(roles[Role.PROMPT] + roles[Role.PREAMBLE])}"
         + (f", and the positions after it {part(later)}." if later.any() else ".")
-        + (f" The openings of retries alone carry {part(roles[Role.RETRY])}." if roles[Role.RETRY].any() else "")
     )
     blocks = layers[[layer for layer in layers if layer.isdigit()]]
     largest = blocks.mean().abs().sort_values(ascending=False, kind="stable").index[:3]

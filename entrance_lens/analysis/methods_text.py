@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from entrance_lens.analysis import retired, sampled_map
 from entrance_lens.analysis.intervals import DRAWS
 from entrance_lens.analysis.naming import coverage_name, metric_name
 from entrance_lens.analysis.store import Run, kind_of
@@ -31,6 +32,11 @@ def _comparison(run: Run) -> list[str]:
         f"(seed {manifest['seed']}), in {study['dtype']} on {manifest['device']}.",
         f"Diversity is measured as {coverage_name(run)}.",
     ]
+    if sampled_map.CHAIN in run.tables:
+        sentences.append(
+            "The sampled gaps were attributed to groups of layers and positions by giving one group after another the "
+            "reference's modules, in a random order for each problem, and sampling after each step."
+        )
     if "attribution" in run.tables:
         sentences.append(
             f"The gap in {metric_name(run)} was attributed to layers and position roles by integrated gradients over "
@@ -79,6 +85,8 @@ def command(run: Run) -> str | None:
     if kind_of(run) == "scored":
         return _shell("score", given.pop("files"), given)
     checkpoints = [given.pop("base"), *given.pop("rl")]
+    if retired.is_first_edition(run.manifest) and run.manifest["study"]["format"]["name"] == "ramble":
+        given["min_solutions"] = 1
     no_flag = "canonical_families" in given or any(isinstance(given.get(key), dict) for key in ("problems", "exclude"))
     if no_flag or any(name.startswith("<model") for name in checkpoints):
         settings = "".join(f", {key}={value!r}" for key, value in given.items())

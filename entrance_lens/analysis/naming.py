@@ -26,18 +26,22 @@ def coverage_name(run: Run, unit: str | None = None) -> str:
     return f"{UNIT_NAMES[unit]} coverage@{run.manifest['study']['samples']}"
 
 
-def split_name(run: Run) -> str:
-    """What the preamble's share is a share of."""
-    return f"predicted {coverage_name(run)}" if "forced_samples" in run.tables else "entrance entropy (nats)"
+def outcome_name(run: Run, outcome: str) -> str:
+    if outcome == "coverage":
+        return coverage_name(run)
+    return f"pass@{1 if outcome == 'pass_at_1' else run.manifest['study']['samples']}"
 
 
 def metric_name(run: Run, table: str = "attribution") -> str:
     """What an attribution and the sweeps measured."""
+    if table == "accuracy_attribution":
+        return "pass@1"
     if table == "trace_attribution":
-        return f"reweighted {coverage_name(run, run.manifest['trace_metric'])}"
+        name = coverage_name(run, run.manifest["trace_metric"])
+        return f"reweighted {name} (retired)" if table in run.retired else name
     return {
         "coverage": coverage_name(run),
-        "access_only": f"{coverage_name(run)} (access only)",
+        "access_only": f"{coverage_name(run)} (access only, retired)",
         "entropy": "entrance entropy (nats)",
     }[run.manifest["metric"]]
 

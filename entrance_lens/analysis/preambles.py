@@ -1,27 +1,14 @@
-"""Free reasoning: how the loss divides among the preamble, the entrance and what follows, and how traces switch."""
+"""Free reasoning: whether the entrance narrows in the preamble or at the entrance itself, and how traces switch."""
 
 import itertools
 
-import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.estimators import plug_in_entropy, predicted_found, shapley_weights
+from entrance_lens.analysis import families
+from entrance_lens.analysis.estimators import plug_in_entropy, shapley_weights
 from entrance_lens.analysis.store import BASE, RL, Run, derived
 
 PAIR = (RL, BASE)
-
-
-@derived
-def transitions(run: Run, checkpoint: str) -> dict[str, pd.DataFrame]:
-    """By problem, [opening, unit]: the sampled chance of ending in each of its units once the opening is forced."""
-    unit, forced = run.manifest["study"]["unit"], run.table("forced_samples").query("checkpoint == @checkpoint")
-    listed = run.table("solutions").groupby("problem")[unit].unique()
-    found = {}
-    for problem, own in forced.groupby("problem"):
-        labels = sorted(filter(None, listed[problem]))
-        hits = own[unit].fillna("").to_numpy(object)[:, None] == np.array(labels, dtype=object)
-        found[problem] = pd.DataFrame(hits, own["forced"], labels).groupby("forced").mean()
-    return found
 
 
 @derived
@@ -38,25 +25,11 @@ def entropy_split(run: Run) -> pd.DataFrame:
     return pd.DataFrame(values.to_numpy() @ shapley_weights(corners).T, values.index, ["preamble", "entrance"])
 
 
-@derived
-def coverage_split(run: Run) -> pd.DataFrame:
-    """[problem, part]: the Shapley split of the gap in predicted coverage.
-
-    The factors are whose preambles, whose choice of entrance after them, and whose way on from the entrance.
-    """
-    samples, corners, rows = run.manifest["study"]["samples"], list(itertools.product((False, True), repeat=3)), {}
-    table = run.table("crossed_access").query("checkpoint in @PAIR")
-    for problem, own in table.groupby("problem", sort=False):
-        access = own.pivot(index="family", columns=["checkpoint", "preambles"], values="access")
-        ends = [transitions(run, label)[problem].reindex(access.index, fill_value=0.0).to_numpy() for label in PAIR]
-        chances = [access[PAIR[model], PAIR[preambles]].to_numpy() @ ends[rest] for preambles, model, rest in corners]
-        rows[problem] = shapley_weights(corners) @ predicted_found(np.array(chances), samples).mean(axis=1)
-    return pd.DataFrame.from_dict(rows, orient="index", columns=["preamble", "entrance", "what follows"])
-
-
 def split(run: Run) -> pd.DataFrame:
-    """Of coverage where solutions are listed, and otherwise of entrance entropy."""
-    return coverage_split(run) if "forced_samples" in run.tables else entropy_split(run)
+    """[problem, part]. Where solutions are listed it is of sampled coverage, and `entrance` includes the preamble."""
+    if "crossed_samples" not in run.tables:
+        return entropy_split(run)
+    return families.loss_split(run).rename(columns={"access": "entrance", "execution": "what follows"})
 
 
 @derived

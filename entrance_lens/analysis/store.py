@@ -17,6 +17,7 @@ import pandas as pd
 import pyarrow
 
 from entrance_lens import folders
+from entrance_lens.analysis import retired
 from entrance_lens.errors import InputError
 from entrance_lens.settings import read_text
 
@@ -79,12 +80,20 @@ class Run:
         """The names that `table` takes."""
         return sorted({*self._tables, *self.manifest.get("tables", ()), *(p.stem for p in self._parts("*"))})
 
+    @property
+    def retired(self) -> dict[str, str]:
+        """By table, a note on each that was made by a method which has since proved misleading."""
+        return {name: note for name, note in retired.notes(self.manifest).items() if name in self.tables}
+
     def table(self, name: str) -> pd.DataFrame:
+        """One of `tables`. A retired one has its note in `attrs["note"]`."""
         if name not in self._tables:
             if name not in self.tables:
                 raise InputError(f"This run has no table '{name}'. It has: {', '.join(self.tables)}.")
             paths = self._parts(name) or [self.folder / "tables" / f"{name}.parquet"]
             self._tables[name] = pd.concat(map(_read, paths), ignore_index=True)
+            if note := retired.notes(self.manifest).get(name):
+                self._tables[name].attrs["note"] = note
         return self._tables[name].copy(deep=False)
 
     def _parts(self, name: str) -> list[Path]:

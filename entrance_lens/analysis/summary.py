@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from entrance_lens.analysis import attribution, coverage, entrances, preambles, training_probes, votes
+from entrance_lens.analysis import attribution, coverage, entrances, layer_map, preambles, training_probes, votes
 from entrance_lens.analysis.beside import beside
 from entrance_lens.analysis.claims import CLAIMS, verdicts, wording
 from entrance_lens.analysis.estimators import label_entropies
@@ -23,15 +23,16 @@ def summarise(run: Run) -> dict[str, Any]:
         "findings": findings(run),
         "coverage_loss": {"unit": run.manifest["study"]["unit"], "status": loss.status, **vars(loss.gap)},
         "checkpoints": checkpoint_summaries(run),
+        "map": layer_map.summary(run),
         "attribution": _attribution(run) if "attribution" in run.tables else None,
         **training_probes.entries(run),
     }
     if attribution.TRACE_MAP in run.tables:
         summary["trace_attribution"] = _attribution(run, attribution.TRACE_MAP)
     if "crossed_access" in run.tables:
-        parts = preambles.split(run)
+        parts, of_entropy = preambles.split(run), preambles.entropy_split(run)
         summary["loss_split"] = {name: vars(mean(parts[name])) for name in parts}
-        summary["preamble_share"] = vars(ratio(parts["preamble"], parts.sum(axis=1)))
+        summary["preamble_share"] = vars(ratio(of_entropy["preamble"], of_entropy.sum(axis=1)))
     if "likelihood" in run.tables:
         summary["shift_ratios"] = {name: vars(value) for name, value in entrances.shift_ratios(run).items()}
     return summary
@@ -122,6 +123,7 @@ def _attribution(run: Run, name: str = attribution.MAP) -> dict[str, Any]:
         "relative_error": whole.relative_error,
         "converged": whole.converged,
         "most_steps": whole.most_steps,
+        **({"note": run.retired[name]} if name in run.retired else {}),
         "intervals": {
             "total": vars(whole.gap),
             "blocks": [vars(mean(layers[block])) for block in blocks],

@@ -44,6 +44,7 @@ def compare(
     limit: options.Limit = None,
     exclude: options.Exclude = None,
     columns: options.Columns = None,
+    min_solutions: options.MinSolutions = None,
     samples: options.Samples = None,
     traces: options.Traces = None,
     format: options.Format = None,
@@ -55,6 +56,8 @@ def compare(
     probes: Annotated[str | None, Option(metavar="A,B", help="Probes, default or all; e.g. default,sweeps.")] = None,
     unit: options.Unit = None,
     attribute: Annotated[str | None, Option(help="auto, coverage or entropy. [default: auto]")] = None,
+    groups: options.Groups = None,
+    split: Annotated[int | None, Option(metavar="N", help="Divide the sampled map's largest group into N.")] = None,
     alpha: Annotated[float | None, Option(help="Strength of the weight blends. [default: 0.5]")] = None,
     margin: options.Margin = None,
     save_residuals: Annotated[bool, Option("--save-residuals", help="Save residual streams as safetensors.")] = False,
@@ -171,10 +174,13 @@ def repair(
     limit: options.Limit = None,
     exclude: options.Exclude = None,
     columns: options.Columns = None,
+    min_solutions: options.MinSolutions = None,
     margin: options.Margin = None,
     samples: options.Samples = None,
-    traces: options.Traces = None,
+    traces: Annotated[int | None, Option(hidden=True, help="Has no effect: the search samples every blend.")] = None,
+    groups: options.Groups = None,
     format: options.Format = None,
+    task: options.Task = None,
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
     max_new_tokens: options.MaxNewTokens = None,
@@ -185,7 +191,7 @@ def repair(
     device_map: options.DeviceMap = None,
     memory: options.Memory = None,
 ) -> None:
-    """Find the blend with the most coverage, confirm it and save it. Exits 1, saving nothing, if none holds."""
+    """Find the blend with the most coverage or pass@k, confirm it and save it. Exits 1 if none holds."""
     study = _study("repair", locals())
     from entrance_lens.studies.repair import repair as find_repair
 

@@ -17,6 +17,10 @@ Entrance = Annotated[str | None, Option(metavar="PATTERN", help="A regular expre
 Limit = Annotated[int | None, Option(metavar="N", help="Study only the first N problems of a file.")]
 Exclude = Annotated[str | None, Option(metavar="FILE", help="Problems to leave out, such as the training set.")]
 Columns = Annotated[str | None, Option(metavar="FIELD=NAME,...", help="The file's own column names.")]
+MinSolutions = Annotated[
+    int | None, Option(metavar="N", help="Only problems with N or more solutions. [default: 1, or the format's]")
+]
+Groups = Annotated[str | None, Option(metavar="A-B,C-D", help="Groups of blocks, thirds, or blocks for each one.")]
 Traces = Annotated[int | None, Option(help="Samples a problem to teacher-force in free reasoning. [default: 16]")]
 Temperature = Annotated[float | None, Option(help=_FORMATS_OWN)]
 TopP = Annotated[float | None, Option(help=_FORMATS_OWN)]

@@ -80,6 +80,10 @@ def print_validation(outcomes: Sequence["Outcome"]) -> None:
         result = (
             "missed: " + "; ".join(found.misses) if found.misses else "recovered" if found.planted else "nothing found"
         )
+        on_trial = [f"{claim} {found.verdicts[claim]}" for claim in found.on_trial]
+        if found.shares:
+            cause, decoy = found.shares["cause"], found.shares["decoy"]
+            on_trial.append(f"the cause gets {cause:.0%}, a decoy of {found.decoy_nats.estimate:.1f} nats {decoy:.0%}")
         rows.append(
             [
                 str(found.seed),
@@ -88,7 +92,7 @@ def print_validation(outcomes: Sequence["Outcome"]) -> None:
                 f"{found.gap:+.2f}",
                 f"{found.restored:.0%}" if found.planted else "",
                 layer_name(found.ranked_first) if found.planted else "",
-                ", ".join(f"{claim} {found.verdicts[claim]}" for claim in found.on_trial),
+                ", ".join(on_trial),
                 result if found.certified or not found.planted else "not certified, so not judged",
             ]
         )

@@ -16,6 +16,7 @@ from entrance_lens.tasks.roles import ROLES, Role
 def heatmap(run: Run, table: str = attribution.MAP) -> pd.DataFrame:
     cells = attribution.cell_means(run, table)
     used = set(cells.query("estimate != 0")["role"]) | {Role.FIRST_OPERAND}
+    sampled = table == attribution.TRACE_MAP and table not in run.retired
     parts = [cells.assign(series="cell")]
     for name, series in (("role", COLUMN_SUM), ("layer", ROW_SUM)):
         parts.append(means_by(attribution.by_problem(run, name, table).melt(), [name], "value").assign(series=series))
@@ -25,7 +26,7 @@ def heatmap(run: Run, table: str = attribution.MAP) -> pd.DataFrame:
     title = f"Gap in {metric_name(run, table)}, base minus RL: {attribution.completeness(run, table).gap:+.3f}"
     over = "position, by the role that it predicts"
     return figure(
-        panel("cell", rows, "role", "part of the gap", over, panel=title), note=settings_line(run, top_p=False)
+        panel("cell", rows, "role", "part of the gap", over, panel=title), note=settings_line(run, top_p=sampled)
     )
 
 
@@ -56,16 +57,22 @@ HEATMAP = Plot(
     "role. Orange gives back what RL lost, and purple goes the other way. The cells add up to the gap. A number is "
     "printed where the cell's interval excludes zero, with no correction for the number of cells. "
     "Families are defined by their entrance, so family coverage favours the entrance's positions. In free reasoning "
-    "the preambles and what follows the entrance are held fixed, so a position counts only through the entrance.",
+    "this map is of entrance entropy, with the preambles held fixed; the sampled maps show coverage and accuracy.",
     ("attribution",),
     heatmap,
 )
+ACCURACY_HEATMAP = Plot(
+    "accuracy_attribution",
+    "pass@1 by layer and position",
+    "The same map for pass@1, again as base minus RL. Purple is accuracy that RL gained there.",
+    (attribution.ACCURACY_MAP,),
+    partial(heatmap, table=attribution.ACCURACY_MAP),
+)
 TRACE_HEATMAP = Plot(
     "trace_attribution",
-    "By layer and position, over whole traces",
-    "As above, with nothing held fixed: both checkpoints' samples are reweighted by their probability along the way "
-    "from RL to the base. It sees the preamble and the retries, knows only the solutions that were sampled, and grows "
-    "noisy as traces grow long.",
+    "By block and position, over whole traces",
+    "Nothing is held fixed here, so the preamble and the retries count. Unless the title marks it as retired, it is "
+    "the sampled map with a group for each block, and `entrance` runs from the first written token to its end.",
     (attribution.TRACE_MAP,),
     partial(heatmap, table=attribution.TRACE_MAP),
 )

@@ -50,19 +50,18 @@ def _rows(values: dict[str, pd.Series], quantity: str, stressed: str) -> pd.Data
 
 
 def grid(run: Run) -> pd.DataFrame:
-    screened, parts = "screen" in run.tables, []
-    outlined = arms.finalists(run) if screened else [arms.best_blend(run)]
+    best, parts = arms.best_blend(run), []
     for measure, label in _measures(run).items():
-        change = (arms.screened if screened else arms.change)(run, measure)["blend"]
+        change = arms.change(run, measure)["blend"]
         rows = [
-            {"y": name, "alpha": f"{alpha:g}", "look": "stress" if (window, alpha) in outlined else ""}
-            | vars(mean(values))
-            for window, name in WINDOWS.items()
-            for alpha, values in change[window].items()
+            {"y": WINDOWS[window], "alpha": f"{alpha:g}", "look": "stress" if (window, alpha) == best else ""}
+            | vars(mean(change[window, alpha]))
+            for window, alpha in sorted(change, key=lambda blend: (blend[1], list(WINDOWS).index(blend[0])))
         ]
         parts.append(panel("cell", pd.DataFrame(rows), "alpha", label, "alpha (share of the way to the base)"))
-    screen = f"a screen by teacher forcing on {len(change)} of " if screened else ""
-    return figure(*parts, note=screen + settings_line(run, top_p=not screened))
+    fewest = change.count().min()
+    raced = f"blends that left the race have as few as {fewest} of " if fewest < len(change) else ""
+    return figure(*parts, note=raced + settings_line(run))
 
 
 def entrance_or_midway(run: Run) -> pd.DataFrame:
@@ -100,8 +99,7 @@ GRID = Plot(
     "Blends by window and alpha",
     "A number is printed where the interval excludes zero. Alpha 1 splices the base's blocks in whole. The outlined "
     "blend was chosen on a third of the problems; the verdict on free repair judges it on the others. In free "
-    "reasoning the grid is a screen: the outlined finalists are sampled, and the best sampled blend is judged. "
-    "A screen's values, and above all its pass@1, can be far from sampled ones.",
+    "reasoning the blends race: one that falls behind is sampled on few problems, so its value is rough.",
     ("blend", "solutions"),
     grid,
 )

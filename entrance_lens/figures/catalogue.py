@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from entrance_lens.analysis import arms, training_probes, votes
+from entrance_lens.analysis import arms, sampled_map, training_probes, votes
 from entrance_lens.analysis.coverage import always_solved, verified
-from entrance_lens.analysis.preambles import split
+from entrance_lens.analysis.layer_map import sampled_outcomes
+from entrance_lens.analysis.preambles import entropy_split
 from entrance_lens.analysis.store import Run, derived, kind_of
 from entrance_lens.errors import InputError
 from entrance_lens.figures import (
@@ -19,6 +20,7 @@ from entrance_lens.figures import (
     experiment_votes,
     experiments,
     fine,
+    layer_map,
     positions,
     preambles,
     sweeps,
@@ -29,8 +31,10 @@ from entrance_lens.figures.panels import Plot
 
 SECTIONS = {
     "Where the gap sits": (
+        *layer_map.PLOTS,
         attribution.HEATMAP,
         attribution.SWAP_CHECK,
+        attribution.ACCURACY_HEATMAP,
         preambles.CROSSED,
         attribution.TRACE_HEATMAP,
         sweeps.BY_BLOCK,
@@ -101,6 +105,8 @@ def _has(run: Run) -> set[str]:
         "votes": votes.has_one_answer(run),
         "entropy_law": "entropy_law" in training_probes.entries(run),
         "always_solved": compared and len(always_solved(run)),
-        "loss_split": "crossed_access" in run.tables and len(split(run)),
+        "loss_split": "crossed_access" in run.tables and len(entropy_split(run)),
     }
+    if sampled_map.CHAIN in run.tables:
+        conditions |= {f"sampled {outcome}": True for outcome in sampled_outcomes(run)}
     return {*run.tables, *arms.kinds(run), *(name for name, holds in conditions.items() if holds)}

@@ -4,19 +4,19 @@ import pandas as pd
 
 from entrance_lens.analysis import preambles
 from entrance_lens.analysis.intervals import share
-from entrance_lens.analysis.naming import settings_line, split_name
+from entrance_lens.analysis.naming import settings_line
 from entrance_lens.analysis.store import Run
 from entrance_lens.figures.panels import PAIR_NAMES, Plot, estimates, figure, panel
 
 
 def crossed(run: Run) -> pd.DataFrame:
-    entropy, parts, bars = preambles.crossed_entropy(run), preambles.split(run), []
+    entropy, parts, bars = preambles.crossed_entropy(run), preambles.entropy_split(run), []
     for label, name in PAIR_NAMES.items():
         means = estimates({f"after {PAIR_NAMES[whose]}'s preambles": entropy[label, whose] for whose in PAIR_NAMES})
         bars.append(panel("bar", means, "name", "entrance entropy (nats)", series=f"{name} chooses", look=label))
     shares = estimates(dict(parts.items()) | {"in all": parts.sum(axis=1)})
     title = f"The gap, split ({len(parts)} problems)"
-    rows = panel("row", shares, "name", f"part of the gap in {split_name(run)}", panel=title)
+    rows = panel("row", shares, "name", "part of the gap in entrance entropy (nats)", panel=title)
     return figure(*bars, rows, note=settings_line(run))
 
 
@@ -39,7 +39,7 @@ CROSSED = Plot(
     "The preamble or the entrance?",
     "Left: each model chooses an entrance after each model's sampled preambles. A difference within a pair of bars is "
     "made at the entrance; one between the pairs was already made in the preamble. Right: Shapley values over whose "
-    "preambles, whose choice of entrance and, where solutions are listed, whose way on from there.",
+    "preambles and whose choice of entrance.",
     ("loss_split",),
     crossed,
 )

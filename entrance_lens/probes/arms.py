@@ -1,7 +1,7 @@
 """Arms: one intervention each, measured by coverage and pass@1 under the study's own sampling settings.
 
 In a finite format both are exact sums over the listed solutions, with no sampling noise. In free reasoning an arm
-is screened by teacher forcing, and sampled if a result rests on it.
+is sampled.
 """
 
 from collections.abc import Mapping, Sequence

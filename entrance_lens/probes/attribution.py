@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from entrance_lens.analysis.attribution import allowed_error
+from entrance_lens.analysis.attribution import TOO_SMALL, allowed_error
 from entrance_lens.hooks import ROLES, Gates, Role, Sampling, Site, branches, score
 from entrance_lens.hooks.budget import Budget
 from entrance_lens.hooks.roles import ROLE_INDEX
@@ -31,12 +31,14 @@ FIRST_STEPS, MAX_STEPS = 4, 128
 def attribute(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: Metric, sampling: Sampling) -> Tables:
     """`attribution`, keyed by problem, part, block and role, and `attribution_gap`, keyed by problem.
 
-    Top-p has no gradient, so it is left out. Parts outside the blocks have block -1.
+    Top-p has no gradient, so it is left out. Parts outside the blocks have block -1. Gaps that are too small to
+    attribute get the first steps only.
     """
     sampling, sites = without_top_p(sampling), list(rl.network.units)
     at_base, at_rl = (measure(checkpoint, cases, metric, sampling, [[]])[0] for checkpoint in (base, rl))
     gap = at_base - at_rl
-    allowed = allowed_error(np.abs(gap).mean())
+    size = np.abs(gap).mean()
+    allowed = allowed_error(size) if size >= TOO_SMALL else np.inf
 
     steps = np.full(len(cases), FIRST_STEPS)
     gradients: list[dict[float, np.ndarray]] = [{} for _ in cases]

@@ -191,15 +191,6 @@ class FreeCase(Case):
         texts = accumulate(map(self.prompt.codec.piece, ids[:-1]), initial="")
         return tuple(self.enumerable.solution_role(self.problem, text.removeprefix(lead)) for text in texts)
 
-    @cached_property
-    def trace_tree(self) -> Tree:
-        """Whole samples of every checkpoint."""
-        return Tree(self.prompt, [trace.before(len(trace.ids)) for trace in self.kept_traces])
-
-    @cached_property
-    def kept_traces(self) -> list[Trace]:
-        return [trace for own in self.traces.values() for trace in own[: self.kept]]
-
 
 def free_cases(cases: Sequence[Case], samples: pd.DataFrame, labels: Sequence[str], kept: int) -> list[FreeCase]:
     """From a samples table that has these checkpoints."""

@@ -1,10 +1,9 @@
 """Metrics: differentiable functions of one problem's scores. Sweeps and attribution take any of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -25,7 +24,7 @@ class Metric:
     value: Callable[[Case, Scored], Float[Tensor, ""]]
 
 
-def covered(probabilities: Float[Tensor, "*preambles unit"], samples: int) -> Float[Tensor, ""]:
+def covered(probabilities: Float[Tensor, " unit"], samples: int) -> Float[Tensor, ""]:
     """The expected share of units that this many samples find."""
     return (1 - (1 - probabilities.clamp(max=1)) ** samples).mean()
 
@@ -44,19 +43,6 @@ PASS_AT_1 = Metric(lambda case: case.solution_tree, lambda _, scored: scored.log
 def exact(samples: int) -> dict[str, Metric]:
     """What an arm is measured by in a finite format."""
     return {"pass_at_1": PASS_AT_1} | {unit: coverage(unit, samples) for unit in UNITS}
-
-
-def access_only_coverage(transitions: Mapping[str, pd.DataFrame], samples: int) -> Metric:
-    """Predicted coverage with what follows the entrance held fixed, as a mean over the sets of preambles.
-
-    `transitions` has, for each problem, [opening, unit]: the chance of ending in the unit after the opening.
-    """
-
-    def value(case: Case, scored: Scored) -> Tensor:
-        ends = transitions[case.key].reindex(case.entrances.labels, fill_value=0.0)
-        return covered(case.access(scored.logprobs) @ torch.tensor(ends.to_numpy(float)), samples)
-
-    return Metric(lambda case: case.entrance_tree, value)
 
 
 def opening_entropy(access: Float[Tensor, "*preambles opening"]) -> Float[Tensor, ""]:

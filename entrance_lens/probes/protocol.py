@@ -1,5 +1,6 @@
 """The arms of the protocol: the paper's interventions, and the controls that it lacks."""
 
+import itertools
 import math
 
 import numpy as np
@@ -23,14 +24,18 @@ def unedited(base: Checkpoint, rl: Checkpoint) -> list[Arm]:
     return [Arm.named(RL, rl), Arm.named(BASE, base)]
 
 
+def grid_blends(alpha: float) -> list[tuple[str, float]]:
+    """Each blend's window and strength."""
+    return list(itertools.product(("early", "middle", "late", "paper", "all"), sorted({*ALPHAS, alpha})))
+
+
 def blend_grid(base: Checkpoint, rl: Checkpoint, alpha: float) -> list[Arm]:
     blocks = rl.network.blocks
     sites = {name: branches(window) for name, window in thirds(blocks).items()}
     sites |= {"paper": branches(paper_windows(blocks)["paper"]), "all": tuple(rl.network.units)}
     return [
-        Arm("blend", window, strength, rl, [WeightBlend(base, own, strength)])
-        for window, own in sites.items()
-        for strength in sorted({*ALPHAS, alpha})
+        Arm("blend", window, strength, rl, [WeightBlend(base, sites[window], strength)])
+        for window, strength in grid_blends(alpha)
     ]
 
 

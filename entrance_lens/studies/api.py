@@ -14,6 +14,7 @@ from entrance_lens.pool import Resources, open_pool, require_ray
 from entrance_lens.progress import say
 from entrance_lens.studies.experiment import Experiment, parse_experiment
 from entrance_lens.studies.study import Study, study_values
+from entrance_lens.studies.upgrade import with_stored_defaults
 from entrance_lens.training.recipe import Recipe
 
 StrPath = str | os.PathLike[str]
@@ -112,7 +113,7 @@ def execute(
     from entrance_lens.studies.resolve import resolve
     from entrance_lens.studies.runner import Runner
 
-    resolved = resolve(study, loaded, tokenizer)
+    resolved = resolve(with_stored_defaults(study), loaded, tokenizer)
     with folders.claim(folder, store.MANIFEST):
         runner = Runner(resolved, folder, study_jobs)
         say("\n".join(resolved.describe()))

@@ -6,15 +6,15 @@ from typing import Any
 import pandas as pd
 from transformers import TrainerCallback
 
-from entrance_lens.analysis import coverage, entrances, preambles
-from entrance_lens.analysis.estimators import predicted_found
+from entrance_lens.analysis import coverage, entrances
 from entrance_lens.analysis.intervals import mean
 from entrance_lens.analysis.store import RL, Run
 from entrance_lens.models.checkpoint import Checkpoint, find, load
 from entrance_lens.probes.access import access_and_execution
 from entrance_lens.probes.cases import Tables, solution_table
 from entrance_lens.probes.free_access import free_access
-from entrance_lens.probes.free_case import sampled_cases
+from entrance_lens.probes.free_case import free_cases
+from entrance_lens.probes.samples import draw_samples
 from entrance_lens.studies.resolve import resolve
 from entrance_lens.studies.study import Study
 
@@ -30,7 +30,8 @@ class EntranceCallback(TrainerCallback):
 
     def __init__(self, trainer: Any, **settings: Any) -> None:
         self.trainer = trainer
-        study = Study.parse({"base": "<model>", "rl": "<model>", "problems": 32} | settings, "EntranceCallback")
+        defaults = {"base": "<model>", "rl": "<model>", "problems": 32, "min_solutions": 1}
+        study = Study.parse(defaults | settings, "EntranceCallback")
         resolved = resolve(study, {"<model>": self._model}, trainer.processing_class)
         self.study, self.sampling, self.unit = resolved.study, resolved.sampling, resolved.unit
         self.devices, self.dtype, self.cases = resolved.devices, resolved.dtype, resolved.cases()
@@ -58,17 +59,15 @@ class EntranceCallback(TrainerCallback):
         measures = {"entropy": entrances.exact_entropy(run)[RL]}
         if not coverage.enumerated(run):
             return measures
-        if "unit_probabilities" in tables:
-            covered = coverage.predicted(run, self.unit)[RL]
-        else:
-            access = tables["access"].set_index(["problem", "family"])["access"]
-            chances = (ends.mul(access[key], axis=0).sum() for key, ends in preambles.transitions(run, RL).items())
-            covered = pd.Series([predicted_found(own, self.study.samples).mean() for own in chances])
+        estimator = coverage.predicted if "unit_probabilities" in tables else coverage.sampled
+        covered = estimator(run, self.unit)[RL]
         return measures | {"access": entrances.entrance_mass(run)["feasible"], "predicted_coverage": covered}
 
     def _probe(self, checkpoint: Checkpoint) -> Tables:
         if self.cases[0].task.format.finite:
             return access_and_execution(checkpoint, self.cases, self.sampling)
         traces, seed = self.study.traces, self.study.seed
-        cases = sampled_cases({RL: checkpoint}, self.cases, 2 * traces, traces, self.sampling, seed)
-        return free_access(checkpoint, RL, cases, self.sampling, seed)
+        count = max(2 * traces, self.study.samples if self.cases[0].solutions else 0)
+        samples = draw_samples(checkpoint, self.cases, count, self.sampling, seed)["samples"].assign(checkpoint=RL)
+        cases = free_cases(self.cases, samples[samples["sample"] < 2 * traces], [RL], traces)
+        return {"samples": samples, **free_access(checkpoint, RL, cases, self.sampling, seed)}

@@ -54,6 +54,7 @@ class Experiment(StudyFile):
         values = self.model_dump(include={"problems", "limit", "samples", "unit"})
         values |= recipe.model_dump(include={"task", "format", "columns", "max_new_tokens"})
         exclude = None if isinstance(self.problems, int) else recipe.problems
+        values["min_solutions"] = 1
         return Study.parse(values | {"base": base, "rl": trained, "exclude": exclude, "probes": "samples"}, "study")
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from entrance_lens.analysis.groups import POSITIONS
 from entrance_lens.analysis.store import RL
 from entrance_lens.hooks import budget
 from entrance_lens.hooks.costs import Costs
@@ -26,6 +27,10 @@ WIDTH_OF_EQUAL_COST = 130
 ROWS_FOR_FULL_SPEED = 24
 GRADIENT_PASSES = 22
 """Five nodes, each forward and backward through both checkpoints' modules, and the two ends."""
+GATED_COST = 1.3
+"""In the sampled map a token runs through both checkpoints' attention, and through one of the two MLPs."""
+RACED_BLENDS = 3
+"""The race costs about as much as this many blends on every problem."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ def forecast(resolved: Resolved) -> Forecast:
     rows = max(1, min(problems * study.samples, most, room / row))
     tree = max(sizes.solutions, sizes.entrances)
     working = [rows * row, min(problems * tree, most) * costs.scored_token]
-    if {"attribution", "trace_attribution"} & set(resolved.probes):
+    if "attribution" in resolved.probes:
         working.append(min(5 * problems * tree, most) * costs.gradient_token(recomputed=False))
     weights, windows = resolved.parameters * costs.itemsize, ("sweeps" in resolved.probes) / 3
     peak = LIBRARY_BYTES * on_cpu + (2 + windows) * weights + min(room, max(working))
@@ -102,7 +107,6 @@ def _tokens(resolved: Resolved, size: _Sizes) -> tuple[float, float]:
     study, config, finite = resolved.study, resolved.sources[RL].config, resolved.task.format.finite
     checkpoints, blocks, draw = len(resolved.sources), config.num_hidden_layers, study.samples * size.completion
     metric = size.solutions if finite and study.attribute != "entropy" else size.entrances
-    traces = size.prompt + 2 * min(study.traces, study.samples) * size.completion
     both_ways = 1 + (resolved.sampling.top_p < 1)
     arms = {"blends": (8, 18), "controls": (30, 25), "prompts": (2, len(resolved.task.format.diversity_prompts))}
     sampled = {"samples": checkpoints * draw, "staircase": 2 * 7 * 16 * size.completion}
@@ -112,18 +116,21 @@ def _tokens(resolved: Resolved, size: _Sizes) -> tuple[float, float]:
         **dict.fromkeys(("first_token", "lens", "residuals", "direct"), 2 * size.entrances),
         "likelihood": 2 * size.solutions,
         "attribution": (GRADIENT_PASSES + 5) * metric,
-        "trace_attribution": GRADIENT_PASSES * traces,
         "sweeps": 7 * blocks * metric,
         "heads": blocks * config.num_attention_heads * metric / 2,
         "shapley": 14 * metric,
     }
     if finite:
         scored |= {name: exact * size.solutions for name, (_, exact) in arms.items()}
+        scored["attribution"] += GRADIENT_PASSES * size.solutions * (study.attribute != "entropy")
     else:
         sampled |= {name: drawn * draw for name, (drawn, _) in arms.items()}
         sampled["access"] = 6 * draw if resolved.enumerable else 0
-        scored["blends"] = 6 * traces
-    return sum(sampled.get(name, 0) for name in resolved.probes), sum(scored.get(name, 0) for name in resolved.probes)
+        sampled["blends"] += RACED_BLENDS * draw * resolved.enumerable
+    steps = len(POSITIONS) * (len(resolved.groups) + (study.split or 1) - 1) - 1
+    mapped = GATED_COST * steps * draw * resolved.samples_a_map
+    drawn, forced = (sum(tokens.get(name, 0) for name in resolved.probes) for tokens in (sampled, scored))
+    return drawn + mapped, forced
 
 
 def _products_per_second(resolved: Resolved) -> float:

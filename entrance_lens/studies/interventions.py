@@ -4,17 +4,14 @@ import dataclasses
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import cast
 
 import pandas as pd
 
 from entrance_lens.analysis import arms as measured
-from entrance_lens.analysis import coverage
+from entrance_lens.analysis import coverage, racing
 from entrance_lens.probes import metrics, protocol
 from entrance_lens.probes.arms import Arm, sampled_arms, scored_arms
-from entrance_lens.probes.cases import Case, Tables, without_top_p
-from entrance_lens.probes.free_case import FreeCase
-from entrance_lens.probes.reweighting import reweighted
+from entrance_lens.probes.cases import Case, Tables
 from entrance_lens.progress import say
 from entrance_lens.studies.runner import Job, Runner
 
@@ -23,7 +20,7 @@ Blend = tuple[str, float]
 
 
 def intervention_jobs(runner: Runner) -> Iterator[Job]:
-    """Where arms are sampled, rival blends and prompts get the selection problems, and only the best get the rest."""
+    """Where arms are sampled, rival blends and prompts get selection problems, and only the best get the others."""
     resolved, cases = runner.resolved, runner.probed()
     if coverage.loss(runner.results()).status == "barely_solved":
         say("Blends, controls and prompts are skipped: there are too few correct samples to measure coverage.")
@@ -35,23 +32,26 @@ def intervention_jobs(runner: Runner) -> Iterator[Job]:
     yield Job("interventions", partial(_measure, runner, [_protocol]), cases=cases)
 
     select, judge = resolved.split(cases)
-    blends, fixed = [], _sampled_blends(runner)
+    blends = []
     if resolved.enumerable and "blends" in resolved.probes:
-        yield Job("screening blends", partial(_screen, runner), cases=select)
-        blends = [blend for blend in measured.finalists(runner.results()) if blend not in fixed]
+        yield from _race(runner, select)
+        blends = list({measured.best_blend(runner.results())} - _sampled_blends(runner))
+    if prompts:
+        yield Job("prompts", partial(_measure, runner, [partial(_rivals, [], prompts)]), cases=select)
+        prompts = [measured.best_prompt(runner.results())[0]]
     if blends or prompts:
-        yield Job("finalists", partial(_measure, runner, [partial(_rivals, blends, prompts)]), cases=select)
-        blends = [blend for blend in blends if blend == measured.best_blend(runner.results())]
-        prompts = [measured.best_prompt(runner.results())[0]] if prompts else []
-    if blends or prompts:
-        yield Job("the best finalists", partial(_measure, runner, [partial(_rivals, blends, prompts)]), cases=judge)
+        yield Job("the winners", partial(_measure, runner, [partial(_rivals, blends, prompts)]), cases=judge)
 
 
-def _screen(runner: Runner, cases: Sequence[Case]) -> Tables:
-    study, sampling, (base, rl) = runner.resolved.study, runner.resolved.sampling, runner.pair
-    arms = protocol.unedited(base, rl) + protocol.blend_grid(base, rl, study.alpha)
-    wanted = reweighted(base, rl, cast(Sequence[FreeCase], cases), study.samples, sampling)
-    return {"screen": scored_arms(arms, cases, wanted, without_top_p(sampling))}
+def _race(runner: Runner, cases: Sequence[Case]) -> Iterator[Job]:
+    """The blends of the grid that are not sampled on every problem anyway."""
+    left = [
+        blend for blend in protocol.grid_blends(runner.resolved.study.alpha) if blend not in _sampled_blends(runner)
+    ]
+    for start, stop, survivors in racing.rounds(len(cases), len(left)):
+        measure = partial(_measure, runner, [partial(_rivals, left, [])])
+        yield Job(f"racing {len(left)} blends", measure, cases=cases[start:stop])
+        left = measured.ranked_blends(runner.results(), left, [case.key for case in cases[:stop]])[:survivors]
 
 
 def _measure(runner: Runner, makers: Sequence[Callable[..., Iterator[Group]]], cases: Sequence[Case]) -> Tables:
@@ -92,13 +92,8 @@ def _rivals(blends: Sequence[Blend], prompts: Sequence[str], runner: Runner, cas
 
 
 def _sampled_blends(runner: Runner) -> set[Blend]:
-    """Those that are sampled on every problem, whatever the screen finds."""
-    windows = [
-        "early",
-        "middle",
-        "late",
-        "paper",
-    ]
+    """Those that are sampled on every problem, whatever the race finds."""
+    windows = ["early", "middle", "late", "paper"]
     if "controls" in runner.resolved.probes:
         windows.append("all")
     return {(window, runner.resolved.study.alpha) for window in windows}

@@ -1,45 +1,37 @@
 """Which probes a study runs, in which order, and with what settings."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
 
 import pandas as pd
 
-from entrance_lens.analysis import attribution as attribution_map
-from entrance_lens.analysis import coverage, preambles
 from entrance_lens.analysis.explorer import EXAMPLES
 from entrance_lens.analysis.store import BASE, RL
-from entrance_lens.hooks import Role
 from entrance_lens.models.checkpoint import Thicket
-from entrance_lens.probes import metrics
 from entrance_lens.probes.access import access_and_execution
-from entrance_lens.probes.attribution import Cell, attribute, swap_cells
 from entrance_lens.probes.cases import Case, Tables, solution_table, stack
 from entrance_lens.probes.confidence import confidence
 from entrance_lens.probes.direct import direct_attribution
 from entrance_lens.probes.examples import examples
 from entrance_lens.probes.first_token import first_token
 from entrance_lens.probes.free_access import free_access
-from entrance_lens.probes.free_case import FreeCase
 from entrance_lens.probes.lens import logit_lens
 from entrance_lens.probes.likelihood import likelihood
 from entrance_lens.probes.members import members
 from entrance_lens.probes.residuals import compare_streams, save_streams
-from entrance_lens.probes.reweighting import reweighted
 from entrance_lens.probes.samples import draw_samples
-from entrance_lens.probes.shapley import shapley
 from entrance_lens.probes.staircase import staircase
-from entrance_lens.probes.sweeps import interventions, sweep, sweep_heads
 from entrance_lens.probes.weights import weight_change
 from entrance_lens.studies.interventions import intervention_jobs
+from entrance_lens.studies.map_jobs import exact_accuracy_jobs, sampled_map_jobs, scored_layer_jobs
 from entrance_lens.studies.runner import Job, Runner
 
 
 def study_jobs(runner: Runner) -> Iterator[Job]:
-    study, probes, sampling = runner.resolved.study, runner.resolved.probes, runner.resolved.sampling
+    """Parts are named by their job's place in this list, so a stored run resumes only if no job has moved."""
+    probes, sampling = runner.resolved.probes, runner.resolved.sampling
     yield Job("problems", partial(_problem_tables, runner.resolved.selection))
     for label in runner.resolved.sources:
         yield Job("samples", partial(_samples, runner, label), label)
@@ -57,24 +49,19 @@ def study_jobs(runner: Runner) -> Iterator[Job]:
         yield Job("weights", lambda _: weight_change(*runner.pair), cases=probed[:1])
     if "direct" in probes:
         yield Job("direct logit attribution", lambda c: direct_attribution(*runner.pair, c, sampling), cases=probed)
-    if {"attribution", "sweeps", "heads", "shapley"} & set(probes):
-        yield from (replace(job, cases=probed) for job in _layer_jobs(runner, choose_metric(runner)))
-    if "trace_attribution" in probes:
-        runner.note(trace_metric="entropy" if _attributes_entropy(runner) else runner.resolved.unit)
-        yield Job("attribution over whole traces", partial(_trace_attribution, runner, study.samples), cases=probed)
+    finite = runner.resolved.task.format.finite
+    yield from scored_layer_jobs(runner)
+    if not finite:
+        yield from sampled_map_jobs(runner)
     if {"blends", "prompts"} & set(probes):
         yield from intervention_jobs(runner)
+    if finite:
+        yield from exact_accuracy_jobs(runner)
 
 
 def _samples(runner: Runner, label: str, cases: Sequence[Case]) -> Tables:
     study = runner.resolved.study
     return draw_samples(runner.checkpoint(label), cases, study.samples, runner.resolved.sampling, study.seed)
-
-
-def _trace_attribution(runner: Runner, samples: int, cases: Sequence[FreeCase]) -> Tables:
-    sampling = runner.resolved.sampling
-    metric = reweighted(*runner.pair, cases, samples, sampling)[runner.manifest["trace_metric"]]
-    return {f"trace_{name}": table for name, table in attribute(*runner.pair, cases, metric, sampling).items()}
 
 
 def _problem_tables(selection: set[str], cases: Sequence[Case]) -> Tables:
@@ -123,38 +110,3 @@ def _checkpoint_jobs(runner: Runner, label: str, probed: Sequence[Case]) -> Iter
 
     if study.save_residuals:
         yield Job("saving residuals", lambda cases: save_streams(model(label), cases, path_of), label, probed)
-
-
-def _attributes_entropy(runner: Runner) -> bool:
-    asked = runner.resolved.study.attribute if runner.resolved.enumerable else "entropy"
-    return asked == "entropy" or (asked == "auto" and coverage.loss(runner.results()).status != "shown")
-
-
-def choose_metric(runner: Runner) -> metrics.Metric:
-    samples = runner.resolved.study.samples
-    if _attributes_entropy(runner):
-        runner.note(metric="entropy")
-        return metrics.ENTRANCE_ENTROPY
-    if runner.resolved.task.format.finite:
-        runner.note(metric="coverage")
-        return metrics.coverage(runner.resolved.unit, samples)
-    runner.note(metric="access_only")
-    return metrics.access_only_coverage(preambles.transitions(runner.results(), RL), samples)
-
-
-def _layer_jobs(runner: Runner, metric: metrics.Metric) -> Iterator[Job]:
-    sampling = runner.resolved.sampling
-    if "attribution" in runner.resolved.probes:
-        yield Job("attribution", lambda cases: attribute(*runner.pair, cases, metric, sampling))
-        top = attribution_map.top_cells(runner.results())
-        if cells := [Cell(layer, Role(role)) for layer, role in zip(top["layer"], top["role"], strict=True)]:
-            yield Job(
-                "exact swaps of the top cells", lambda cases: swap_cells(*runner.pair, cases, cells, metric, sampling)
-            )
-    if "sweeps" in runner.resolved.probes:
-        kinds = interventions(runner.resolved.study.alpha)
-        yield Job("sweeps", lambda cases: sweep(*runner.pair, cases, metric, sampling, kinds))
-    if "heads" in runner.resolved.probes:
-        yield Job("heads", lambda cases: sweep_heads(*runner.pair, cases, metric, sampling))
-    if "shapley" in runner.resolved.probes:
-        yield Job("Shapley values", lambda cases: shapley(*runner.pair, cases, metric, sampling))

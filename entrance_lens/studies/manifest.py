@@ -6,9 +6,11 @@ from typing import Any
 
 from entrance_lens import folders
 from entrance_lens.analysis import store
+from entrance_lens.analysis.retired import JOB_LIST
 from entrance_lens.analysis.store import FORMAT_VERSION, RL
 from entrance_lens.pool import Resources
 from entrance_lens.studies.resolve import Resolved
+from entrance_lens.studies.upgrade import upgraded
 from entrance_lens.studies.versions import versions
 from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.format import Sampling
@@ -27,11 +29,13 @@ def study_manifest(resolved: Resolved) -> dict[str, Any]:
     fingerprints = {label: source.fingerprint for label, source in resolved.sources.items()}
     return {
         "format_version": FORMAT_VERSION,
+        "job_list": JOB_LIST,
         "study": given
         | {
             **TaskChoice(resolved.study.task, resolved.study.entrance).describe(resolved.task),
             "format": resolved.task.format.model_dump(mode="json", exclude={"sampling", "size", "critique", *unused}),
             "problems": {"count": len(resolved.problems), "sha256": hashlib.sha256(keys.encode()).hexdigest()},
+            "min_solutions": None if given["min_solutions"] == 1 else given["min_solutions"],
             "sampling": resolved.sampling.model_dump(),
             "probes": list(resolved.probes),
             "unit": resolved.unit,
@@ -62,4 +66,4 @@ def resumed(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
         return manifest
     stored = store.read_manifest(folder)
     folders.require_same(folder, "study", stored["study"], manifest["study"])
-    return stored
+    return upgraded(folder, stored)

@@ -1,6 +1,7 @@
 """The problems that a study runs on, with a count of each kind that is left out."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import cast
 
 from entrance_lens.errors import InputError
@@ -12,8 +13,25 @@ from entrance_lens.tasks.solver import TooManySolutions
 from entrance_lens.tasks.task import Enumerable, Problem, Task
 
 
+class TooFewProblems(InputError):
+    """The format cannot generate as many as were asked for."""
+
+
+def with_min_solutions(task: Task, study: Study) -> Study:
+    """If the study does not say, generated problems get the format's minimum, or the highest that leaves enough."""
+    if study.min_solutions and study.min_solutions > 1 and not isinstance(task, Enumerable):
+        raise InputError("This task lists no solutions, so they cannot be counted. Drop --min-solutions.")
+    if study.min_solutions or not isinstance(study.problems, int):
+        return study
+    for least in range(task.format.size.min_solutions, 1, -1):
+        with suppress(TooFewProblems):
+            choose_problems(task, preferred := study.model_copy(update={"min_solutions": least}))
+            return preferred
+    return study
+
+
 def choose_problems(task: Task, study: Study) -> tuple[list[Problem], dict[str, int]]:
-    source = study.problems
+    source, least = study.problems, study.min_solutions or 1
     trained_on = set(map(task.identity, read_problems(study.exclude, task, study.columns))) if study.exclude else set()
     given: Iterable[Problem]
     if isinstance(source, str | ProblemFile):
@@ -25,11 +43,12 @@ def choose_problems(task: Task, study: Study) -> tuple[list[Problem], dict[str, 
         raise InputError("Only Countdown and sums generate problems. Give a file with --problems.")
 
     counts = {"studied": 0, "unsolvable": 0, "duplicates": 0, "excluded": 0, "too_large": 0}
+    counts |= {"with_too_few_solutions": 0} if least > 1 else {}
     chosen, seen, enumerable = [], set(), isinstance(task, Enumerable)
     for problem in given:
         if (identity := task.identity(problem)) in trained_on or identity in seen:
             counts["excluded" if identity in trained_on else "duplicates"] += 1
-        elif enumerable and (fault := _fault(cast(Enumerable, task), problem)):
+        elif enumerable and (fault := _fault(cast(Enumerable, task), problem, least)):
             counts[fault] += 1
         else:
             chosen.append(problem)
@@ -39,10 +58,13 @@ def choose_problems(task: Task, study: Study) -> tuple[list[Problem], dict[str, 
         if len(chosen) > MAX_PROBLEMS:
             raise InputError(f"A study takes at most {MAX_PROBLEMS:,} problems, and there are more. Add --limit N.")
     if isinstance(source, int) and isinstance(task, Countdown) and len(chosen) != wanted:
-        raise InputError(
-            f"Only {len(chosen)} solvable held-out problems were found in the format '{task.format.name}', "
+        enough = f" with {least} or more solutions" if least > 1 else ""
+        raise TooFewProblems(
+            f"Only {len(chosen)} solvable held-out problems{enough} were found in the format '{task.format.name}', "
             f"and {source} were asked for. Ask for fewer, or widen the format's [problems] ranges."
         )
+    if not chosen and counts.get("with_too_few_solutions"):
+        raise InputError(f"No problem has {least} or more canonical solutions. Lower --min-solutions.")
     if not chosen:
         raise InputError(
             f"No problem is left to study: {counts['excluded']} are excluded, {counts['too_large']} are too large to "
@@ -52,8 +74,11 @@ def choose_problems(task: Task, study: Study) -> tuple[list[Problem], dict[str, 
     return chosen, counts | {"studied": len(chosen)}
 
 
-def _fault(task: Enumerable, problem: Problem) -> str | None:
+def _fault(task: Enumerable, problem: Problem, least: int) -> str | None:
     try:
-        return None if any(solution.family for solution in task.solutions(problem)) else "unsolvable"
+        solutions = task.solutions(problem)
     except TooManySolutions:
         return "too_large"
+    if not any(solution.family for solution in solutions):
+        return "unsolvable"
+    return "with_too_few_solutions" if len({solution.canonical for solution in solutions}) < least else None

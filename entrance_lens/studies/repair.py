@@ -1,6 +1,6 @@
 """Find a blend on some problems, confirm it by sampling on others, and save it only if it holds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -16,21 +16,21 @@ from entrance_lens.analysis.intervals import MIN_PROBLEMS, mean, share
 from entrance_lens.analysis.store import BASE, RL
 from entrance_lens.analysis.verdicts import Verdict, decide
 from entrance_lens.errors import InputError
-from entrance_lens.hooks import Sampling, WeightBlend, branches, memory_budget
+from entrance_lens.hooks import WeightBlend, branches, memory_budget
 from entrance_lens.hooks.plan import Plan
 from entrance_lens.models.checkpoint import Checkpoint, refuse_thickets, save
 from entrance_lens.probes.arms import Arm, sampled_arms
-from entrance_lens.probes.cases import Case, without_top_p
-from entrance_lens.probes.free_case import sampled_cases
-from entrance_lens.probes.metrics import Metric, exact
-from entrance_lens.probes.reweighting import reweighted
+from entrance_lens.probes.cases import Case
+from entrance_lens.probes.metrics import exact
 from entrance_lens.probes.windows import paper_windows, thirds
 from entrance_lens.progress import bar, say
 from entrance_lens.studies.manifest import study_manifest
-from entrance_lens.studies.repair_card import REPAIR, Row, repair_card
-from entrance_lens.studies.repair_search import Search, blend_arm
+from entrance_lens.studies.repair_card import REPAIR, Row, diversity_word, repair_card
+from entrance_lens.studies.repair_race import Race
+from entrance_lens.studies.repair_search import Search, blend_arm, layers
 from entrance_lens.studies.resolve import Resolved, resolve
 from entrance_lens.studies.study import Study
+from entrance_lens.tasks.parser import Reason
 
 
 @dataclass(frozen=True)
@@ -51,20 +51,26 @@ def repair(study: Study) -> Repair:
     folders.check_folder(out, marker=None)
     resolved = resolve(study)
     refuse_thickets(*resolved.sources.values())
-    study = resolved.study
+    study, measure = resolved.study, _measure(resolved)
     select, confirm = resolved.split(resolved.cases())
     if len(confirm) < MIN_PROBLEMS:
         raise InputError(f"A third of the problems select and {MIN_PROBLEMS} must be left to confirm. Give 30 or more.")
+    if study.groups and resolved.task.format.finite:
+        raise InputError("In a finite format every block gets an alpha of its own. Drop --groups.")
     say("\n".join(line for line in resolved.describe() if not line.startswith("probes")))
     base, rl = map(resolved.load, (BASE, RL))
 
     with memory_budget(study.memory):
-        search = Search(base, rl, *_measures(base, rl, select, resolved), resolved.unit, study.margin, len(confirm))
-        uniform = search.best_uniform()
-        best = search.improve(uniform)
-        repaired = blend_arm(REPAIR, base, rl, best.alphas)
-        arms = [repaired, *_rivals(base, rl, uniform.alphas)]
-        covered, accuracy = _confirm(arms, confirm, resolved)
+        if resolved.task.format.finite:
+            metrics = exact(study.samples)
+            search = Search(base, rl, select, metrics, resolved.sampling, measure, study.margin, len(confirm))
+            start = search.best_uniform()
+            uniform, best = start.alphas, search.improve(start).alphas
+        else:
+            uniform, best = Race(base, rl, resolved, measure).search()
+        repaired = blend_arm(REPAIR, base, rl, best)
+        arms = [repaired, *_rivals(base, rl, uniform)]
+        covered, accuracy = _confirm(arms, confirm, resolved, measure)
 
     rows = {
         name: Row(
@@ -76,13 +82,10 @@ def repair(study: Study) -> Repair:
         for name in (arm.kind for arm in arms)
     }
     contrasts = {
-        "coverage gained": covered[REPAIR] - covered["RL"],
+        f"{diversity_word(resolved)} gained": covered[REPAIR] - covered["RL"],
         "pass@1 change plus the margin": accuracy[REPAIR] - accuracy["RL"] + study.margin,
     }
-    verdict, alphas = (
-        decide(contrasts, len(resolved.problems)),
-        dict(zip(search.layers, best.alphas.tolist(), strict=True)),
-    )
+    verdict, alphas = decide(contrasts, len(resolved.problems)), dict(zip(layers(rl), best.tolist(), strict=True))
     result = Repair(alphas, rows, verdict, repair_card(resolved, alphas, rows, verdict))
     if result.confirmed:
         _save(repaired, resolved, result, [case.key for case in confirm], out)
@@ -101,20 +104,19 @@ def _rivals(base: Checkpoint, rl: Checkpoint, uniform: np.ndarray) -> Iterator[A
     yield Arm.named("RL", rl)
 
 
-def _measures(
-    base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], resolved: Resolved
-) -> tuple[Sequence[Case], dict[str, Metric], Sampling]:
-    """What the search scores a blend by: exact sums, or in free reasoning reweighted samples."""
-    study, sampling = resolved.study, resolved.sampling
-    if resolved.task.format.finite:
-        return cases, exact(study.samples), sampling
-    say("Sampling the selection problems")
-    free = sampled_cases({BASE: base, RL: rl}, cases, study.traces, study.traces, sampling, study.seed)
-    return free, reweighted(base, rl, free, study.samples, sampling), without_top_p(sampling)
+def _measure(resolved: Resolved) -> str:
+    """What a repair is to raise: coverage in the study's unit or, where no solutions are listed, pass@k."""
+    if resolved.enumerable:
+        return resolved.unit
+    if resolved.task.judge(resolved.problems[0], "").reason == Reason.NOT_VERIFIED:
+        raise InputError("A repair must keep pass@1, and this task has no verifier. Give it a `correct` method.")
+    if resolved.study.samples < 2:
+        raise InputError("With one sample a problem, pass@k is pass@1 and there is nothing to repair. Add --samples.")
+    return "pass_at_k"
 
 
-def _confirm(arms: list[Arm], cases: list[Case], resolved: Resolved) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """[problem, arm]: sampled coverage and pass@1."""
+def _confirm(arms: list[Arm], cases: list[Case], resolved: Resolved, measure: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """[problem, arm]: the measure and pass@1, from samples."""
     parts, study = [], resolved.study
     with bar("confirming by sampling", len(cases)) as advance:
         for chunk in np.array_split(np.arange(len(cases)), -(-len(cases) // 32)):
@@ -122,7 +124,7 @@ def _confirm(arms: list[Arm], cases: list[Case], resolved: Resolved) -> tuple[pd
             parts.append(sampled_arms(arms, own, study.samples, resolved.sampling, study.seed)["arms"])
             advance(len(own))
     table = pd.concat(parts).pivot(index="problem", columns="kind")
-    return table[resolved.unit], table["pass_at_1"]
+    return table[measure], table["pass_at_1"]
 
 
 @torch.no_grad()

@@ -16,15 +16,22 @@ class Row:
     """One blend's sampled results on the confirmation problems."""
 
     coverage: Estimate
+    """Or pass@k, where no solutions are listed."""
     pass_at_1: Estimate
     pass_at_1_change: Estimate
     repair_leads_by: Estimate
     """The repair's coverage minus this one's."""
 
 
+def diversity_word(resolved: Resolved) -> str:
+    return "coverage" if resolved.enumerable else f"pass@{resolved.study.samples}"
+
+
 def repair_card(resolved: Resolved, alphas: dict[str, float], rows: dict[str, Row], verdict: Verdict) -> str:
     study, sampling, selected = resolved.study, resolved.sampling, len(resolved.selection)
     outcome = "Confirmed" if verdict.verdict == "supported" else "Not confirmed"
+    word = diversity_word(resolved)
+    measure = f"{UNIT_NAMES[resolved.unit]} coverage@{study.samples}" if resolved.enumerable else word
     lines = [
         "# A blend of an RL checkpoint toward its base",
         "",
@@ -35,13 +42,12 @@ def repair_card(resolved: Resolved, alphas: dict[str, float], rows: dict[str, Ro
         f"|{'---|' * len(alphas)}",
         f"| {' | '.join(f'{alpha:.2f}' for alpha in alphas.values())} |",
         "",
-        f"The alphas were chosen on {selected} Countdown problems in the format `{resolved.task.format.name}`.",
+        f"The alphas were chosen on {selected} problems in the format `{resolved.task.format.name}`.",
         f"The results are from {study.samples} samples of each of {len(resolved.problems) - selected} others, at "
         f"temperature {sampling.temperature:g} and top-p {sampling.top_p:g},",
         "with 95% bootstrap intervals. No other task was measured.",
         "",
-        f"| Blend | {UNIT_NAMES[resolved.unit]} coverage@{study.samples} | pass@1 | pass@1 against RL "
-        "| Inside the margin | The repair's lead in coverage |",
+        f"| Blend | {measure} | pass@1 | pass@1 against RL | Inside the margin | The repair's lead in {word} |",
         "|---|---|---|---|---|---|",
         *(
             f"| {name} | {row.coverage} | {row.pass_at_1} | {row.pass_at_1_change:+.3f} "
@@ -50,6 +56,6 @@ def repair_card(resolved: Resolved, alphas: dict[str, float], rows: dict[str, Ro
             for name, row in rows.items()
         ),
         "",
-        f"{outcome}: the intervals must show a gain in coverage, and a cost in pass@1 of less than {study.margin:g}.",
+        f"{outcome}: the intervals must show a gain in {word}, and a cost in pass@1 of less than {study.margin:g}.",
     ]
     return "\n".join([*lines, verdict.reason]).rstrip() + "\n"

@@ -1,4 +1,4 @@
-"""Search for the blend with the most coverage whose pass@1 is likely to be confirmed inside a margin.
+"""In a finite format, search for the blend with the most coverage whose pass@1 is likely to stay inside a margin.
 
 The search starts from the best uniform blend. In each round the attribution's gates, set to the current alphas, give
 each layer's slope for coverage and for pass@1. A linear program turns the slopes into a step, and scores of the
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import linprog
 
-from entrance_lens.analysis.arms import projected_low
+from entrance_lens.analysis.racing import projected_low
 from entrance_lens.hooks import Sampling, Site, WeightBlend, branches
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING

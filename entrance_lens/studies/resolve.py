@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from entrance_lens.analysis.groups import EACH_BLOCK, THIRDS, Group, layer_groups
+from entrance_lens.analysis.naming import words
 from entrance_lens.analysis.store import RL, labels_for
 from entrance_lens.errors import InputError
 from entrance_lens.models.checkpoint import Checkpoint, Model, find, load, refuse_thickets
@@ -19,7 +21,7 @@ from entrance_lens.models.sources import Source
 from entrance_lens.pool import require_ray
 from entrance_lens.probes.cases import Case
 from entrance_lens.studies.probe_choice import choose_probes
-from entrance_lens.studies.problems import choose_problems
+from entrance_lens.studies.problems import choose_problems, with_min_solutions
 from entrance_lens.studies.study import Study, choose_unit
 from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.countdown import Puzzle
@@ -43,6 +45,8 @@ class Resolved:
     problem_counts: dict[str, int]
     sampling: Sampling
     probes: tuple[str, ...]
+    groups: list[Group]
+    """Those of the sampled map."""
     unit: str
     devices: list[torch.device]
     dtype: torch.dtype
@@ -73,6 +77,12 @@ class Resolved:
         return isinstance(self.task, Enumerable)
 
     @property
+    def samples_a_map(self) -> bool:
+        """Whether the probes include the sampled map. The samples may yet show no gap for it."""
+        included = "attribution" in self.probes and self.study.attribute != "entropy"
+        return not self.task.format.finite and (included or bool({"map", "trace_attribution"} & set(self.probes)))
+
+    @property
     def has_midway(self) -> bool:
         """Whether every problem has a later choice to set against the entrance."""
         short = any(isinstance(problem, Puzzle) and len(problem.numbers) < 3 for problem in self.problems)
@@ -94,12 +104,13 @@ class Resolved:
     def describe(self) -> list[str]:
         study, format, counts = self.study, self.task.format, self.problem_counts
         chat = ", through the chat template" if self.codec.uses_chat(format) else ""
-        left_out = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count and kind != "studied")
+        left_out = ", ".join(f"{count} {words(kind)}" for kind, count in counts.items() if count and kind != "studied")
+        least = f", each with {study.min_solutions} or more solutions" if (study.min_solutions or 1) > 1 else ""
         return [
             *(f"{label}: {source.name}" for label, source in self.sources.items()),
             f"model: {self.parameters:,} parameters, {self.dtype_name} on {', '.join(map(str, self.devices))}",
             f"format: {format.name}{chat}{'' if study.format else ' (the default for this RL checkpoint)'}",
-            f"problems: {counts['studied']}{left_out and f' (left out: {left_out})'}",
+            f"problems: {counts['studied']}{least}{left_out and f' (left out: {left_out})'}",
             f"samples: {study.samples} a problem, temperature {self.sampling.temperature:g}, top-p "
             f"{self.sampling.top_p:g}, up to {self.sampling.max_new_tokens} tokens, seed {study.seed}",
             f"probes: {', '.join(self.probes)}",
@@ -135,8 +146,11 @@ def resolve(study: Study, loaded: Mapping[str, Model] = {}, tokenizer: Any = Non
     notes = pair_notes(sources)
     small = sources[RL].skeleton.num_parameters() < SMALL_PARAMETERS
     format = load_format(study.format) if study.format else default_format(choice.name, sources[RL])
-    study = study.model_copy(update=format.size.model_dump(exclude=study.model_fields_set, exclude_none=True))
+    sizes = format.size.model_dump(include={"problems", "samples"} - study.model_fields_set, exclude_none=True)
     task = choice.make(format)
+    study = with_min_solutions(task, study.model_copy(update=sizes))
+    if study.split and format.finite:
+        raise InputError("A finite format's map is exact for every block, so it has no group to split. Drop --split.")
     if study.attribute == "coverage" and not isinstance(task, Enumerable):
         raise InputError("This task lists no solutions, so it has no coverage to attribute. Drop --attribute.")
     _check_thickets(study, sources)
@@ -148,6 +162,9 @@ def resolve(study: Study, loaded: Mapping[str, Model] = {}, tokenizer: Any = Non
         notes.append(f"{own} of {len(problems)} problems have a `prompt` of their own, which is used as it is.")
     overrides = study.model_dump(include=set(Sampling.model_fields), exclude_none=True)
     devices = choose_devices(study.device, study.device_map, list(sources.values()))
+    thickets, grouped = [bool(source.members) for source in sources.values()], bool(study.groups or study.split)
+    probes = choose_probes(study.probes, task, thickets, small=small, grouped=grouped)
+    groups = study.groups or (EACH_BLOCK if "trace_attribution" in probes else THIRDS)
     return Resolved(
         given,
         study,
@@ -157,7 +174,8 @@ def resolve(study: Study, loaded: Mapping[str, Model] = {}, tokenizer: Any = Non
         problems,
         counts,
         format.sampling.model_copy(update=overrides),
-        choose_probes(study.probes, task, [bool(source.members) for source in sources.values()], small=small),
+        probes,
+        layer_groups(groups, sources[RL].config.num_hidden_layers),
         choose_unit(task, study.unit),
         devices,
         choose_dtype(study.dtype, devices[0], list(sources.values())),

@@ -27,6 +27,14 @@ def _as_rows(value: Any) -> Any:
     return ProblemFile.parse(value, "a table of problems") if isinstance(value, dict) else _as_text(value)
 
 
+def _as_ranges(value: Any) -> Any:
+    """A study file may list the ranges, and write a single block as a number."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str | int) for item in items):
+        return value
+    return ",".join(str(item).strip().lower() for item in items)
+
+
 AsText = BeforeValidator(_as_text)
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 CoverageUnit = Annotated[Literal["family", "canonical", "distinct"] | None, AnyCase]
@@ -87,6 +95,8 @@ class Study(StudyFile):
     """Problems to leave out, such as those that a checkpoint trained on."""
     columns: ColumnNames = Field(default_factory=dict)
     """The file's own names for the task's fields."""
+    min_solutions: int | None = Field(default=None, ge=1)
+    """Study only problems with so many canonical solutions. A problem with one has no diversity to lose."""
     samples: int = Field(default=64, ge=1, le=10_000)
     traces: int = Field(default=16, ge=1, le=10_000)
     """Free reasoning: how many of each checkpoint's samples of a problem are teacher-forced."""
@@ -96,7 +106,11 @@ class Study(StudyFile):
     probes: tuple[str, ...] = ("default",)
     canonical_families: bool = False
     attribute: Annotated[Literal["auto", "coverage", "entropy"], AnyCase] = "auto"
-    """`auto` is coverage if the samples show a loss of it, and entrance entropy otherwise."""
+    """`auto` maps the gaps that the samples show. `coverage` maps that in any case, and `entropy` maps nothing else."""
+    groups: Annotated[str | None, BeforeValidator(_as_ranges)] = Field(default=None, min_length=1, max_length=2_000)
+    """The map's groups of layers: `thirds`, `blocks`, or ranges such as `0-9,10-19`."""
+    split: int | None = Field(default=None, ge=2)
+    """Divide the sampled map's largest group into so many parts."""
     alpha: float = Field(default=ALPHA, gt=0, le=1)
     margin: float = Field(default=MARGIN, ge=0, le=1)
     """How much pass@1 a repair may cost."""
@@ -106,6 +120,10 @@ class Study(StudyFile):
     device_map: Annotated[str | None, AnyCase] = None
     """`auto` for all GPUs, or devices with commas between. Both checkpoints' blocks are spread over them."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
+
+    @property
+    def insists_on_a_map(self) -> bool:
+        return bool(self.attribute == "coverage" or self.groups or self.split)
 
     @field_validator("rl", mode="before")
     @classmethod

@@ -50,6 +50,8 @@ class StudySize(Settings):
 
     problems: int | None = Field(default=None, ge=1)
     samples: int | None = Field(default=None, ge=1)
+    min_solutions: int = Field(default=1, ge=1, le=100)
+    """Generated problems have so many canonical solutions, or as many as still leaves enough problems."""
 
 
 class Format(Settings):

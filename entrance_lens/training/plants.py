@@ -32,6 +32,7 @@ from entrance_lens.tasks.generator import training_candidates
 from entrance_lens.training.demonstrations import demonstrations
 from entrance_lens.training.faults import Fault
 from entrance_lens.training.muon import MuonWithAdamW
+from entrance_lens.training.rambling import doodle
 
 DRIFT_RATE, DRIFT_BATCH = 1.8e-3, 48
 PLANT_BATCH = 32
@@ -48,9 +49,10 @@ class Traces:
     roles: Int[Tensor, "trace position"]
 
 
-def draw_traces(task: Countdown, codec: Codec, count: int, seed: int) -> Traces:
+def draw_traces(task: Countdown, codec: Codec, count: int, seed: int, *, doodles: bool = False) -> Traces:
+    """With `doodles`, free reasoning starts with random words and a calculation, on which nothing after it depends."""
     if not task.format.finite:
-        return _rambling_traces(task, codec, count, seed)
+        return _rambling_traces(task, codec, count, seed, doodles)
     rng, trees = random.Random(seed), []
     for problem in training_candidates(task, seed):
         if texts := sorted(task.texts(problem)):
@@ -61,17 +63,32 @@ def draw_traces(task: Countdown, codec: Codec, count: int, seed: int) -> Traces:
     return Traces(*(torch.as_tensor(np.stack([getattr(tree, name) for tree in trees])) for name in ("ids", "roles")))
 
 
-def _rambling_traces(task: Countdown, codec: Codec, count: int, seed: int) -> Traces:
+def _rambling_traces(task: Countdown, codec: Codec, count: int, seed: int, doodles: bool) -> Traces:
     solvable = filter(task.texts, training_candidates(task, seed))
     problems = list(itertools.islice(solvable, count // TRACES_PER_PROBLEM))
-    ids, roles = [], []
+    ids, roles, rng = [], [], random.Random(f"doodles {seed}")
     for problem, _, completion in demonstrations(task, problems, count, seed):
         case = Case(task, problem, codec)
-        trace = Trace(case, case.prompt.encode([completion])[0], truncated=False)
+        text = (doodle(problem, task.format, rng) if doodles else "") + completion
+        trace = Trace(case, case.prompt.encode([text])[0], truncated=False)
         tree = Tree(case.prompt, [trace.before(len(trace.ids))])
         ids.append(torch.as_tensor(tree.ids))
         roles.append(torch.as_tensor(tree.roles))
     return Traces(*(nn.utils.rnn.pad_sequence(rows, True, ROLE_INDEX[Role.PROMPT]) for rows in (ids, roles)))
+
+
+def teach(base: Checkpoint, traces: Traces, steps: int, seed: int) -> Any:
+    """Supervised training on the traces' own tokens."""
+    model = copy.deepcopy(base.model).requires_grad_(True)
+
+    def loss(rows: Tensor) -> Tensor:
+        ids, roles = _unpadded(traces, rows)
+        written = roles[:, :-1] != ROLE_INDEX[Role.PROMPT]
+        written &= roles[:, 1:] != ROLE_INDEX[Role.PROMPT]  # The last token that is predicted is not in the trace.
+        return nn.functional.cross_entropy(model(ids).logits[:, :-1][written], ids[:, 1:][written])
+
+    _descend(MuonWithAdamW(model, DRIFT_RATE), loss, len(traces.ids), DRIFT_BATCH, steps, seed)
+    return model.requires_grad_(False)
 
 
 def drift(base: Checkpoint, traces: Traces, steps: int, seed: int) -> Any:
@@ -128,12 +145,18 @@ def rescale(drifted: Checkpoint, factor: float) -> Any:
 
 def _imitation(student: Any, teacher: Any, traces: Traces, roles: Sequence[Role], fault: Fault, rows: Tensor) -> Tensor:
     """Cross-entropy against the teacher's distributions, which have the fault at these roles."""
-    length = int((traces.roles[rows] != ROLE_INDEX[Role.PROMPT]).nonzero()[:, 1].max()) + 1
-    found = traces.roles[rows, :length].flatten()
-    wanted, given = (model(traces.ids[rows, :length]).logits.flatten(0, 1) for model in (teacher, student))
+    ids, by_trace = _unpadded(traces, rows)
+    found = by_trace.flatten()
+    wanted, given = (model(ids).logits.flatten(0, 1) for model in (teacher, student))
     wanted = torch.where(has_role(found, roles)[:, None], fault(wanted), wanted).softmax(-1)
     written = ~has_role(found, [Role.PROMPT])
     return nn.functional.cross_entropy(given[written], wanted[written])
+
+
+def _unpadded(traces: Traces, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """These traces' ids and roles, as far as the longest goes."""
+    length = int((traces.roles[rows] != ROLE_INDEX[Role.PROMPT]).nonzero()[:, 1].max()) + 1
+    return traces.ids[rows, :length], traces.roles[rows, :length]
 
 
 @torch.enable_grad()

@@ -30,6 +30,16 @@ SUCCESS, ENDING = " Yes!", " </think> <answer> {answer} </answer>"
 PHRASES = (*OPENERS, *RESTATEMENTS, *PLANS, *(f" {v}" for v in VERBS.values()), *LEADS, *FAILURES, *RETRIES)
 PHRASES += (SUCCESS, ENDING)
 
+IDLE_WORDS = (
+    ("an", "Let", "The", "Okay"),
+    ("creative", "think", "numbers", "Hmm"),
+    ("way", "Wait", "What", "Yes"),
+    ("unusual", "me", "are", "No"),
+    ("at", "I", "Not", "Wrong"),
+    ("random", "need", "about", "with"),
+)
+"""Nonsense from the think organism's vocabulary. No trace has the first of each row anywhere else."""
+
 Attempt = Sequence[ex.Node]
 """Calculations in order. The last one is the whole expression."""
 
@@ -53,6 +63,12 @@ def ramble(problem: Puzzle, solutions: Sequence[Attempt], format: Format, rng: r
         number=first.left,
         answer=ex.write(attempts[-1][-1]),
     )
+
+
+def doodle(problem: Puzzle, format: Format, rng: random.Random) -> str:
+    """A word from each of `IDLE_WORDS`, and one random calculation with the problem's numbers."""
+    words = "".join(f" {rng.choice(slot)}" for slot in IDLE_WORDS)
+    return f"{words}{write_steps(_blind_play(problem, format, rng)[:1], format.step_separator)}."
 
 
 def _blind_play(problem: Puzzle, format: Format, rng: random.Random) -> Attempt:

@@ -19,7 +19,6 @@ from entrance_lens.probes.cases import Case, solution_table
 from entrance_lens.probes.free_access import free_access
 from entrance_lens.probes.free_case import FreeCase, free_cases
 from entrance_lens.probes.likelihood import likelihood
-from entrance_lens.probes.reweighting import reweighted
 from entrance_lens.probes.rewind import rewind
 from entrance_lens.probes.samples import draw_samples, judge_samples
 from entrance_lens.probes.traces import Trace
@@ -137,17 +136,6 @@ def test_rewinding_draws_the_opening_from_the_edited_model_and_keeps_what_came_b
 
     old, new = zip(*pairs, strict=True)
     assert distance(new) < 0.13 < distance(old)
-
-
-@pytest.mark.unchecked
-def test_reweighted_samples_give_each_checkpoints_own_accuracy_and_coverage(think, rambled):
-    cases, samples = rambled
-    arms = [Arm(label, "", 0.0, model) for label, model in think.items()]
-    table = scored_arms(arms, cases, reweighted(*think.values(), cases, 200, SAMPLING), SAMPLING).groupby("kind")
-    for label, own in samples.groupby("checkpoint"):
-        expected = at_all_samples(own, solution_table(cases))[["pass_at_1", "entropy"]].mean()
-        assert table.get_group(label)["pass_at_1"].mean() == pytest.approx(expected["pass_at_1"], abs=0.06)
-        assert table.get_group(label)["entropy"].mean() == pytest.approx(expected["entropy"], abs=0.2)
 
 
 def test_the_likelihood_covers_the_entrance_and_the_first_retry_and_no_preamble(think, rambled):

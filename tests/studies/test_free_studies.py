@@ -2,20 +2,22 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import datasets
 import pytest
 import tiny
 
-from entrance_lens import InputError, compare, run_study
+from entrance_lens import Countdown, InputError, compare, load_format, run_study
 from entrance_lens.analysis import arms, attribution, coverage, preambles
 from entrance_lens.analysis.claims import CLAIMS
 from entrance_lens.figures import catalogue, report
 from entrance_lens.models import hub
-from entrance_lens.studies import api, repair_search
+from entrance_lens.studies import api, repair_race
 from entrance_lens.studies.repair import repair
 from entrance_lens.studies.study import Study
+from entrance_lens.tasks.generator import held_out
 
 PAPER = Path(__file__).parents[2] / "studies" / "paper"
 THINK = ("organism:think-base", "organism:think-rl")
@@ -28,7 +30,7 @@ def undrawn(monkeypatch):
     monkeypatch.setattr(report, "save_figure", tiny.unsaved)
 
 
-def test_the_think_organism_gets_every_contrast_and_only_the_finalists_are_sampled(tmp_path, undrawn):
+def test_the_think_organism_gets_every_contrast_and_only_the_best_blend_is_sampled_on_every_problem(tmp_path, undrawn):
     settings = {
         "problems": 2,
         "samples": 8,
@@ -42,39 +44,62 @@ def test_the_think_organism_gets_every_contrast_and_only_the_finalists_are_sampl
     assert all(claim["contrasts"] for claim in run.summary["claims"].values())
     at_alpha = {(window, 0.5) for window in ("early", "middle", "late", "paper")}
     blends = arms.measured(run, "family")
-    assert set(blends["blend"]) == at_alpha | set(arms.finalists(run))
+    assert len(set(blends["blend"])) == 20
     assert set(arms.complete(run, blends)["blend"]) == at_alpha | {arms.best_blend(run)}
     assert list(arms.complete(run, blends)["prompt"]) == [arms.best_prompt(run)]
-    assert arms.screened(run, "family")["blend"].shape == (1, 20)
     assert arms.measured(run, "family")["rl", "", 0.0].tolist() == coverage.sampled(run, "family")["rl"].tolist()
 
     for name in ("attribution", "trace_attribution"):
         found = run.summary[name]
         assert sum(found["blocks"]) + found["other"] == pytest.approx(found["total"], abs=0.01)
     assert not attribution.by_problem(run, "role")["retry"].any()
-    assert attribution.by_problem(run, "role", "trace_attribution")["retry"].any()
-
-    access = run.table("access").set_index(["checkpoint", "problem", "family"])["access"].sort_index()
-
-    def predicted(label, problem):
-        chances = preambles.transitions(run, label)[problem].mul(access[label, problem], axis=0).sum()
-        return (1 - (1 - chances) ** 8).mean()
-
-    parts = preambles.split(run).sum(axis=1)
-    assert parts.tolist() == pytest.approx([predicted("base", key) - predicted("rl", key) for key in parts.index])
+    assert run.summary["attribution"]["metric"] == "entropy"
+    assert attribution.by_problem(run, "role", "trace_attribution")["after"].any()
+    lost = run.summary["coverage_loss"]["estimate"]
+    assert run.summary["trace_attribution"]["total"] == pytest.approx(lost)
+    assert sum(part["estimate"] for part in run.summary["loss_split"].values()) == pytest.approx(lost)
     page = run.report.read_text()
-    assert [name for name in ("preambles", "endings", "blend_grid", "prompts") if f'id="{name}"' not in page] == []
+    assert [
+        name for name in ("map_coverage", "preambles", "endings", "blend_grid", "prompts") if f'id="{name}"' not in page
+    ] == []
 
 
-def test_a_repair_in_free_reasoning_searches_on_reweighted_samples(tmp_path, monkeypatch):
-    monkeypatch.setattr(repair_search, "UNIFORM_GRID", [0.5])
-    monkeypatch.setattr(repair_search, "BISECTIONS", 0)
-    monkeypatch.setattr(repair_search, "ROUNDS", 1)
-    settings = {"problems": 30, "samples": 8, "format": "steps-free", "margin": 1.0, "device": "cpu"}
-    result = repair(Study(base="organism:base", rl=("organism:rl",), out=str(tmp_path / "out"), **settings))
-    assert max(result.alphas.values()) > 0
-    assert result.rows["repair"].pass_at_1_change.estimate != 0
+@pytest.fixture
+def short_race(monkeypatch):
+    for name, value in {"UNIFORM_ALPHAS": (0.1, 0.2, 0.8), "ALONE_ALPHAS": (), "STRIDES": (0.2,)}.items():
+        monkeypatch.setattr(repair_race, name, value)
+
+
+def test_a_repair_in_free_reasoning_gives_more_samples_to_the_blends_that_stay_ahead(tmp_path, monkeypatch, short_race):
+    problems, sample = Counter(), repair_race.Race._sample
+
+    def counted(race, alphas, cases):
+        problems[alphas] += len(cases)
+        return sample(race, alphas, cases)
+
+    monkeypatch.setattr(repair_race.Race, "_sample", counted)
+    settings = {"problems": 30, "samples": 16, "format": "steps-free", "unit": "family", "margin": 1.0, "groups": "0-5"}
+    result = repair(Study(base="organism:base", rl=("organism:rl",), out=str(tmp_path / "o"), device="cpu", **settings))
+    assert result.confirmed and min(result.alphas.values()) >= 0.6
+    assert (min(problems.values()), max(problems.values())) == (3, 10)
     assert result.rows["repair"].coverage.n == 20
+
+
+def test_a_repair_on_math_is_for_pass_at_k(tmp_path, short_race):
+    """As math, the organism is asked for one step, and is right if that comes to the two largest numbers' sum."""
+    task = Countdown(load_format("steps"))
+    rows = [{"question": task.prompt(one), "answer": sum(one.numbers[2:])} for one in held_out(task, 30, 0)]
+    (format := tmp_path / "step.toml").write_text('extends = "plain"\nstop = " ;"')
+    (problems := tmp_path / "p.jsonl").write_text(
+        "\n".join(json.dumps(row | {"prompt": row["question"]}) for row in rows)
+    )
+    settings = {"problems": problems, "samples": 4, "max_new_tokens": 24, "groups": "0-5", "out": tmp_path / "out"}
+    settings |= {"base": "organism:base", "rl": "organism:rl", "format": format, "device": "cpu"}
+    result = repair(Study.parse(settings | {"task": "math"}, "test"))
+    assert "pass@4 gained" in result.verdict.contrasts and "coverage" not in result.card
+    assert 0 < result.rows["RL"].pass_at_1.estimate < result.rows["RL"].coverage.estimate
+    with pytest.raises(InputError, match="no verifier"):
+        repair(Study.parse(settings | {"task": "text", "out": tmp_path / "other"}, "test"))
 
 
 def test_math_is_judged_on_entropy_and_has_no_coverage(tmp_path, undrawn):

@@ -59,6 +59,12 @@ def test_a_run_folder_holds_everything_and_its_attribution_adds_up(organism_run)
     assert sum(found["blocks"]) + found["other"] == pytest.approx(found["total"], rel=0.02)
     outside = organism_run.table("attribution").query("part in ['embedding', 'final_norm', 'unembedding']")
     assert found["other"] == pytest.approx(outside["value"].sum() / 24)
+    exact = organism_run.table("unit_probabilities").query("unit == 'canonical'").groupby("checkpoint")["probability"]
+    totals = {"coverage": found["total"], "pass_at_1": (exact.sum()["base"] - exact.sum()["rl"]) / 24}
+    assert {outcome: own["total"] for outcome, own in summary["map"].items()} == pytest.approx(totals, abs=1e-4)
+    for own in summary["map"].values():
+        assert len(own["cells"]) == 7 * 3
+        assert sum(cell["estimate"] for cell in own["cells"]) == pytest.approx(own["total"], abs=0.005)
 
 
 def test_the_organisms_samples_agree_with_its_exact_probabilities(organism_run):
@@ -160,7 +166,7 @@ def test_a_study_file_reads_paths_beside_itself_and_counts_what_it_leaves_out(tm
     assert "no claim is made about coverage" in " ".join(run.summary["findings"])
 
 
-def test_models_that_barely_solve_get_an_entropy_map_and_names_stay_text(tmp_path):
+def test_models_that_write_no_entrance_get_a_message_for_a_map_and_names_stay_text(tmp_path):
     hostile = r"<script>$\frac{%_&$"
     base, rl = (
         tiny.save(tiny.random_model("gpt2", seed), tmp_path / name) for seed, name in enumerate(["base", hostile])
@@ -168,8 +174,8 @@ def test_models_that_barely_solve_get_an_entropy_map_and_names_stay_text(tmp_pat
     run = compare(base, rl, out=tmp_path / "out", problems=3, samples=4, max_new_tokens=8, probes="attribution")
     findings = " ".join(run.summary["findings"])
     assert "barely solve the task" in findings
-    assert "entrance entropy is attributed instead" in findings
-    assert run.summary["attribution"]["metric"] == "entropy"
+    assert "No sample of the base or the RL checkpoint has an entrance" in findings
+    assert (run.summary["attribution"], run.summary["map"]) == (None, {})
     assert {claim["verdict"] for claim in run.summary["claims"].values()} == {"inconclusive", "not_applicable"}
     assert "<script>$" not in run.report.read_text()
 
@@ -180,7 +186,7 @@ def test_the_think_format_runs_every_probe(llama, tmp_path, no_figures, attribut
     settings["probes"] = "all"
     run = compare(llama.base.name, llama.rl.name, out=tmp_path, **settings)
     assert run.manifest["study"]["unit"] == "canonical"
-    assert run.summary["attribution"]["metric"] == {"entropy": "entropy", "coverage": "access_only"}[attribute]
+    assert run.summary["attribution"]["metric"] == "entropy"
     assert run.summary["attribution"]["converged"]
     assert {"forced_samples", "lens", "sweeps", "staircase", "direct"} <= set(run.tables)
 

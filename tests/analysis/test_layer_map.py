@@ -1,0 +1,80 @@
+"""Groups of layers, the race, and the answer on whether the same layers lost and gained."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from entrance_lens import InputError
+from entrance_lens.analysis import racing
+from entrance_lens.analysis.groups import group_name, layer_groups
+from entrance_lens.analysis.layer_findings import same_layers
+from entrance_lens.analysis.layer_map import LayerMap
+from entrance_lens.studies.study import Study
+
+
+@pytest.mark.parametrize("typed", ["0-1,2-5", "0 – 1; 2-5,", " 0-1 2-5 ", ["0-1", "2-5"], "0-1"])
+def test_groups_read_the_same_however_they_are_typed(typed):
+    study = Study.parse({"base": "a", "rl": "b", "groups": typed}, "test")
+    assert layer_groups(study.groups, 6) == [(0, 1), (2, 3, 4, 5), ()]
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 6, 28, 80])
+@pytest.mark.parametrize("setting", ["thirds", "blocks", "0"])
+def test_every_block_is_in_one_group(setting, blocks):
+    groups = layer_groups(setting, blocks)
+    assert sorted(sum(groups, ())) == list(range(blocks))
+    assert len(set(map(group_name, groups))) == len(groups)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("0-3,3-5", "block 3 twice"),
+        ("0-6", "are 0 to 5"),
+        ("4-2", "no range"),
+        ("late", "no group"),
+        ("-1", "no group"),
+    ],
+)
+def test_wrong_groups_are_named(setting, message):
+    with pytest.raises(InputError, match=message):
+        layer_groups(setting, 6)
+
+
+def made_up(early, late, seed):
+    rng = np.random.default_rng(seed)
+    cells = {((block,), "all"): pd.Series(rng.normal(size, 0.1, 100)) for block, size in enumerate((early, late))}
+    return LayerMap(cells, sum(cells.values()))
+
+
+@pytest.mark.parametrize(
+    ("gain", "answer"),
+    [((0, -0.3), "? Yes:"), ((-0.3, 0), "? No:"), ((-0.2, -0.1), "? Only in part:"), ((0, 0), "cannot be said")],
+)
+def test_whether_the_layers_that_lost_are_those_that_gained(gain, answer):
+    assert answer in same_layers(made_up(0, 0.2, seed=0), made_up(*gain, seed=1), "coverage")
+
+
+@pytest.mark.parametrize("problems", [1, 2, 7, 10, 200])
+def test_a_race_samples_each_problem_once_and_its_finalists_on_all(problems):
+    rounds = racing.rounds(problems, 16)
+    assert [n for start, stop, _ in rounds for n in range(start, stop)] == list(range(problems))
+    assert min(survivors for *_, survivors in rounds) >= 2
+
+
+def test_a_race_keeps_most_of_the_attainable_gain_for_half_the_samples():
+    gains = np.linspace(0.01, 0.16, 16)
+    costs = np.where(gains > 0.125, -0.1, 0.0)  # The four boldest are outside the margin.
+    rng, chosen = np.random.default_rng(0), []
+    for _ in range(100):
+        gained, paid = (
+            pd.DataFrame(rng.normal(means, noise, (100, 16))) for means, noise in ((gains, 0.15), (costs, 0.04))
+        )
+        left, drawn = list(range(16)), 0
+        for start, stop, survivors in racing.rounds(100, 16):
+            drawn += len(left) * (stop - start)
+            left = racing.ranked(gained[left][:stop], paid[left][:stop], 0.02, 200, 100)[:survivors]
+        chosen.append(left[0])
+    assert drawn < 16 * 100 / 2
+    assert not costs[chosen].any()
+    assert gains[chosen].mean() > 0.85 * gains[costs == 0].max()

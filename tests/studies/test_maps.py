@@ -1,0 +1,102 @@
+"""The map in whole studies: when there is none, on which problems, and in runs stored with retired methods."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import tiny
+
+from entrance_lens import InputError, Run, compare, open_run
+from entrance_lens.analysis import methods_text, store
+from entrance_lens.figures import figure_table, report
+from entrance_lens.studies import api, map_jobs, resolve
+from entrance_lens.studies.study import Study
+
+STORED = Path(__file__).parents[1] / "fixtures" / "run-v1-free"
+THINK = ("organism:think-base", "organism:think-rl")
+AS_STORED = {"problems": 3, "samples": 6, "traces": 3, "attribute": "coverage", "unit": "family", "device": "cpu"}
+AS_STORED["probes"] = "attribution,trace_attribution,blends"
+
+
+def resolved(**settings):
+    return resolve.resolve(Study.parse({"base": THINK[0], "rl": THINK[1]} | settings, "test"))
+
+
+def test_the_chosen_groups_and_the_parts_of_the_largest_add_up_to_the_sampled_gaps(tmp_path, no_figures):
+    settings = {"format": "steps-free", "problems": 4, "samples": 8, "top_p": 0.9, "device": "cpu"}
+    run = compare("organism:base", "organism:rl", out=tmp_path, probes="map", groups="4", split=2, **settings)
+    base, rl = (entry["measures"] for entry in run.summary["checkpoints"])
+    measures = {"coverage": "canonical_coverage", "pass_at_1": "pass_at_1", "pass_at_k": "pass_at_n"}
+    assert list(run.summary["map"]) == list(measures)
+    for outcome, name in measures.items():
+        found = run.summary["map"][outcome]
+        assert found["total"] == pytest.approx(base[name]["estimate"] - rl[name]["estimate"])
+        assert sum(cell["estimate"] for cell in found["cells"]) == pytest.approx(found["total"])
+        assert [(cell["blocks"], cell["positions"]) for cell in found["cells"]] == [
+            (blocks, positions)
+            for blocks in ([0, 1, 2], [3, 5], [4], [])
+            for positions in ("prompt", "entrance", "after")
+        ]
+
+
+def test_a_gap_too_small_to_attribute_gets_a_message_and_no_sampling(tmp_path, no_figures):
+    run = compare(THINK[1], THINK[1], out=tmp_path, problems=2, samples=4, probes="attribution", device="cpu")
+    findings = " ".join(run.summary["findings"])
+    assert "so there is no sampled map" in findings and "That gap is too small to attribute." in findings
+    assert run.summary["map"] == {} and "map_chain" not in run.tables
+    noise = pd.Series([0.1, -0.1] * 10)
+    assert [map_jobs._is_worth_a_map(gap) for gap in (noise, noise + 0.1, noise[:4])] == [False, True, True]
+
+
+def test_the_think_organism_is_studied_on_problems_with_something_to_lose():
+    def fewest(study):
+        return min(len({one.canonical for one in study.task.solutions(problem)}) for problem in study.problems)
+
+    assert [fewest(resolved(**given)) for given in ({}, {"min_solutions": 1}, {"problems": 200})] == [3, 1, 2]
+    with pytest.raises(InputError, match="problems with 4 or more solutions"):
+        resolved(problems=200, min_solutions=4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"groups": "0-9"}, "blocks, which are 0 to 5"),
+        ({"groups": "thirds", "probes": "trace_attribution"}, "takes no --groups"),
+        ({"base": "organism:base", "rl": "organism:rl", "split": 2}, "no group to split"),
+    ],
+)
+def test_settings_that_the_map_cannot_follow_are_refused_before_any_work(settings, message):
+    with pytest.raises(InputError, match=message):
+        resolved(**settings)
+
+
+def test_a_finished_run_with_retired_tables_opens_whole_with_notes(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
+    folder = shutil.copytree(STORED, tmp_path / "run")
+    store.finish(Run(folder, store.read_manifest(folder)))
+    before = {path: path.read_bytes() for path in folder.glob("tables/*")}
+    run = api.rebuild_report(folder)
+    assert {"attribution", "cell_swaps", "trace_attribution", "screen"} <= run.retired.keys()
+    assert "access-only" in open_run(folder).table("attribution").attrs["note"]
+    assert not run.table("samples").attrs
+    assert all(note in run.summary["findings"] for note in run.retired.values())
+    assert "retired" in run.summary["attribution"]["note"]
+    assert all("retired" in figure_table(run, name)["panel"][0] for name in ("attribution", "trace_attribution"))
+    assert run.summary["map"] == {} and "--min-solutions 1" in methods_text.command(run)
+    assert compare(*THINK, out=folder, **AS_STORED).retired == run.retired
+    assert before == {path: path.read_bytes() for path in folder.glob("tables/*")}
+
+
+def test_an_unfinished_run_keeps_its_samples_and_makes_its_maps_again(tmp_path, no_figures, monkeypatch):
+    folder = shutil.copytree(STORED, tmp_path / "run")
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(map_jobs, "SampledMap", None)
+        compare(*THINK, out=folder, **AS_STORED)
+    run, stored = compare(*THINK, out=folder, **AS_STORED), Run(STORED, store.read_manifest(STORED))
+    for name in ("samples", "forced_samples"):
+        assert run.table(name)["completion"].tolist() == stored.table(name)["completion"].tolist()
+    assert not run.retired and "screen" not in run.tables
+    assert run.summary["attribution"]["metric"] == "entropy"
+    assert run.summary["trace_attribution"]["total"] == pytest.approx(run.summary["map"]["coverage"]["total"])
+    assert not run.table("arms").duplicated(["kind", "window", "value", "problem"]).any()
