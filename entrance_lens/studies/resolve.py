@@ -30,6 +30,8 @@ from entrance_lens.tasks.task import Enumerable, Problem, Task
 
 SMALL_PARAMETERS = 20_000_000
 PROBLEMS_PER_UNIT = {"small": 16, "large": 2, "gpu": 16}
+SAMPLES_PER_UNIT = 128
+"""With fewer rows at once, a CPU spends its time reading a large model's weights."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,11 @@ class Resolved:
     @property
     def unit_size(self) -> int:
         size = "small" if self.parameters < SMALL_PARAMETERS else "large"
-        return PROBLEMS_PER_UNIT[size if self.device.type == "cpu" else "gpu"]
+        if self.device.type != "cpu":
+            return PROBLEMS_PER_UNIT["gpu"]
+        if size == "large" and not self.task.format.finite:
+            return max(PROBLEMS_PER_UNIT[size], min(SAMPLES_PER_UNIT // self.study.samples, PROBLEMS_PER_UNIT["gpu"]))
+        return PROBLEMS_PER_UNIT[size]
 
     @property
     def parameters(self) -> int:
