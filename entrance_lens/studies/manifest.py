@@ -10,7 +10,6 @@ from entrance_lens.analysis.retired import JOB_LIST
 from entrance_lens.analysis.store import FORMAT_VERSION, RL
 from entrance_lens.pool import Resources
 from entrance_lens.studies.resolve import Resolved
-from entrance_lens.studies.upgrade import upgraded
 from entrance_lens.studies.versions import versions
 from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.format import Sampling
@@ -66,4 +65,4 @@ def resumed(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
         return manifest
     stored = store.read_manifest(folder)
     folders.require_same(folder, "study", stored["study"], manifest["study"])
-    return upgraded(folder, stored)
+    return stored

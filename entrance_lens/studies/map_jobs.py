@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 import pandas as pd
 
@@ -86,15 +85,15 @@ def sampled_map_jobs(runner: Runner) -> Iterator[Job]:
 
     run = runner.results()
     if by_block:
-        runner.note(trace_metric="entropy" if study.attribute == "entropy" else resolved.unit)
-        yield Job("the map by block", partial(_as_trace_attribution, run), cases=runner.cases[:1])
+        measure = "entropy" if study.attribute == "entropy" else resolved.unit
+        if sampled_map.steps(run, measure).empty:
+            _skip(runner, "trace_attribution", "Too few samples have a calculation to map their entropy by block.")
+            return
+        runner.note(trace_metric=measure)
+        yield Job("the map by block", lambda _: sampled_map.as_trace_attribution(run, measure), cases=runner.cases[:1])
     elif study.split and (group := sampled_map.largest_divisible_group(run, _leading_measure(run))):
         chain, parts = run.table(sampled_map.CHAIN), study.split
         yield Job(f"splitting {groups.group_name(group)}", lambda cases: sampler().split(cases, chain, group, parts))
-
-
-def _as_trace_attribution(run: Run, _: Sequence[Case]) -> Tables:
-    return sampled_map.as_trace_attribution(run, run.manifest["trace_metric"])
 
 
 def _why_no_map(run: Run, *, insisted: bool) -> str | None:

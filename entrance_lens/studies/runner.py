@@ -22,6 +22,7 @@ from entrance_lens.progress import bar
 from entrance_lens.studies.manifest import resumed, study_manifest
 from entrance_lens.studies.resolve import Resolved, resolve
 from entrance_lens.studies.study import Study
+from entrance_lens.studies.upgrade import upgraded
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Runner:
 
     def __init__(self, resolved: Resolved, folder: Path, jobs: Jobs, *, replica: bool = False) -> None:
         self.resolved, self.folder, self.cases, self.replica = resolved, folder, resolved.cases(), replica
-        self.manifest, study = resumed(folder, study_manifest(resolved)), resolved.study
+        self.manifest, study = upgraded(folder, resumed(folder, study_manifest(resolved))), resolved.study
         if "tables" not in self.manifest:  # A resumed run keeps its batches and threads, and so its rounding.
             defaults = {"problems_per_unit": resolved.unit_size, "threads": study.choose_threads(), "memory": None}
             given = study.model_dump(include={"threads", "memory"}, exclude_none=True)

@@ -8,6 +8,7 @@ import pytest
 
 from entrance_lens.cli import main
 
+ON_THE_HUB = ("smollm2", "real-pair")
 STUDIES = sorted((Path(__file__).parents[2] / "studies").glob("*.toml"))
 
 
@@ -35,7 +36,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(capsys, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("study", [path for path in STUDIES if path.stem != "smollm2"], ids=lambda p: p.name)
+@pytest.mark.parametrize("study", [path for path in STUDIES if path.stem not in ON_THE_HUB], ids=lambda p: p.name)
 def test_the_shipped_study_files_resolve(capsys, study):
     assert call(capsys, "run", study, "--dry-run")[0] == 0
 

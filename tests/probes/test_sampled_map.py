@@ -162,9 +162,9 @@ def test_a_thousand_tokens_that_differ_by_many_nats_and_decide_nothing_get_exact
     (endless := tiny.byte_tokenizer()).eos_token = None
     folders = (tiny.save(tiny.random_model("llama", n, eos_token_id=None), tmp_path / str(n), endless) for n in (0, 1))
     base, rl = (load_checkpoint(folder, device="cpu") for folder in folders)
-    task = TextTask(load_format("plain").model_copy(update={"stop": ""}), entrance="([a-f])")
+    task = TextTask(load_format("plain").model_copy(update={"stop": ""}), entrance="^[^a-f]*([a-f])")
     case = Case(task, TextProblem("Write."), rl.codec)
-    sampler = SampledMap(base, rl, 6, Sampling(top_p=0.95, max_new_tokens=1000), 0)
+    sampler = SampledMap(base, rl, 4, Sampling(top_p=0.95, max_new_tokens=1000), 0)
     drawn = drawn_by(sampler, [case])
     tree = Tree(case.prompt, list(drawn.query("checkpoint == 'base'")["ids"][:1]))
     with torch.no_grad():

@@ -49,6 +49,14 @@ def test_a_gap_too_small_to_attribute_gets_a_message_and_no_sampling(tmp_path, n
     assert [map_jobs._is_worth_a_map(gap) for gap in (noise, noise + 0.1, noise[:4])] == [False, True, True]
 
 
+def test_checkpoints_that_write_no_entrance_get_a_message_and_no_integration(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
+    run = compare(*THINK, out=tmp_path, problems=2, samples=4, max_new_tokens=2, probes="attribution", groups="thirds")
+    assert "No sample of the base or the RL checkpoint has an entrance" in " ".join(run.summary["findings"])
+    assert run.summary["attribution"] is None
+    assert {cell["positions"] for cell in run.summary["map"]["pass_at_1"]["cells"]} == {"all"}
+
+
 def test_the_think_organism_is_studied_on_problems_with_something_to_lose():
     def fewest(study):
         return min(len({one.canonical for one in study.task.solutions(problem)}) for problem in study.problems)

@@ -89,7 +89,7 @@ def test_the_report_is_rebuilt_from_tables_without_torch(organism_run, tmp_path)
     assert done.stdout.splitlines()[-1] == str(folder / "report.html")
     assert open_run(folder).summary == organism_run.summary
     page = (folder / "report.html").read_text()
-    assert page.count('src="data:image/png') == page.count("src=") == 2
+    assert page.count('src="data:image/png') == page.count("src=") == 3
     exported = pd.read_csv(folder / "export" / "tables" / "samples.csv")
     assert exported["completion"].tolist() == organism_run.table("samples")["completion"].tolist()
     assert "coverage\\_falls & supported" in (folder / "export" / "claims.tex").read_text()
@@ -166,7 +166,7 @@ def test_a_study_file_reads_paths_beside_itself_and_counts_what_it_leaves_out(tm
     assert "no claim is made about coverage" in " ".join(run.summary["findings"])
 
 
-def test_models_that_write_no_entrance_get_a_message_for_a_map_and_names_stay_text(tmp_path):
+def test_models_that_barely_solve_get_an_entropy_map_and_names_stay_text(tmp_path):
     hostile = r"<script>$\frac{%_&$"
     base, rl = (
         tiny.save(tiny.random_model("gpt2", seed), tmp_path / name) for seed, name in enumerate(["base", hostile])
@@ -174,8 +174,8 @@ def test_models_that_write_no_entrance_get_a_message_for_a_map_and_names_stay_te
     run = compare(base, rl, out=tmp_path / "out", problems=3, samples=4, max_new_tokens=8, probes="attribution")
     findings = " ".join(run.summary["findings"])
     assert "barely solve the task" in findings
-    assert "No sample of the base or the RL checkpoint has an entrance" in findings
-    assert (run.summary["attribution"], run.summary["map"]) == (None, {})
+    assert "entrance entropy is attributed instead" in findings
+    assert run.summary["attribution"]["metric"] == "entropy"
     assert {claim["verdict"] for claim in run.summary["claims"].values()} == {"inconclusive", "not_applicable"}
     assert "<script>$" not in run.report.read_text()
 
