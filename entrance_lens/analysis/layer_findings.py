@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis import layer_map, sampled_map
@@ -11,6 +10,8 @@ from entrance_lens.analysis.intervals import mean, ratio, statistic
 from entrance_lens.analysis.layer_map import COVERAGE, PASS_AT_1, PASS_AT_K, LayerMap
 from entrance_lens.analysis.naming import outcome_name
 from entrance_lens.analysis.store import Run
+
+UNSETTLED = "These problems do not settle it"
 
 
 def layer_findings(run: Run) -> Iterator[str]:
@@ -34,34 +35,36 @@ def _where(found: LayerMap, subject: str) -> str:
     if not found.is_established:
         return f"{sentence}. These problems do not establish it, so no share of it is given."
     first, second, *_ = found.ranked
-    lead = mean(np.sign(found.gap.mean()) * (found.by_group[first] - found.by_group[second]))
     sentence += (
         f". Its largest part, {ratio(found.by_group[first], found.gap):.0%}, is in {group_name(first)}, "
-        f"{'clearly' if lead.low > 0 else 'not clearly'} ahead of {group_name(second)} with "
-        f"{ratio(found.by_group[second], found.gap):.0%}."
+        f"{'not clearly' if found.clear_leader is None else 'clearly'} ahead of the others. "
+        f"Next, in {group_name(second)}, is {ratio(found.by_group[second], found.gap):.0%}."
     )
     shares = [f"{POSITION_NAMES[span]}, {ratio(part, found.gap):.0%}" for span, part in found.by_positions.items()]
     return f"{sentence} By position: {'; '.join(shares)}." if len(shares) > 1 else sentence
 
 
 def same_layers(lost: LayerMap, accuracy: LayerMap, name: str) -> str:
-    """Whether the group with the most of the loss has as large a share of the gain in pass@1."""
+    """Judged on a group that clearly leads the loss, or else the gain. One that leads by chance would mislead."""
     question = f"Are the layers that lost {name} those that gained accuracy?"
     if not (lost.is_established and accuracy.is_established and lost.gap.mean() > 0 > accuracy.gap.mean()):
         return f"{question} That cannot be said here: it takes both a clear loss and a clear gain."
-    group, gainer = lost.ranked[0], accuracy.ranked[0]
+    leaders = (lost.clear_leader, accuracy.clear_leader)
+    if (group := next((leader for leader in leaders if leader is not None), None)) is None:
+        return f"{question} {UNSETTLED}: no group clearly leads either."
     parts = pd.concat([lost.by_group[group], lost.gap, accuracy.by_group[group], accuracy.gap], axis=1).to_numpy()
     excess = statistic(parts, lambda means: means[..., 0] / means[..., 1] - means[..., 2] / means[..., 3])
     of_loss, of_gain = (ratio(found.by_group[group], found.gap) for found in (lost, accuracy))
-    if excess.low > 0:
-        answer = "Only in part" if of_gain.low > 0 else "No"
+    if leaders == (group, group):
+        answer = "Yes, one group leads both"
+    elif excess.excludes_zero:
+        answer = "Only in part" if min(of_loss.low, of_gain.low) > 0 else "No"
     else:
-        answer = "Yes" if group == gainer and min(of_loss.low, of_gain.low) > 0 else "These problems do not settle it"
-    sentence = (
+        answer = UNSETTLED
+    return (
         f"{question} {answer}: {of_loss:.0%} of the loss is in {group_name(group)}, and {of_gain:.0%} of the gain, a "
         f"difference of {excess:+.0%}."
     )
-    return sentence if group == gainer else f"{sentence} The largest part of the gain is in {group_name(gainer)}."
 
 
 def _counts(run: Run) -> str:

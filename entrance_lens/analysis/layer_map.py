@@ -48,6 +48,13 @@ class LayerMap:
         """The groups, from the largest part of the gap down, in the gap's own direction."""
         return sorted(self.by_group, key=lambda group: self.by_group[group].mean(), reverse=bool(self.gap.mean() >= 0))
 
+    @property
+    def clear_leader(self) -> Group | None:
+        """The first group, if the interval of its lead over each of the others excludes zero."""
+        first, *others = self.ranked
+        leads = (mean(self.by_group[first] - self.by_group[other]) for other in others)
+        return first if all(lead.excludes_zero for lead in leads) else None
+
 
 def sampled_outcomes(run: Run) -> dict[str, str]:
     """The outcomes that samples of this task have, with the measure of each."""

@@ -49,10 +49,15 @@ def made_up(early, late, seed):
 
 @pytest.mark.parametrize(
     ("gain", "answer"),
-    [((0, -0.3), "? Yes:"), ((-0.3, 0), "? No:"), ((-0.2, -0.1), "? Only in part:"), ((0, 0), "cannot be said")],
+    [((0, -0.3), "? Yes,"), ((-0.3, 0), "? No:"), ((-0.2, -0.1), "? Only in part:"), ((0, 0), "cannot be said")],
 )
 def test_whether_the_layers_that_lost_are_those_that_gained(gain, answer):
     assert answer in same_layers(made_up(0, 0.2, seed=0), made_up(*gain, seed=1), "coverage")
+
+
+def test_groups_that_tie_for_the_loss_seldom_give_an_answer():
+    answers = [same_layers(made_up(0.1, 0.1, seed), made_up(-0.1, -0.1, seed + 100), "coverage") for seed in range(40)]
+    assert sum("do not settle it" in answer for answer in answers) >= 34
 
 
 @pytest.mark.parametrize("problems", [1, 2, 7, 10, 200])
