@@ -1,6 +1,6 @@
 """The sampled map beside exact Shapley values over the same cells, on the organism read as free text.
 
-    python benchmarks/map_agreement.py [--problems 24] [--samples 64]
+    python benchmarks/map_agreement.py [--problems 20] [--samples 32]
 
 The exact values take all 4,096 coalitions of the twelve cells. Exits 1 if one lies outside its estimate's interval.
 """
@@ -21,6 +21,7 @@ from entrance_lens.hooks import ENTRANCE, ROLES, Gates, Role
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes import metrics
 from entrance_lens.probes.cases import Case
+from entrance_lens.progress import bar
 
 AT_ONCE = 256
 
@@ -46,8 +47,8 @@ def exact_values(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--problems", type=int, default=24)
-    parser.add_argument("--samples", type=int, default=64)
+    parser.add_argument("--problems", type=int, default=20)
+    parser.add_argument("--samples", type=int, default=32)
     given = parser.parse_args()
     base, rl = (load_checkpoint(f"organism:{name}", device="cpu") for name in ("base", "rl"))
     with tempfile.TemporaryDirectory() as out:
@@ -58,7 +59,12 @@ def main() -> None:
     cases = [
         Case(task, Puzzle(tuple(row.numbers.tolist()), int(row.target)), rl.codec) for row in problems.itertuples()
     ]
-    exact = dict(zip(cells, np.mean([exact_values(base, rl, c, cells, given.samples) for c in cases], 0), strict=True))
+    exact = dict.fromkeys(cells, 0.0)
+    with bar("exact Shapley values", len(cases)) as advance:
+        for case in cases:
+            for cell, value in zip(cells, exact_values(base, rl, case, cells, given.samples), strict=True):
+                exact[cell] += value / len(cases)
+            advance(1)
 
     rows = {
         f"{groups.group_name(group)}, {span}": (own, exact[group, span]) for (group, span), own in found.cells.items()

@@ -1,0 +1,25 @@
+import json
+from pathlib import Path
+
+from entrance_lens import load_format
+from entrance_lens.models.adapters import base_name
+from entrance_lens.studies.api import study_from_file
+
+STUDIES = Path(__file__).parents[2] / "studies"
+PAIR = STUDIES / "real-pair"
+
+
+def test_the_adapters_are_small_and_stack_in_any_clone():
+    assert sum(path.stat().st_size for path in PAIR.rglob("*") if path.is_file()) < 20e6
+    assert base_name(PAIR / "base") == "HuggingFaceTB/SmolLM2-135M"
+    trained = sorted(PAIR.glob("rl*"))
+    assert len(trained) == 3
+    for folder in trained:
+        assert json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"] == "../base"
+        assert Path(base_name(folder)) == (PAIR / "base").resolve()
+
+
+def test_the_study_file_names_the_pair_and_has_enough_problems_for_every_verdict():
+    study = study_from_file(STUDIES / "real-pair.toml", None)
+    assert [Path(name).resolve() for name in (study.base, *study.rl)] == [(PAIR / n).resolve() for n in ("base", "rl")]
+    assert study.problems >= 30 and not load_format(study.format).finite
