@@ -33,7 +33,7 @@ def exact_values(
     sites = list(rl.network.units)
     spans = ["prompt" if role == Role.PROMPT else "entrance" if role in ENTRANCE else "after" for role in ROLES]
     masks = torch.tensor(
-        [[[s.block in (group or (None,)) and own == span for own in spans] for s in sites] for group, span in cells]
+        [[[groups.holds(group, s.block) and own == span for own in spans] for s in sites] for group, span in cells]
     )
     coalitions = list(itertools.product((False, True), repeat=len(cells)))
     gates = torch.einsum("cg,gsr->csr", torch.tensor(coalitions).float(), masks.float())

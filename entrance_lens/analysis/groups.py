@@ -52,6 +52,11 @@ def _read_range(text: str, blocks: int) -> Group:
     return tuple(range(first, last + 1))
 
 
+def holds(group: Group, block: int | None) -> bool:
+    """Whether a site of this block is in the group. The embedding and the readout have no block."""
+    return group == OUTSIDE if block is None else block in group
+
+
 def divided(group: Group, parts: int) -> list[Group]:
     """Into parts of near equal size, or into single blocks if there are too few."""
     return [tuple(part.tolist()) for part in np.array_split(group, min(parts, len(group)))]

@@ -137,7 +137,7 @@ class SampledMap:
         gates = torch.zeros(len(models), len(sites), len(ROLES))
         for own, (_, cells) in zip(gates, models, strict=True):
             for cell in cells:
-                places = torch.tensor([_is_in(site, cell.blocks) for site in sites]).nonzero()
+                places = torch.tensor([groups.holds(cell.blocks, site.block) for site in sites]).nonzero()
                 own[places, role_indices(_ROLES_AT[cell.positions])] = 1
         cases = [case for case, _ in models]
         prompts = {case: prompt_with_sides(case) for case in dict.fromkeys(cases)}
@@ -149,7 +149,7 @@ class SampledMap:
         return list(_levels(judged, pd.DataFrame(listed)).values())
 
     def _can_act(self, cell: MapCell) -> bool:
-        return any(_is_in(site, cell.blocks) for site in self._differing)
+        return any(groups.holds(cell.blocks, site.block) for site in self._differing)
 
     @cached_property
     def _differing(self) -> list[Site]:
@@ -162,10 +162,6 @@ class SampledMap:
             for site, unit in self.rl.network.units.items()
             if not all(map(torch.equal, unit.parameters(), self.base.network.units[site].parameters()))
         ]
-
-
-def _is_in(site: Site, group: Group) -> bool:
-    return group == groups.OUTSIDE if site.block is None else site.block in group
 
 
 def _levels(samples: pd.DataFrame, solutions: pd.DataFrame) -> dict[Any, Level]:

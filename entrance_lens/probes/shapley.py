@@ -7,9 +7,8 @@ the paths that swap one whole group at a time. Both sum to the gap; they differ 
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
 from entrance_lens.analysis.estimators import shapley_weights
+from entrance_lens.analysis.groups import divided
 from entrance_lens.hooks import ModuleSwap, Sampling, branches
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.cases import Case, Tables, stack, without_top_p
@@ -20,7 +19,7 @@ BLOCK_GROUPS = 3
 
 def shapley(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: Metric, sampling: Sampling) -> Tables:
     """`shapley`, keyed by problem and the group's first and last block, which are -1 for the parts outside them."""
-    blocks = [part.tolist() for part in np.array_split(range(rl.network.blocks), BLOCK_GROUPS) if len(part)]
+    blocks = divided(tuple(range(rl.network.blocks)), BLOCK_GROUPS)
     groups = [*map(branches, blocks), [site for site in rl.network.units if site.block is None]]
     coalitions = list(itertools.product((False, True), repeat=len(groups)))
     variants = [[ModuleSwap(base, sites) for sites in itertools.compress(groups, chosen)] for chosen in coalitions]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 import pandas as pd
 
@@ -76,6 +77,7 @@ def sampled_map_jobs(runner: Runner) -> Iterator[Job]:
         _skip(runner, "map", reason)
         return
 
+    @cache  # One for all units, so that the checkpoints' weights are compared once.
     def sampler() -> SampledMap:
         return SampledMap(*runner.pair, study.samples, resolved.sampling, study.seed)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis import racing
+from entrance_lens.analysis import groups, racing
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.arms import sampled_arms
 from entrance_lens.probes.cases import Case
@@ -35,7 +35,7 @@ class Race:
         self.cases, judges = resolved.split(resolved.cases())
         self.judges = len(judges)
         sites = list(layers(rl).values())
-        members = [[own[0].block in (group or (None,)) for own in sites] for group in resolved.groups]
+        members = [[groups.holds(group, own[0].block) for own in sites] for group in resolved.groups]
         moved = [distance(base, rl, own) > 0 for own in sites]
         self.members = np.array([own for own in members if np.any(own, where=moved)] or [np.any(members, axis=0)])
         """[group, layer], for the groups whose weights differ."""
