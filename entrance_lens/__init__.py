@@ -2,7 +2,7 @@
 
 A whole study:      compare, run_study, forecast, score_files, open_run, diff_runs, Run
 Your own additions: Probe, Batch, Plot, Claim, Metric; a task is a plain class
-An experiment:      load_checkpoint, load_task, load_problems, load_format, resample, and the engine in `hooks`
+An experiment:      load_checkpoint, load_task, load_problems, load_format, resample, resample_from, and `hooks`
 Its error bars:     pass_at_k, coverage_at_k, mean_interval, paired_difference, Estimate
 Also:               EntranceCallback, InputError, Countdown, Puzzle, solve
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from entrance_lens.errors import InputError
     from entrance_lens.figures.panels import Plot
     from entrance_lens.models.checkpoint import load_checkpoint
+    from entrance_lens.probes.changes.forks import resample_from
     from entrance_lens.probes.interventions.rewind import resample
     from entrance_lens.probes.layers.metrics import Metric
     from entrance_lens.probes.probe import Batch, Probe
@@ -60,6 +61,7 @@ __all__ = [
     "paired_difference",
     "pass_at_k",
     "resample",
+    "resample_from",
     "run_study",
     "score_files",
     "solve",
@@ -90,6 +92,7 @@ _HOMES = {
     "paired_difference": "analysis.statistics.public",
     "pass_at_k": "analysis.statistics.public",
     "resample": "probes.interventions.rewind",
+    "resample_from": "probes.changes.forks",
     "run_study": "studies.api",
     "score_files": "studies.scoring",
     "solve": "tasks.countdown.solver",

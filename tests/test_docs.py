@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import make_api
 import pytest
 
 import entrance_lens
@@ -70,3 +71,13 @@ def test_links_lead_somewhere():
 @pytest.mark.parametrize("module", [entrance_lens, hooks, figures])
 def test_every_public_name_exists(module):
     assert [name for name in module.__all__ if not hasattr(module, name)] == []
+
+
+def test_the_api_reference_describes_every_argument_and_is_current():
+    things = {name: thing for name, thing in make_api.public() if callable(thing)}
+    missing = {
+        name: {p.name for p in make_api.parameters(own)} - make_api.described(own).keys()
+        for name, own in things.items()
+    }
+    assert {name: own for name, own in missing.items() if own} == {}
+    assert PAGES["api"] == make_api.page(), "run python docs/make_api.py"

@@ -45,15 +45,25 @@ def outcome_name(run: Run, outcome: str) -> str:
     return f"pass@{1 if outcome == 'pass_at_1' else run.manifest['study']['samples']}"
 
 
+def is_free(run: Run) -> bool:
+    return run.manifest["study"].get("format", {}).get("style", "free") == "free"
+
+
+def as_measured(run: Run, name: str) -> str:
+    """A measure of an intervention or a map. In a finite format it is predicted from exact probabilities, and then
+    differs a little from the sampled one."""
+    return name if is_free(run) else f"predicted {name}"
+
+
 def metric_name(run: Run, table: str = "attribution") -> str:
     """What an attribution and the sweeps measured."""
     if table == "accuracy_attribution":
-        return "pass@1"
+        return "predicted pass@1"
     if table == "trace_attribution":
         name = coverage_name(run, run.manifest["trace_metric"])
         return f"reweighted {name} (retired)" if table in run.retired else name
     return {
-        "coverage": coverage_name(run),
+        "coverage": f"predicted {coverage_name(run)}",
         "access_only": f"{coverage_name(run)} (access only, retired)",
         "entropy": "entrance entropy (nats)",
         "own": run.manifest.get("metric_name", ""),
@@ -62,6 +72,10 @@ def metric_name(run: Run, table: str = "attribution") -> str:
 
 def layer_name(layer: str) -> str:
     return f"block {layer}" if layer.isdigit() else words(layer)
+
+
+def entrance_in_words(run: Run) -> str:
+    return "the solution's first choice" if labels_by_pattern(run) else "the first number and operator that are written"
 
 
 def role_name(run: Run, role: str) -> str:
@@ -86,3 +100,8 @@ def settings_line(run: Run, *, top_p: bool = True, samples: int | None = None) -
 def sampling_words(sampling: Mapping[str, Any]) -> str:
     top_k = f", top-k {sampling['top_k']}" if sampling.get("top_k") else ""
     return f"temperature {sampling['temperature']:g}{top_k}, top-p {sampling['top_p']:g}"
+
+
+def held_out_line(run: Run, table: str) -> str:
+    """`settings_line`, for a table of the problems that a probe was not fitted on."""
+    return f"{run.table(table)['problem'].nunique()} held out of {settings_line(run)}"

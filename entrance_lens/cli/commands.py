@@ -60,6 +60,9 @@ def compare(
     problems: Annotated[
         str | None, Option(metavar="N|FILE", help="How many, a file or a data set. [default: 100]")
     ] = None,
+    steps: Annotated[
+        str | None, Option(metavar="0,A,B", help="Each checkpoint's training step. [default: from their names]")
+    ] = None,
     limit: options.Limit = None,
     exclude: options.Exclude = None,
     columns: options.Columns = None,

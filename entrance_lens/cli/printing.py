@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from entrance_lens.analysis.naming import layer_name, words
+from entrance_lens.analysis.naming import layer_name, outcome_name, words
 from entrance_lens.analysis.statistics.intervals import Estimate
 from entrance_lens.tasks.countdown.parser import UNGRADED
 from entrance_lens.tasks.task import UNITS
@@ -15,48 +15,109 @@ if TYPE_CHECKING:
     from entrance_lens.studies.validation.validate import Outcome
 
 
+WIDTH = 118
+SCREEN = 35
+"""Lines. What does not fit is in the report."""
+MEASURES_SHOWN = ("pass_at_1", "pass_at_n", *(f"{unit}_coverage" for unit in UNITS), "sampled_entrance_entropy")
+
+
 def print_run(run: "Run") -> None:
+    from entrance_lens.figures.added import added
+
     summary = run.summary
-    print("Findings")
-    for finding in summary["findings"]:
-        _wrapped(finding, "- ")
-    _print_verdicts(summary.get("claims", {}))
-    print(f"\n{run.report.resolve()}")
+    lines = [*_answer_lines(summary), *_map_lines(run), *_verdict_lines(summary.get("claims", {}))]
+    findings = added(run)["findings"] if summary.get("claims") else summary["findings"]
+    lines += [""] * bool(lines and findings) + _within(SCREEN - len(lines) - 4, findings)
+    print(*lines, "", "Every finding, figure and definition is in the report:", run.report.resolve(), sep="\n")
 
 
-def _print_verdicts(claims: dict[str, Any]) -> None:
-    if claims:
-        print("\nVerdicts")
-    for name, claim in claims.items():
-        effect = f"{Estimate.of(claim):+.3f}, n = {claim['n']}: {claim['contrast']}" if claim["contrasts"] else ""
-        print(f"{name:<22} {claim['verdict']:<15} {effect}".rstrip())
-        figure = f"({claim['figure']})" if claim["figure"] else ""
-        _wrapped(" ".join(filter(None, (claim["rule"], claim["reason"], figure))), "    ")
-        for caveat in claim.get("caveats", ()):
-            _wrapped(f"Caution: {caveat}", "    ")
+def _within(room: int, findings: Sequence[str]) -> list[str]:
+    """The first one always."""
+    lines = list[str]()
+    for number, finding in enumerate(findings):
+        if lines and len(lines) + len(_fill(finding, "- ")) >= room:
+            return [*lines, f"- and {len(findings) - number} more"]
+        lines += _fill(finding, "- ")
+    return lines
+
+
+def _answer_lines(summary: dict[str, Any]) -> list[str]:
+    return [
+        line for heading, text in summary.get("answer", {}).items() for line in _fill(f"{heading}: {text}", "", "  ")
+    ]
+
+
+def _map_lines(run: "Run") -> list[str]:
+    from entrance_lens.analysis.maps.groups import group_name
+    from entrance_lens.report.findings.answer import leading_outcome
+
+    if not run.summary.get("map") or not (outcome := leading_outcome(run)):
+        return []
+    groups = run.summary["map"][outcome]["intervals"]["groups"]
+    largest = sorted(groups, key=lambda group: -abs(group["estimate"]))[:3]
+    rows = [
+        [
+            f"  {group_name(tuple(group['blocks']))}",
+            f"{Estimate.of(group):+.3f}",
+            "#" * round(30 * abs(group["estimate"] / (largest[0]["estimate"] or 1))),
+        ]
+        for group in largest
+    ]
+    return [
+        "",
+        f"The layers with the largest parts of the gap in {outcome_name(run, outcome)}, base minus RL",
+        *_table(rows),
+    ]
+
+
+def _verdict_lines(claims: dict[str, Any]) -> list[str]:
+    from entrance_lens.analysis.claims.questions import ANSWERS
+
+    rows = []
+    for claim in claims.values():
+        effects = [
+            f"{label}: {Estimate.of(value):.2f}" for label, value in claim.get("effects", claim["contrasts"]).items()
+        ]
+        question = textwrap.shorten(claim.get("question", claim["rule"]), 50, placeholder="...")
+        rows.append(
+            [
+                question,
+                ANSWERS[claim["verdict"]] + "*" * bool(claim.get("caveats")),
+                *effects[:1],
+                *[""] * (not effects),
+            ]
+        )
+    cautions = ["* with a caution, which the report gives"] * any(claim.get("caveats") for claim in claims.values())
+    return ["", *_table(rows), *cautions] if rows else []
 
 
 def print_scored(summary: dict[str, Any]) -> None:
-    for finding in summary["findings"]:
-        _wrapped(finding, "- ")
-    for entry in summary["checkpoints"]:
-        print(f"\n{entry['name']}")
-        n = summary["samples"]
-        names = {"pass_at_1": "pass@1", "pass_at_n": f"pass@{n}"} | {
-            f"{u}_coverage": f"{u} coverage@{n}" for u in UNITS
-        }
-        rows = [
-            [f"  {names.get(name, words(name))}", f"{Estimate.of(value)}", f"n = {value['n']}"]
-            for name, value in entry["measures"].items()
+    """What was read and left out is always printed, since there may be no report."""
+    entries, count = summary["checkpoints"], summary["samples"]
+    names = {"pass_at_1": "pass@1", "pass_at_n": f"pass@{count}"} | {
+        f"{u}_coverage": f"{u} coverage@{count}" for u in UNITS
+    }
+    shown = [name for name in MEASURES_SHOWN if name in entries[0]["measures"]]
+    rows = [["", *(entry["name"] for entry in entries)]]
+    rows += [
+        [
+            names.get(name, words(name)),
+            *(f"{Estimate.of(e['measures'][name])}, n = {e['measures'][name]['n']}" for e in entries),
         ]
-        counts = entry["counts"] | {
-            f"{'not graded' if reason in UNGRADED else 'wrong'}: {reason}": count
-            for reason, count in entry["failures"].items()
-        }
-        _columns(rows + [[f"  {words(name)}", f"{count:,}", ""] for name, count in counts.items()])
-    if summary["claims"]:
-        _print_verdicts({"coverage_falls": summary["claims"]["coverage_falls"] | {"figure": None}})
-        print("The other claims need the checkpoints' weights.")
+        for name in shown
+    ]
+    wrong = [sum(n for reason, n in entry["failures"].items() if reason not in UNGRADED) for entry in entries]
+    rows.append(["wrong", *(f"{total:,}" for total in wrong)])
+    for reason in (reason for reason in UNGRADED if any(reason in entry["failures"] for entry in entries)):
+        rows.append([f"not graded: {reason}", *(f"{entry['failures'].get(reason, 0):,}" for entry in entries)])
+    rows += [
+        [words(name), *(f"{entry['counts'][name]:,}" for entry in entries)] for name in ("truncated", "no_entrance")
+    ]
+    notes = [line for note in summary["notes"] for line in _fill(note, "- ")]
+    claims = {name: claim for name, claim in summary["claims"].items() if name == "coverage_falls"}
+    table = _table(rows if len(entries) <= 3 else [list(column) for column in zip(*rows[:4], strict=True)])
+    print(*_answer_lines(summary), *_verdict_lines(claims), "", *table, "", *notes, sep="\n")
+    print("--json has every measure. --out writes a report, with examples of the samples that count as wrong.")
 
 
 def print_check(found: "Check") -> None:
@@ -98,7 +159,10 @@ def print_validation(outcomes: Sequence["Outcome"]) -> None:
         right = "recovered" if found.planted or found.certified else "nothing found"
         result = "missed: " + "; ".join(found.misses) if found.misses else right
         on_trial = [f"{claim} {found.verdicts[claim]}" for claim in found.on_trial]
-        if found.shares:
+        on_trial += [f"{name} {cosine:.3f}" for name, cosine in found.cosines.items()]
+        if "decoy" not in found.shares:
+            on_trial += [f"{name} {share:.0%}" for name, share in found.shares.items()]
+        else:
             cause, decoy = found.shares["cause"], found.shares["decoy"]
             on_trial.append(f"the cause gets {cause:.0%}, a decoy of {found.decoy_nats.estimate:.1f} nats {decoy:.0%}")
         rows.append(
@@ -116,11 +180,19 @@ def print_validation(outcomes: Sequence["Outcome"]) -> None:
     _columns(rows)
 
 
+def _fill(text: str, bullet: str, indent: str = "") -> list[str]:
+    later = indent or " " * len(bullet)
+    return textwrap.wrap(text, WIDTH, initial_indent=bullet, subsequent_indent=later, break_on_hyphens=False)
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def _wrapped(text: str, bullet: str) -> None:
-    print(textwrap.fill(text, 110, initial_indent=bullet, subsequent_indent=" " * len(bullet), break_on_hyphens=False))
+    print(*_fill(text, bullet), sep="\n")
 
 
 def _columns(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(*_table(rows), sep="\n")

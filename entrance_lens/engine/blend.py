@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from entrance_lens.engine.low_rank import top_directions
 from entrance_lens.models.network.parts import Network, Unit
 from entrance_lens.models.network.sites import Site
 
@@ -12,7 +13,7 @@ MAX_ROUNDING = 0.1
 
 
 def blend(network: Network, donor: Network, sites: Sequence[Site], alpha: float) -> Network:
-    return move(network, donor, sites, lambda own, theirs: torch.lerp(own, theirs, alpha))
+    return move(network, donor, sites, lambda own, theirs: torch.lerp(own.float(), theirs.float(), alpha))
 
 
 def shift_at_random(network: Network, donor: Network, sites: Sequence[Site], alpha: float, seed: int) -> Network:
@@ -20,13 +21,29 @@ def shift_at_random(network: Network, donor: Network, sites: Sequence[Site], alp
 
     def shifted(own: Tensor, theirs: Tensor) -> Tensor:
         direction = torch.randn(own.shape, generator=generator).to(own.device)
-        return own + direction * (alpha * (theirs - own).norm() / direction.norm())
+        return own.float() + direction * (alpha * (theirs.float() - own.float()).norm() / direction.norm())
 
     return move(network, donor, sites, shifted)
 
 
+def blend_low_rank(
+    network: Network, donor: Network, sites: Sequence[Site], alpha: float, rank: int, seed: int | None
+) -> Network:
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+
+    def moved(own: Tensor, theirs: Tensor) -> Tensor:
+        if own.ndim != 2:
+            return own.float()
+        left, values, right = top_directions(own, theirs, rank)
+        if generator:
+            left, right = (torch.linalg.qr(torch.randn(side.shape, generator=generator)).Q for side in (left, right))
+        return own.float() + alpha * (left * values).to(own.device) @ right.to(own.device).T
+
+    return move(network, donor, sites, moved)
+
+
 def move(network: Network, donor: Network, sites: Sequence[Site], rule: Callable[[Tensor, Tensor], Tensor]) -> Network:
-    """The network with each weight of these sites replaced by `rule(own, donor's)`, computed in float32.
+    """The network with each weight of these sites replaced by `rule(own, donor's)`, which is in float32.
 
     A weight that both checkpoints tie to another site's is moved once and stays tied. A site runs in
     float32 where the model's dtype would round its move by over a tenth; otherwise small updates would
@@ -37,7 +54,7 @@ def move(network: Network, donor: Network, sites: Sequence[Site], rule: Callable
         pairs = _pairs(network.units[site], donor.units[site]).values()
         fresh = {(id(own), id(theirs)): (own, theirs) for own, theirs in pairs}
         fresh = {key: pair for key, pair in fresh.items() if key not in moved}
-        exact = {key: rule(own.float(), theirs.float()) for key, (own, theirs) in fresh.items()}
+        exact = {key: rule(own, theirs) for key, (own, theirs) in fresh.items()}
         if network.dtype != torch.float32:
             distance = sum((exact[key] - own).square().sum() for key, (own, _) in fresh.items())
             rounding = sum((weight.to(network.dtype) - weight).square().sum() for weight in exact.values())

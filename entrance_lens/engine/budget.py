@@ -34,7 +34,11 @@ _allowance: ContextVar[_Allowance | None] = ContextVar("allowance", default=None
 
 @contextmanager
 def memory_budget(gigabytes: float | None) -> Iterator[None]:
-    """The working memory of `sample` and `score` inside it, beside the weights. Once halved, it stays so inside it."""
+    """The working memory of `sample` and `score` inside it, beside the weights. Once halved, it stays so inside it.
+
+    Args:
+        gigabytes: With None, 1 GB on a CPU, and a quarter of a GPU's free memory.
+    """
     if gigabytes is not None and not gigabytes > 0:
         raise InputError(f"A memory budget must be above 0 GB, not {gigabytes}.")
     with _allowed(_Allowance(gigabytes and gigabytes * 1e9)):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
 from entrance_lens.engine.edits import (
     ActivationPatch,
@@ -10,6 +11,7 @@ from entrance_lens.engine.edits import (
     ForcedPrefix,
     Gates,
     Hook,
+    LowRankBlend,
     OtherPrompt,
     Record,
     SiteEdit,
@@ -31,7 +33,9 @@ def check_use(checkpoint: Checkpoint, edits: Sequence[Edit], record: Record) -> 
         refuse_thickets(checkpoint)
 
 
-def check_draw(prompts: Sequence[Prompt], count: int, first: int, record: Record) -> None:
+def check_draw(prompts: Sequence[Prompt], count: int, first: int, edits: Sequence[Edit], record: Record) -> None:
+    if any(site.part == "pattern" for one in (*edits, record) for site in getattr(one, "sites", ())):
+        raise InputError("`sample` takes no attention pattern, whose width grows. Draw first, and use `score`.")
     if count < 1:
         raise InputError(f"The number of samples must be at least 1, not {count}.")
     if not 0 <= first < count:
@@ -53,6 +57,10 @@ def check_edit(edit: SiteEdit, network: Network, prompts: Sequence[Prompt]) -> N
         network.check(site)
         if not isinstance(edit, ActivationPatch | Hook) and site not in network.units:
             raise InputError(f"The site {site} has no module of its own for a {kind}. Use an ActivationPatch.")
+    if isinstance(edit, ActivationPatch) and _by_feature(edit) and any(site.part == "pattern" for site in edit.sites):
+        raise InputError("A pattern has no fixed width. Patch it from a donor's run with one strength, or use a Hook.")
+    if isinstance(edit, LowRankBlend) and edit.rank < 1:
+        raise InputError(f"A LowRankBlend takes a rank of at least 1, not {edit.rank}.")
     if edit.donor is None and not isinstance(edit, Hook):
         raise InputError(f"The {kind} needs a donor.")
     donor = edit.donor.checkpoint if isinstance(edit.donor, OtherPrompt) else edit.donor
@@ -76,6 +84,10 @@ def check_edit(edit: SiteEdit, network: Network, prompts: Sequence[Prompt]) -> N
                 f"The donor prompt has {length} tokens and '{uneven[0].key}' has {len(uneven[0].ids)}. "
                 "Positions can be matched only between prompts of one length."
             )
+
+
+def _by_feature(patch: ActivationPatch) -> bool:
+    return patch.subspace is not None or isinstance(patch.donor, Tensor) or bool(getattr(patch.strength, "ndim", 0))
 
 
 def check_length(checkpoint: Checkpoint, positions: int) -> None:

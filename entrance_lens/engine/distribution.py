@@ -28,6 +28,12 @@ class Distribution:
         place = torch.searchsorted(keys, wanted := rows << 32 | tokens).clamp(max=len(keys) - 1)
         return self.logprobs.flatten()[place].where(keys[place] == wanted, -torch.inf)
 
+    def probabilities(self, vocabulary: int) -> Float[Tensor, "token vocabulary"]:
+        chances = self.logprobs.exp()
+        return (
+            chances if self.ids is None else chances.new_zeros(len(chances), vocabulary).scatter(1, self.ids, chances)
+        )
+
     def draw(self, rows: Int[Tensor, " row"], uniforms: Float[Tensor, " row"]) -> Int[Tensor, " row"]:
         """Inverse-CDF sampling, so that a row's token depends on its own random number alone."""
         cumulative = self.logprobs.exp().cumsum_(-1).index_select(0, rows)

@@ -59,7 +59,12 @@ def at_positions(wanted: Positions, positions: Any, prompt_lengths: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class OtherPrompt(_Lenient):
-    """A donor's run on another prompt of as many tokens, followed by the recipient's continuation."""
+    """A donor's run on another prompt of as many tokens, followed by the recipient's continuation.
+
+    Args:
+        checkpoint: The donor.
+        prompt: What it reads in place of the recipient's prompt.
+    """
 
     checkpoint: Checkpoint | Model
     prompt: Prompt
@@ -67,20 +72,32 @@ class OtherPrompt(_Lenient):
 
 @dataclass(frozen=True, eq=False)
 class ActivationPatch(_Lenient):
-    """At these roles, the sites take the value that they have in the donor's own run on the same tokens."""
+    """At these roles, the sites take the value that they have in the donor's own run on the same tokens.
+
+    Args:
+        donor: Another checkpoint, an `OtherPrompt`, or one vector for every token.
+        sites: Sites or their TransformerLens names, or just one.
+        roles: It acts where the next token has one of these roles. By default, everywhere.
+        positions: Narrows it to single tokens: 0 is the prompt's first, and -1 its last.
+    """
 
     donor: Checkpoint | Model | OtherPrompt | Float[Tensor, " width"]
     sites: Sites
     roles: Sequence[Role] = ROLES
-    strength: float = 1.0
-    """The share of the way to the donor's value."""
+    strength: float | Tensor = 1.0
+    """The share of the way to the donor's value, or one for each feature. Scores are differentiable in a tensor."""
     subspace: Float[Tensor, "direction width"] | None = None
     """Independent directions. If given, only the component in their span is patched."""
     positions: Positions = None
 
 
 class HookTokens(NamedTuple):
-    """The tokens whose activations a hook is handed, row by row."""
+    """The tokens whose activations a hook is handed, row by row.
+
+    Args:
+        positions: Counted from the prompt's first token.
+        ids: The tokens that are read.
+    """
 
     positions: Int[Tensor, " token"]
     ids: Int[Tensor, " token"]
@@ -88,8 +105,10 @@ class HookTokens(NamedTuple):
     """Indices into `ROLES`."""
     prompts: Int[Tensor, " token"]
     """Indices into the call's prompts or trees."""
-    donor: Float[Tensor, "token width"] | None
+    donor: Float[Tensor, "token *width"] | None
     """The site's value in the donor's own run on the same tokens, if the hook has a donor."""
+    samples: Int[Tensor, " token"] | None
+    """At the final norm and the unembedding in `sample`: how many samples share the token."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,8 +118,17 @@ class Hook(_Lenient):
     The activation is `[token, width]`. It holds tokens of many samples, and one for all samples that agree so far, so
     the function should treat each token by itself. It gets a copy, which it may change in place.
 
-    With `sees_tokens`, or a `donor`, the function takes a third argument, its `HookTokens`:
+    With `sees_tokens`, or a `donor`, the function takes a third argument, its `HookTokens`.
 
+    Args:
+        function: Your own.
+        sites: Sites or their TransformerLens names, or just one.
+        roles: It acts where the next token has one of these roles. By default, everywhere.
+        positions: Narrows it to single tokens: 0 is the prompt's first, and -1 its last.
+        donor: A checkpoint that runs beside this one, for the function to read.
+        sees_tokens: Whether the function takes its third argument although there is no donor.
+
+    Example:
         Hook(lambda own, site, tokens: (own + tokens.donor) / 2, "blocks.3.hook_resid_post", donor=base)
     """
 
@@ -117,6 +145,12 @@ class ModuleSwap(_Lenient):
     """At these roles, the donor's modules run on the recipient's stream in place of its own.
 
     The donor's attention keeps keys and values of its own, made from that stream at every position.
+
+    Args:
+        donor: A loaded checkpoint, or anything that `load_checkpoint` takes.
+        sites: Those with weights: attention, MLP, embedding, final norm or unembedding.
+        roles: It acts where the next token has one of these roles. By default, everywhere.
+        positions: Narrows it to single tokens: 0 is the prompt's first, and -1 its last.
     """
 
     donor: Checkpoint | Model
@@ -127,7 +161,13 @@ class ModuleSwap(_Lenient):
 
 @dataclass(frozen=True, eq=False)
 class Gates(_Lenient):
-    """Partial module swaps: a site's output is (1 - g) own + g donor's. Scores are differentiable in g."""
+    """Partial module swaps: a site's output is (1 - g) own + g donor's. Scores are differentiable in g.
+
+    Args:
+        donor: A loaded checkpoint, or anything that `load_checkpoint` takes.
+        sites: Those with weights, as for a `ModuleSwap`.
+        values: The g for each prompt of the call, site and role, in the order of `ROLES`.
+    """
 
     donor: Checkpoint | Model
     sites: Sites
@@ -136,7 +176,13 @@ class Gates(_Lenient):
 
 @dataclass(frozen=True, eq=False)
 class WeightBlend(_Lenient):
-    """The sites' weights become own + alpha (donor's - own). Tied weights move together."""
+    """The sites' weights become own + alpha (donor's - own). Tied weights move together.
+
+    Args:
+        donor: A loaded checkpoint, or anything that `load_checkpoint` takes.
+        sites: Those with weights, as for a `ModuleSwap`.
+        alpha: The share of the way to the donor's weights.
+    """
 
     donor: Checkpoint | Model
     sites: Sites
@@ -144,8 +190,31 @@ class WeightBlend(_Lenient):
 
 
 @dataclass(frozen=True, eq=False)
+class LowRankBlend(WeightBlend):
+    """A `WeightBlend` along only the top singular directions of each matrix's difference. Vectors stay as they are.
+
+    Args:
+        donor: A loaded checkpoint, or anything that `load_checkpoint` takes.
+        sites: Those with weights, as for a `ModuleSwap`.
+        alpha: The share of the way to the donor's weights.
+        rank: How many directions of each matrix move.
+    """
+
+    rank: int = 1
+    seed: int | None = None
+    """With one, it is the control: the same singular values, in random directions."""
+
+
+@dataclass(frozen=True, eq=False)
 class RandomShift(_Lenient):
-    """A blend's control: each weight tensor moves as far as that `WeightBlend` would move it, in a random direction."""
+    """A blend's control: each weight tensor moves as far as that `WeightBlend` would move it, in a random direction.
+
+    Args:
+        donor: A loaded checkpoint, or anything that `load_checkpoint` takes.
+        sites: Those with weights, as for a `ModuleSwap`.
+        alpha: The share of the way to the donor's weights.
+        seed: Chooses the direction.
+    """
 
     donor: Checkpoint | Model
     sites: Sites
@@ -155,7 +224,12 @@ class RandomShift(_Lenient):
 
 @dataclass(frozen=True)
 class Temperature:
-    """At these roles, this temperature replaces the run's."""
+    """At these roles, this temperature replaces the run's.
+
+    Args:
+        value: Above 0.
+        roles: It acts where the next token has one of these roles. By default, everywhere.
+    """
 
     value: float
     roles: Sequence[Role] = ROLES
@@ -163,7 +237,11 @@ class Temperature:
 
 @dataclass(frozen=True)
 class ForcedPrefix:
-    """Every completion starts with this text, with probability 1. Give one text, or for each prompt a text or ids."""
+    """Every completion starts with this text, with probability 1.
+
+    Args:
+        text: One text for all prompts, or a list with a text or a tuple of token ids for each.
+    """
 
     text: str | Sequence[str | tuple[int, ...]]
 
@@ -173,13 +251,25 @@ Edit = SiteEdit | Temperature | ForcedPrefix
 
 
 def logit_mix(donor: Model, alpha: float = 1.0, roles: Sequence[Role] = ROLES) -> ActivationPatch:
-    """At these roles, the logits are (1 - alpha) own + alpha donor's."""
+    """At these roles, the logits are (1 - alpha) own + alpha donor's.
+
+    Args:
+        donor: A loaded checkpoint, or anything that `load_checkpoint` takes.
+        alpha: The donor's share.
+        roles: It acts where the next token has one of these roles. By default, everywhere.
+    """
     return ActivationPatch(donor, [UNEMBEDDING], roles, strength=alpha)
 
 
 @dataclass(frozen=True)
 class Record(_Lenient):
-    """The activations to keep: these sites' outputs, after edits, at positions of these roles."""
+    """The activations to keep: these sites' outputs, after edits, at positions of these roles.
+
+    Args:
+        sites: Sites or their TransformerLens names, or just one.
+        roles: Those of the positions to keep. By default, all.
+        positions: Narrows it to single tokens: 0 is the prompt's first, and -1 its last.
+    """
 
     sites: Sites = ()
     roles: Sequence[Role] = ROLES

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -15,11 +16,13 @@ from entrance_lens.engine.plan import Donor, Plan
 from entrance_lens.engine.roles import has_role
 from entrance_lens.errors import InputError
 from entrance_lens.models.network.attention import Heads
-from entrance_lens.models.network.parts import Network, Positions, Unit
+from entrance_lens.models.network.parts import MlpBranch, Network, Positions, Unit
 from entrance_lens.models.network.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site
 
 Attention = Callable[[Hashable, Heads], Tensor]
 """Attention for a pass's tokens. The first argument names whose keys and values these are."""
+
+_INSIDE = {"attention": ("pattern", "head", "heads"), "mlp": ("neurons",)}
 
 
 class Pass:
@@ -63,10 +66,12 @@ class Pass:
         """The stream, and the block that it goes into."""
         return self._visit(EMBEDDING, self.tokens.ids), 0
 
-    def read(self, rows: Int[Tensor, " row"], *, logits: bool = True) -> dict[Site, Tensor]:
-        """The final norm's output for these tokens, and their logits."""
+    def read(
+        self, rows: Int[Tensor, " row"], *, logits: bool = True, samples: Int[Tensor, " row"] | None = None
+    ) -> dict[Site, Tensor]:
+        """The final norm's output for these tokens, and their logits. `samples` says how many will draw from each."""
         reader = copy.copy(self)
-        reader.tokens, reader.kept = replace(self.tokens.take(rows), nodes=None), {}
+        reader.tokens, reader.kept = replace(self.tokens.take(rows), nodes=None, samples=samples), {}
         reader.keep, reader.donors = (FINAL_NORM, UNEMBEDDING), {}
         for donor, sites in self.plan.donors.items():
             if FINAL_NORM in sites or UNEMBEDDING in sites:
@@ -103,10 +108,10 @@ class Pass:
 
     def _picks_tokens(self, site: Site) -> bool:
         """Whether a swap's modules run only on the tokens that they have a share in. Attention needs all keys."""
-        return site.part not in ("attention", "embedding")
+        return site.part not in ("attention", "embedding") and not self._looks_inside(site)
 
     def _looks_inside(self, site: Site) -> bool:
-        return site.part == "attention" and not self._inside.isdisjoint({("head", site.block), ("heads", site.block)})
+        return any((part, site.block) in self._inside for part in _INSIDE.get(site.part, ()))
 
     def _call_on(self, needed: Bool[Tensor, " token"], site: Site, given: Tensor) -> Tensor:
         """The recipient's output for the tokens that need it, and zeros for the others."""
@@ -117,6 +122,8 @@ class Pass:
     def _call(self, unit: Unit, site: Site, given: Tensor, owner: Hashable, attention: Attention | None) -> Tensor:
         def attend(heads: Heads) -> Tensor:
             assert attention
+            if owner is None and ("pattern", site.block) in self._inside:
+                heads = replace(heads, at_pattern=partial(self._finish, Site("pattern", site.block)))
             mixed = attention((owner, site), heads)
             if owner is None and ("head", site.block) in self._inside:
                 sites = [Site("head", site.block, head) for head in range(mixed.shape[1])]
@@ -125,6 +132,8 @@ class Pass:
                 mixed = self._finish(Site("heads", site.block), mixed.flatten(1)).view_as(mixed)
             return mixed
 
+        if owner is None and isinstance(unit, MlpBranch) and self._looks_inside(site):
+            unit = unit.tapped(lambda values: self._finish(Site("neurons", site.block), values.to(given.device)))
         return unit.run(given, self.positions, attend)
 
     def _gate(self, swap: ModuleSwap | Gates, site: Site) -> Float[Tensor, " token"]:
@@ -149,7 +158,7 @@ class Pass:
                 continue
             value = patch.donor if isinstance(patch.donor, Tensor) else self._donors_value(patch.donor, site)
             patched = _patched(patch, site, output.float(), value.to(output.device, torch.float32))
-            output = torch.where(here[:, None], patched.to(output.dtype), output)
+            output = torch.where(here.view(-1, *[1] * (output.ndim - 1)), patched.to(output.dtype), output)
         if site in self.keep:
             self.kept[site] = output
         return output
@@ -166,7 +175,9 @@ class Pass:
         else:
             theirs = None if hook.donor is None else self._donors_value(hook.donor, site).to(output)[here]
             columns = (self.tokens.positions, self.tokens.ids, self.tokens.roles, self.tokens.prompts)
-            changed = hook.function(given, site, HookTokens._make([*(column[here] for column in columns), theirs]))
+            samples = None if self.tokens.samples is None else self.tokens.samples[here]
+            tokens = HookTokens._make([*(column[here] for column in columns), theirs, samples])
+            changed = hook.function(given, site, tokens)
         if changed is not None and (not isinstance(changed, Tensor) or changed.shape != given.shape):
             raise InputError(
                 f"A hook at {site} must return None, or a tensor of the shape it got, {tuple(given.shape)}."
@@ -197,6 +208,7 @@ def donor_passes(plans: Sequence[Plan], forest: Forest) -> dict[Donor, Pass]:
         ]
         needed = forest.above(forest.has_role([role for patch in patches for role in patch.roles]))
         needed[0] = True
+        needed |= any(site.part == "pattern" for patch in patches for site in patch.sites)  # So that widths agree.
         part = forest if needed.all() else forest.only(needed)
         passes[donor] = done = donor_pass(donor, part.tokens, part.attend, {s for p in patches for s in p.sites})
         if part is not forest:  # Any other node gets a neighbour's value, which no patch takes.
@@ -212,7 +224,9 @@ def _patched(patch: ActivationPatch, site: Site, own: Tensor, value: Tensor) -> 
         patch.subspace is not None and patch.subspace.shape[1:] != (width,)
     ):
         raise InputError(f"A patch at {site} takes a vector of {width} values, and a subspace of [k, {width}].")
+    if isinstance(patch.strength, Tensor) and patch.strength.shape not in ((), (width,)):
+        raise InputError(f"A patch at {site} takes one strength, or one for each of its {width} features.")
     if patch.subspace is None:
-        return torch.lerp(own, value, patch.strength)
+        return torch.lerp(own, value, patch.strength.to(own) if isinstance(patch.strength, Tensor) else patch.strength)
     basis = torch.linalg.qr(patch.subspace.to(own).T).Q
     return own + patch.strength * ((value - own) @ basis) @ basis.T

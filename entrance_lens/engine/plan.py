@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from entrance_lens.engine.blend import blend, shift_at_random
+from entrance_lens.engine.blend import blend, blend_low_rank, shift_at_random
 from entrance_lens.engine.checks import NeverFired, check_edit
 from entrance_lens.engine.edits import (
     ActivationPatch,
@@ -17,6 +17,7 @@ from entrance_lens.engine.edits import (
     ForcedPrefix,
     Gates,
     Hook,
+    LowRankBlend,
     ModuleSwap,
     OtherPrompt,
     RandomShift,
@@ -131,7 +132,9 @@ class Plan:
         """The network with the weight edits applied. Its twins are freed when the caller drops it."""
         network = self.checkpoint.network
         for edit in self.edits:
-            if isinstance(edit, WeightBlend):
+            if isinstance(edit, LowRankBlend):
+                network = blend_low_rank(network, edit.donor.network, edit.sites, edit.alpha, edit.rank, edit.seed)
+            elif isinstance(edit, WeightBlend):
                 network = blend(network, edit.donor.network, edit.sites, edit.alpha)
             elif isinstance(edit, RandomShift):
                 network = shift_at_random(network, edit.donor.network, edit.sites, edit.alpha, edit.seed)

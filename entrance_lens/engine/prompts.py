@@ -57,7 +57,11 @@ class Prompt:
 def make_prompt(task: Task, problem: Problem, codec: Codec | Model, instruction: str = "") -> Prompt:
     """Render and tokenize a problem, after a line of instruction if any. Give the same prompt to both checkpoints.
 
-    `codec` is a checkpoint's, or the checkpoint or model itself.
+    Args:
+        task: From `load_task`.
+        problem: One of the task's.
+        codec: A checkpoint or model, for its tokenizer.
+        instruction: A line to put before the question.
     """
     codec = _codec_of(codec)
     text, ids = codec.prompt(task, problem, instruction)
@@ -74,6 +78,12 @@ def as_prompt(question: Question, model: Codec | Model, *, stop: str | Sequence[
 
     With no task there is no entrance, so every position from the last token on has the role `other`.
 
+    Args:
+        question: Text, or a list of messages that each have `role` and `content`.
+        model: A checkpoint or model, for its tokenizer.
+        stop: One text or several. Without any, the end-of-sequence token ends a completion.
+
+    Example:
         as_prompt([{"role": "user", "content": "What is 6 * 7?"}], model, stop="\\n\\n")
     """
     if isinstance(question, Prompt):

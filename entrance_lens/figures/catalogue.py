@@ -1,6 +1,7 @@
 """Which figures a run has, and their tables."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import pandas as pd
 
@@ -10,6 +11,7 @@ from entrance_lens.analysis.measures import arms, training_probes, votes
 from entrance_lens.analysis.measures.coverage import always_solved, verified
 from entrance_lens.analysis.measures.preambles import entropy_split
 from entrance_lens.analysis.measures.sharpening import is_measured
+from entrance_lens.analysis.naming import is_free
 from entrance_lens.errors import InputError
 from entrance_lens.figures.added import added_plots
 from entrance_lens.figures.panels import Plot
@@ -23,11 +25,14 @@ from entrance_lens.figures.plots import (
     entrances,
     experiment_votes,
     experiments,
+    inside,
     layer_map,
     positions,
     preambles,
     sharpening,
     sweeps,
+    timing,
+    tokens,
     tradeoffs,
     training,
 )
@@ -44,6 +49,8 @@ SECTIONS = {
         sweeps.BY_BLOCK,
         sweeps.BY_WINDOW,
     ),
+    "Which tokens, and when": (*tokens.PLOTS, timing.WHEN),
+    "What the change is": inside.PLOTS,
     "Is it mere sharpening?": sharpening.PLOTS,
     "What was lost": (
         coverage.AGAINST_K,
@@ -85,16 +92,32 @@ def sections(run: Run) -> dict[str, list[Plot]]:
     kinds: dict[str, Mapping[str, Sequence[Plot]]] = {"scored": SCORED_SECTIONS, "experiment": EXPERIMENT_SECTIONS}
     built_in = kinds.get(kind_of(run), ALONE_SECTIONS if is_alone(run) else SECTIONS)
     offered = {"Your probes and claims": added_plots(run), **built_in}
-    return {title: own for title, plots in offered.items() if (own := [p for p in plots if set(p.needs) <= _has(run)])}
+    drawn = {
+        title: [_captioned(run, p) for p in plots if set(p.needs) <= _has(run)] for title, plots in offered.items()
+    }
+    return {title: plots for title, plots in drawn.items() if plots}
+
+
+def _captioned(run: Run, plot: Plot) -> Plot:
+    return replace(plot, caption=" ".join([plot.caption, *(note for needs, note in plot.notes if needs in _has(run))]))
 
 
 def figure_names(run: Run) -> list[str]:
-    """The names that `figure_table` takes for this run."""
+    """The names that `figure_table` takes for this run.
+
+    Args:
+        run: A finished run.
+    """
     return [plot.name for plots in sections(run).values() for plot in plots]
 
 
 def figure_table(run: Run, name: str) -> pd.DataFrame:
-    """A row for each mark of the figure, with its estimate, interval and number of problems."""
+    """A row for each mark of the figure, with its estimate, interval and number of problems.
+
+    Args:
+        run: A finished run.
+        name: One of `figure_names(run)`.
+    """
     for plot in (plot for plots in sections(run).values() for plot in plots if plot.name == name):
         return plot.table(run)
     raise InputError(f"This run has no figure '{name}'. It has: {', '.join(figure_names(run))}.")
@@ -109,6 +132,9 @@ def _has(run: Run) -> set[str]:
     compared = len(run.manifest["checkpoints"]) > 1
     conditions = {
         "fitted temperature": is_measured(run),
+        "entrance readers": "entrance_reading" in run.tables and len(run.table("entrance_reading")),
+        "free text": is_free(run),
+        "by family": run.manifest["study"]["unit"] == "family",
         "verified": verified(run),
         "votes": votes.has_one_answer(run),
         "entropy_law": "entropy_law" in training_probes.entries(run),

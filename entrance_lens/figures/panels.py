@@ -25,7 +25,14 @@ COLUMNS = ["panel", "series", "x", "y", *VALUES, "x_low", "x_high", "quantity", 
 
 @dataclass(frozen=True)
 class Plot:
-    """One figure of the report. `Plot.of_means` makes the usual one, and docs/report.md describes the table of any."""
+    """One figure of the report. `Plot.of_means` makes the usual one, and docs/report.md describes the table of any.
+
+    Args:
+        name: That of its files.
+        title: Its heading.
+        caption: How to read it.
+        table: From a finished run, a row for each mark.
+    """
 
     name: str
     title: str
@@ -33,6 +40,8 @@ class Plot:
     needs: tuple[str, ...]
     """It is drawn if the run has all of these tables and kinds of arm."""
     table: Callable[[Run], pd.DataFrame]
+    notes: tuple[tuple[str, str], ...] = ()
+    """Sentences that join the caption only where they apply, each after the table or kind of arm that it needs."""
 
     @classmethod
     def of_means(cls, table: str, value: str, over: str, title: str, *, mark: Mark = "curve", name: str = "") -> "Plot":
@@ -41,6 +50,15 @@ class Plot:
         A problem's rows are averaged first, so that the intervals resample problems. The figure has the table's name,
         unless it is given one.
 
+        Args:
+            table: One of the run's.
+            value: The column to average.
+            over: The column along the x axis.
+            title: The figure's heading.
+            mark: `curve`, `bar` or `row`.
+            name: That of the figure's files.
+
+        Example:
             Plot.of_means("lens", "entrance_entropy", "layer", "The entrance's entropy at each layer", name="my_lens")
         """
 

@@ -14,19 +14,24 @@ from entrance_lens.models.network.sites import BLOCK_INPUT, HOOK_NAMES, Site
 def to_activation_cache(result: Scored | Sample, model: Any, continuation: int = 0) -> Any:
     """The recorded positions of a sample, or of the prompt and one continuation of a tree, in a batch of one.
 
-    `model` is the `TransformerBridge` that the cache's own methods will use.
+    Args:
+        result: One result of `score` or `sample` that recorded something.
+        model: The `TransformerBridge` that the cache's own methods will use.
+        continuation: Which of a tree's continuations to follow.
     """
     from transformer_lens import ActivationCache
 
-    recorded = result.recorded
+    recorded, depth = result.recorded, 0
     if isinstance(result, Scored):
         tree, nodes = result.tree, result.recorded_nodes
         last = tree.predictors[continuation, tree.lengths[continuation] - 1] if len(tree.lengths) else tree.root
+        depth = int(tree.positions[last]) + 1
         on_path = torch.as_tensor(np.flatnonzero((nodes <= last) & (last < tree.ends[nodes])))
         recorded = {site: values[on_path] for site, values in recorded.items()}
     cache: dict[str, torch.Tensor] = {}
     for site, values in recorded.items():
         shaped = values.unflatten(-1, (model.cfg.n_heads, -1)) if site.part == "heads" else values
+        shaped = values.transpose(0, 1)[..., :depth] if site.part == "pattern" else shaped
         cache |= dict.fromkeys(_names(site, model), shaped[None])
     return ActivationCache(cache, model)
 

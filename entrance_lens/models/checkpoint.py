@@ -59,9 +59,15 @@ def load_checkpoint(
     """Load `organism:NAME`, a folder or a hub id, or take a loaded model, and verify the engine on it.
 
     A loaded model is left as it is, and shares its weights with the result unless the device or dtype differs.
-    It needs `tokenizer` only if none was saved with it. `device_map` is `auto` for all GPUs, or names devices with
-    commas between, and spreads the blocks over them.
 
+    Args:
+        name: One of those, or a model from transformers, PEFT, TransformerLens or nnsight.
+        tokenizer: For a loaded model that was saved without one.
+        device: `auto` takes a GPU if there is one.
+        dtype: `auto` is float32 on a CPU, and otherwise the checkpoint's own.
+        device_map: `auto` for all GPUs, or devices with commas between. The blocks are spread over them.
+
+    Example:
         model = load_checkpoint("Qwen/Qwen2.5-1.5B", dtype="bfloat16")
     """
     source = find(name, tokenizer)

@@ -16,18 +16,32 @@ if TYPE_CHECKING:
     from entrance_lens.figures.panels import Plot
     from entrance_lens.models.checkpoint import Checkpoint
     from entrance_lens.probes.inputs.exact import Case
+    from entrance_lens.probes.interventions.arms import Arm
     from entrance_lens.studies.planning.forecast import Sizes
     from entrance_lens.studies.running.job import Job
     from entrance_lens.studies.running.runner import Runner
 
-Subject = Literal["checkpoint", "every_checkpoint", "rl", "pair"]
-"""The base and the RL checkpoint in turn, those between them too, the RL checkpoint alone, or the two together."""
+Subject = Literal["checkpoint", "every_checkpoint", "rl", "pair", "against_base"]
+"""The base and the RL checkpoint in turn; those between them too; the RL checkpoint alone; the two together; or each
+later checkpoint together with the base."""
 Rows: TypeAlias = pd.DataFrame | Iterable[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """What a probe is handed: a few problems, the checkpoints, and the study's settings."""
+    """What a probe is handed: a few problems, the checkpoints, and the study's settings.
+
+    Args:
+        cases: Each with `key`, `problem`, `task`, `prompt`, `entrance_tree` and, if solutions are listed,
+            `solution_tree`.
+        sampling: The temperature, top-p and length limit.
+        samples: Completions a problem.
+        seed: The study's.
+        unit: What coverage counts, or `entropy` where it is not defined.
+        of: As the probe says.
+        load: From a label, its checkpoint.
+        measure_arms: The study's way to measure interventions, exact or sampled.
+    """
 
     cases: Sequence["Case"]
     sampling: Sampling
@@ -38,7 +52,28 @@ class Batch:
     """The label of `model`, such as `base` or `rl`. A probe of the pair has none."""
     results: Run
     """The tables of the probes that came before."""
+    traces: int
+    """How many of a checkpoint's samples of a problem to teacher-force."""
+    is_exact: bool
+    """Whether outcomes are exact sums, which are cheap. Otherwise each intervention is sampled."""
+    of: Subject = field(repr=False)
     load: Callable[[str], "Checkpoint"] = field(repr=False)
+    measure_arms: Callable[..., Mapping[str, pd.DataFrame]] = field(repr=False)
+
+    def outcomes(self, model: "Checkpoint", edits: Sequence[Any] = ()) -> pd.DataFrame:
+        """A row for each problem, with `pass_at_1` and the coverage in each unit, of this model under these edits.
+
+        Args:
+            model: Such as `batch.rl`.
+            edits: What to change, in any number and combination.
+        """
+        from entrance_lens.probes.interventions.arms import Arm
+
+        return self.measured([Arm.named("edited", model, edits)]).drop(columns=["kind", "window", "value"])
+
+    def measured(self, arms: Sequence["Arm"]) -> pd.DataFrame:
+        """As `outcomes`, for several named interventions."""
+        return self.measure_arms(arms, self.cases, self.samples, self.sampling, self.seed)["arms"]
 
     @property
     def model(self) -> "Checkpoint":
@@ -48,7 +83,7 @@ class Batch:
 
     @property
     def base(self) -> "Checkpoint":
-        return self._of_the_pair(BASE)
+        return self.load(BASE) if self.of == "against_base" else self._of_the_pair(BASE)
 
     @property
     def rl(self) -> "Checkpoint":
@@ -76,6 +111,7 @@ class Requirement(NamedTuple):
 
 ONE_SET_OF_LAYERS = Requirement("one set of layers, which a thicket lacks", lambda _, thickets: not any(thickets))
 LISTED_SOLUTIONS = Requirement("a task that lists its solutions", lambda task, _: isinstance(task, Enumerable))
+VERIFIER = Requirement("a task with a verifier", lambda task, _: task.traits.verifies)
 TWO_CHECKPOINTS = Requirement("two checkpoints", lambda _, thickets: len(thickets) > 1)
 
 
@@ -93,6 +129,15 @@ class Probe:
     `measure` takes a `Batch` and returns rows, each with its case's key under `problem`. They become the table that
     has the probe's name. For several tables, declare them and return a dict of them.
 
+    Args:
+        name: Letters, digits and underscores.
+        measure: From a `Batch`, its rows.
+        of: `checkpoint` for the base and RL in turn, `every_checkpoint`, `rl`, `pair`, or `against_base` for each later
+            checkpoint together with the base.
+        plots: Its figures.
+        requires: What the task and the checkpoints must offer.
+
+    Example:
         def lengths(batch):
             drawn = hooks.sample(batch.model, [case.prompt for case in batch.cases], 4, batch.sampling)
             return [{"problem": c.key, "tokens": len(s.ids)} for c, own in zip(batch.cases, drawn) for s in own]
@@ -106,6 +151,13 @@ class Probe:
     of: Subject = "checkpoint"
     tables: Mapping[str, str] = field(default_factory=dict)
     """The columns that each of its tables must have, with spaces between. The study adds `checkpoint`."""
+    fit: Callable[[Batch], Rows | Mapping[str, Rows]] | None = None
+    """Finds something on every third problem, all at once. `measure` then tests it on the others alone.
+
+    Its rows have no `problem`, and become the table `NAME_fit` of `batch.results`, or the declared tables of a dict.
+    """
+    unless: Callable[[Run], str | None] = lambda run: None
+    """From the results so far, a reason to go without this probe."""
     plots: Sequence["Plot"] = ()
     finding: Callable[[Run], str] | None = None
     """A sentence for the report, from the finished run."""
@@ -120,7 +172,8 @@ class Probe:
     """For the forecast, which names the probes that have none."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "tables", dict(self.tables) or {self.name: "problem"})
+        usual = {self.name: "problem"} | ({f"{self.name}_fit": ""} if self.fit else {})
+        object.__setattr__(self, "tables", dict(self.tables) or usual)
         for name in (self.name, *self.tables):
             require_plain_name(name, "probe or table")
         if self.of not in get_args(Subject):
@@ -130,13 +183,22 @@ class Probe:
         """Those of these checkpoints that it is run on. The pair has no label."""
         if self.of == "pair":
             return [None]
-        wanted = {"checkpoint": (BASE, RL), "every_checkpoint": checkpoints, "rl": (RL,)}[self.of]
-        return [label for label in checkpoints if label in wanted]
+        wanted = {"checkpoint": (BASE, RL), "every_checkpoint": checkpoints, "rl": (RL,)}
+        return [label for label in checkpoints if label in wanted.get(self.of, set(checkpoints) - {BASE})]
 
     def lacks(self, task: Task, thickets: Sequence[bool]) -> str | None:
         """What it needs and the study does not have, in words."""
-        needed = (*self.requires, TWO_CHECKPOINTS) if self.of in ("pair", "rl") else self.requires
+        needed = (*self.requires, TWO_CHECKPOINTS) if self.of in ("pair", "rl", "against_base") else self.requires
         return next((one.needs for one in needed if not one.is_met(task, thickets)), None)
+
+    def fitted(self, batch: Batch) -> Mapping[str, Rows]:
+        assert self.fit
+        found = self.fit(batch)
+        named = found if isinstance(found, Mapping) else {f"{self.name}_fit": found}
+        tables = {name: pd.DataFrame(rows) for name, rows in named.items()}
+        if found is None or any("problem" in table for table in tables.values()):
+            raise InputError(f"The fit of the probe '{self.name}' must return rows, with no column 'problem'.")
+        return tables
 
     def as_tables(self, measured: Rows | Mapping[str, Rows], problems: Sequence[str]) -> dict[str, pd.DataFrame]:
         """What it returned for these problems, held against what it declared."""

@@ -4,13 +4,14 @@ from typing import Any
 
 import pandas as pd
 
-from entrance_lens.analysis.constants import EXAMPLES_SHOWN
+from entrance_lens.analysis.constants import EXAMPLES_SHOWN, GIVEN_UP, TAKEN
 from entrance_lens.analysis.measures import coverage
+from entrance_lens.report.examples import both_ends
 from entrance_lens.runs.store import BASE, RL, Run
 
 MAX_PROBLEMS = 500
 MAX_TOKENS = 240_000
-"""Over all examples, which keeps the page small. A longer example is cut, and says so."""
+"""Over all examples, which keeps the page small. A longer example loses its middle, and says so."""
 MAX_FAMILIES, MAX_PROMPT = 24, 1500
 CHARACTERS_A_TOKEN = 4
 
@@ -34,7 +35,7 @@ def problems(run: Run) -> list[dict[str, Any]]:
 
 
 def _families(run: Run) -> dict[str, list[list[Any]]]:
-    """The feasible ones first: family, feasible, then access and execution in the base and in RL."""
+    """The feasible ones first: family, feasible, given up, then access and execution in the base and in RL."""
     if "access" not in run.tables:
         return {}
     table = run.table("access").set_index(["problem", "family", "feasible", "checkpoint"])
@@ -43,6 +44,7 @@ def _families(run: Run) -> dict[str, list[list[Any]]]:
     table.columns = ["base", "rl", "base_execution", "rl_execution"]
     table = table.reset_index().query("feasible or base >= 0.01 or rl >= 0.01")
     table = table.sort_values(["feasible", "base"], ascending=False)
+    table.insert(3, "given_up", (table["base"] >= TAKEN) & (table["rl"] <= GIVEN_UP * table["base"]))
     return {key: own.iloc[:MAX_FAMILIES, 1:].to_numpy().tolist() for key, own in table.groupby("problem")}
 
 
@@ -58,11 +60,11 @@ def _examples(run: Run, limit: int) -> dict[str, list[dict[str, Any]]]:
     for row in samples.itertuples():
         entry = {"checkpoint": row.checkpoint, "verdict": "correct" if row.correct else row.reason.replace("_", " ")}
         if shifts is None:
-            room = CHARACTERS_A_TOKEN * limit
-            entry |= {"tokens": [row.completion[:room]], "shift": None, "cut": len(row.completion) > room}
+            start, cut, end = both_ends(row.completion, CHARACTERS_A_TOKEN * limit)
+            entry |= {"start": start, "cut": cut and f"{cut:,} characters", "end": end}
         else:
             own = shifts.loc[row.checkpoint, row.problem, row.sample]
-            shift = [round(float(value), 2) for value in own["shift"][:limit]]
-            entry |= {"tokens": list(own["tokens"][:limit]), "shift": shift, "cut": len(own["tokens"]) > limit}
+            start, cut, end = both_ends(list(zip(own["tokens"], own["shift"].round(2).tolist(), strict=True)), limit)
+            entry |= {"start": start, "cut": cut and f"{cut:,} tokens", "end": end}
         found.setdefault(row.problem, []).append(entry)
     return found

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pandas as pd
 
 from entrance_lens import folders
@@ -39,5 +40,5 @@ def export(run: Run) -> None:
         write(name, table.drop(columns=_DRAWING, errors="ignore"), latex.figure_tables(table))
     for name in run.tables:
         table = run.table(name)
-        arrays = [key for key in ("ids", "tokens", "shift") if key in table and table[key].dtype == object]
+        arrays = [key for key in table if len(table) and isinstance(table[key].iloc[0], np.ndarray)]
         write(f"tables/{name}", table.assign(**{key: table[key].map(lambda own: str(own.tolist())) for key in arrays}))

@@ -112,5 +112,5 @@ def _shell(verb: str, arguments: Sequence[str], settings: Mapping[str, Any]) -> 
         if value is True:
             words.append(flag)
         elif value is not False:
-            words += [flag, ",".join(value) if isinstance(value, list) else str(value)]
+            words += [flag, ",".join(map(str, value)) if isinstance(value, list) else str(value)]
     return shlex.join([*words, "--out", "runs/again"])

@@ -20,15 +20,18 @@ from entrance_lens.figures.drawing.layout import panels_of, plot
 from entrance_lens.report.export import as_csv
 
 MAX_HOVER_CELLS = 6000
+_UNDATED = {"pdf": {"CreationDate": None}}
+"""So that the same tables give the same page."""
 
 
 @dataclass(frozen=True)
 class Drawn:
     png: str
     csv: str
-    """Both in base64."""
     cells: list[tuple[str, str]]
     """Each heatmap cell's place on the image, as CSS, and its value in words."""
+    pdf: str = ""
+    """The three files are in base64."""
 
 
 def write_page(path: Path, template: str, **content: Any) -> None:
@@ -48,7 +51,7 @@ def save_figure(table: pd.DataFrame, stem: Path) -> Drawn:
         axes = np.ravel(plot(table)).tolist()
         for kind in ("png", "pdf"):
             with folders.atomic(stem.with_suffix(f".{kind}")) as partial:
-                axes[0].figure.savefig(partial, format=kind, dpi=150)
+                axes[0].figure.savefig(partial, format=kind, dpi=150, metadata=_UNDATED.get(kind))
             axes[0].figure.set_layout_engine("none")  # The first save has laid it out.
     folders.write_text(stem.with_suffix(".csv"), as_csv(table))
     cells = [
@@ -57,14 +60,16 @@ def save_figure(table: pd.DataFrame, stem: Path) -> Drawn:
         if own["mark"].iloc[0] == "cell"
         for cell in _cells(ax, own)
     ]
-    png, csv = (base64.b64encode(stem.with_suffix(kind).read_bytes()).decode() for kind in (".png", ".csv"))
-    return Drawn(png, csv, cells[:MAX_HOVER_CELLS])
+    png, csv, pdf = (
+        base64.b64encode(stem.with_suffix(kind).read_bytes()).decode() for kind in (".png", ".csv", ".pdf")
+    )
+    return Drawn(png, csv, cells[:MAX_HOVER_CELLS], pdf)
 
 
 def _cells(ax: Axes, panel: pd.DataFrame) -> list[tuple[str, str]]:
     found, to_percent = [], ax.transData + ax.figure.transFigure.inverted()
     for cell in grid_of(panel)[0].itertuples():
-        corners = 100 * to_percent.transform([(cell.column - 0.5, cell.row - 0.5), (cell.column + 0.5, cell.row + 0.5)])
+        corners = 100 * to_percent.transform([(cell.left, cell.row - 0.5), (cell.right, cell.row + 0.5)])
         (left, bottom), (right, top) = corners.min(axis=0), corners.max(axis=0)
         value = (
             f"{cell.estimate:.3g}"

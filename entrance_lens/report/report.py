@@ -3,16 +3,20 @@
 import json
 from typing import Any
 
+from entrance_lens.analysis.claims.questions import ANSWERS
 from entrance_lens.analysis.naming import coverage_name
 from entrance_lens.analysis.statistics.intervals import DRAWS
 from entrance_lens.figures import catalogue
 from entrance_lens.figures.added import added
 from entrance_lens.progress import bar
 from entrance_lens.report import explorer, methods_text
+from entrance_lens.report.examples import wrong_samples
+from entrance_lens.report.findings.answer import answer, leading_outcome
 from entrance_lens.report.page import save_figure, write_page
 from entrance_lens.report.summaries.comparison import summarise
 from entrance_lens.report.summaries.experiment import summarise_experiment
 from entrance_lens.report.summaries.scored import summarise_scored
+from entrance_lens.report.terms import terms
 from entrance_lens.runs import store
 from entrance_lens.runs.store import Run, kind_of
 
@@ -21,6 +25,8 @@ SUMMARIES = {"comparison": summarise, "scored": summarise_scored, "experiment": 
 
 def write_summary(run: Run, *, figures: bool) -> dict[str, Any]:
     summary = {"format_version": store.FORMAT_VERSION, **SUMMARIES[kind_of(run)](run)}
+    if kind_of(run) != "experiment":
+        summary["answer"] = answer(run)
     own = added(run)
     summary["findings"] += own["findings"]
     if own["claims"]:
@@ -29,6 +35,13 @@ def write_summary(run: Run, *, figures: bool) -> dict[str, Any]:
         claim["figure"] = None
     store.write_json(run.folder / "summary.json", summary)
     return summary
+
+
+def _leading_figures(run: Run) -> list[str]:
+    """The first of these that the run has goes under the answer."""
+    outcome = leading_outcome(run)
+    exact = {"coverage": ["attribution"], "pass_at_1": ["accuracy_attribution"]}
+    return [f"map_{outcome}", *exact.get(outcome or "", []), "coverage"]
 
 
 def write_report(run: Run, *, figures: bool = True) -> None:
@@ -41,6 +54,9 @@ def write_report(run: Run, *, figures: bool = True) -> None:
             advance(1)
     content = {"manifest": run.manifest, "study": run.manifest["study"], "summary": summary, "draws": DRAWS}
     content |= {"methods": methods_text.paragraph(run), "command": methods_text.command(run)}
+    if kind != "experiment":
+        content |= {"terms": terms(run), "wrong": wrong_samples(run), "answers": ANSWERS}
+        content["lead"] = next((plot for name in _leading_figures(run) for plot in plots if plot.name == name), None)
     if kind == "comparison" and not store.is_alone(run):
         content |= {"problems": json.loads(store.as_json(explorer.problems(run))), "unit": coverage_name(run)}
     template = "experiment.html" if kind == "experiment" else "report.html"

@@ -63,6 +63,8 @@ class Manifest(TypedDict, total=False):
     """Absent where a comparison may hold tables of retired methods."""
     prompts: dict[str, str]
     model: dict[str, int]
+    steps: list[int] | None
+    """Each checkpoint's training step, if all are known."""
     seed: int
     device: str
     notes: list[str]

@@ -49,6 +49,11 @@ class Run:
     """The results of a study: `claims`, `measures`, `summary`, the path of its `report`, and each `table`.
 
     For example: `open_run("runs/demo").table("samples")`.
+
+    Args:
+        folder: Where it is stored. Get a run from `compare` or `open_run`, and not by making one.
+        manifest: The contents of manifest.json.
+        tables: Any that are in memory already.
     """
 
     def __init__(self, folder: Path, manifest: Mapping[str, Any], tables: Mapping[str, pd.DataFrame] = {}) -> None:
@@ -105,7 +110,11 @@ class Run:
         return {name: note for name, note in retired.notes(self.manifest).items() if name in self.tables}
 
     def table(self, name: str) -> pd.DataFrame:
-        """One of `tables`. A retired one has its note in `attrs["note"]`."""
+        """One of `tables`. A retired one has its note in `attrs["note"]`.
+
+        Args:
+            name: Such as `samples`.
+        """
         if name not in self._tables:
             if name not in self.tables:
                 raise InputError(f"This run has no table '{name}'. It has: {', '.join(self.tables)}.")
@@ -158,7 +167,11 @@ def derived(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def open_run(folder: str | os.PathLike[str]) -> Run:
-    """Open a finished run."""
+    """Open a finished run.
+
+    Args:
+        folder: What was given as `out`.
+    """
     folder = Path(folder).expanduser()
     manifest = read_manifest(folder)
     if "tables" not in manifest:

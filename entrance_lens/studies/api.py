@@ -47,6 +47,7 @@ def compare(
     Args:
         base: A hub id, a folder, `organism:base`, or a loaded model.
         rl: The same, or a list of them in training order. Without any, the base is probed alone.
+        out: The run's folder.
         tokenizer: For loaded models that have none.
         task: `countdown`, `math`, `text`, `paths`, or your own, as an object or `FILE.py:NAME`.
         problems: How many to generate, or a file or hub data set of them.
@@ -75,6 +76,13 @@ def forecast(base: Any, rl: Any = (), *, tokenizer: Any = None, **settings: Any)
     It times a few steps, and in free reasoning may load the last checkpoint to find how long its samples are.
     The result has `tokens`, `seconds`, `by_probe` and `peak_bytes`, and prints as one line.
 
+    Args:
+        base: As for `compare`.
+        rl: Likewise.
+        tokenizer: For a loaded model that was saved without one.
+        settings: Any other argument of `compare`.
+
+    Example:
         print(forecast("organism:base", "organism:rl", problems=200, probes="all"))
     """
     from entrance_lens.studies.planning.forecast import forecast as reckon
@@ -92,9 +100,14 @@ def _study_of(base: Any, rl: Any, settings: Mapping[str, Any], caller: str) -> t
 
 
 def run_study(path: StrPath, *, out: StrPath | None = None, figures: bool = True) -> Run:
-    """Run a study file, as `entrance-lens run` does. `out` overrides the file's own.
+    """Run a study file, as `entrance-lens run` does.
 
     For example: `run_study("studies/real-pair.toml", out="runs/real-pair")`.
+
+    Args:
+        path: A TOML file.
+        out: The run's folder, in place of the file's own.
+        figures: With False, the report has none, and is written much sooner.
     """
     return execute(study_from_file(Path(path), out), figures=figures)
 
@@ -162,6 +175,12 @@ def diff_runs(first: StrPath | Run, second: StrPath | Run, *, out: StrPath | Non
 
     `measures`, `contrasts` and `layers` each map a label to its estimates in `first` and `second`, and `difference`.
 
+    Args:
+        first: A run, or its folder.
+        second: Another, on the same problems.
+        out: A folder for the report.
+
+    Example:
         diff_runs("runs/grpo", "runs/dapo")["measures"]["pass at 1, rl"]["difference"]
     """
     from entrance_lens.report.summaries.diff import summarise_diff

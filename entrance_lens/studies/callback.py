@@ -9,11 +9,7 @@ from transformers import TrainerCallback
 from entrance_lens.analysis.measures import coverage, entrances
 from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.models.checkpoint import Checkpoint, find, load
-from entrance_lens.probes.behaviour.access import access_and_execution
-from entrance_lens.probes.behaviour.sampled_access import free_access
-from entrance_lens.probes.behaviour.samples import draw_samples
-from entrance_lens.probes.inputs.exact import Tables, solution_table
-from entrance_lens.probes.inputs.sampled import free_cases
+from entrance_lens.probes.inputs.exact import solution_table
 from entrance_lens.runs.store import RL, Run
 from entrance_lens.studies.resolve import resolve
 from entrance_lens.studies.study import Study
@@ -24,8 +20,12 @@ PREFIX = "eval_entrance/"
 class EntranceCallback(TrainerCallback):
     """Logs entrance entropy, feasible access and predicted coverage at each evaluation, with their intervals.
 
-    `settings` are the keys of a study file, such as `format`, `problems` and `samples`. The model, its gradients and
-    the random state of training are left as they are. Every process must hold the whole model.
+    The model, its gradients and the random state of training are left as they are. Every process must hold the whole
+    model.
+
+    Args:
+        trainer: A `transformers` or TRL trainer.
+        settings: The keys of a study file, such as `format`, `problems` and `samples`.
     """
 
     def __init__(self, trainer: Any, **settings: Any) -> None:
@@ -35,6 +35,7 @@ class EntranceCallback(TrainerCallback):
         resolved = resolve(study, {"<model>": self._model}, trainer.processing_class)
         self.study, self.sampling, self.unit = resolved.study, resolved.sampling, resolved.unit
         self.devices, self.dtype, self.cases = resolved.devices, resolved.dtype, resolved.cases()
+        self.measuring = resolved.measuring
 
     @property
     def _model(self) -> Any:
@@ -53,7 +54,8 @@ class EntranceCallback(TrainerCallback):
         self.trainer.log(logs)
 
     def _measures(self, checkpoint: Checkpoint) -> dict[str, pd.Series]:
-        tables = {name: table.assign(checkpoint=RL) for name, table in self._probe(checkpoint).items()}
+        measured = self.measuring.measure_alone(checkpoint, self.cases, self.study, self.sampling)
+        tables = {name: table.assign(checkpoint=RL) for name, table in measured.items()}
         settings = {"study": {"unit": self.unit, "samples": self.study.samples}, "tables": []}
         run = Run(Path(), settings, tables | {"solutions": solution_table(self.cases)})
         measures = {"entropy": entrances.exact_entropy(run)[RL]}
@@ -62,12 +64,3 @@ class EntranceCallback(TrainerCallback):
         estimator = coverage.predicted if "unit_probabilities" in tables else coverage.sampled
         covered = estimator(run, self.unit)[RL]
         return measures | {"access": entrances.entrance_mass(run)["feasible"], "predicted_coverage": covered}
-
-    def _probe(self, checkpoint: Checkpoint) -> Tables:
-        if self.cases[0].task.format.finite:
-            return access_and_execution(checkpoint, self.cases, self.sampling)
-        traces, seed = self.study.traces, self.study.seed
-        count = max(2 * traces, self.study.samples if self.cases[0].solutions else 0)
-        samples = draw_samples(checkpoint, self.cases, count, self.sampling, seed)["samples"].assign(checkpoint=RL)
-        cases = free_cases(self.cases, samples[samples["sample"] < 2 * traces], [RL], traces)
-        return {"samples": samples, **free_access(checkpoint, RL, cases, self.sampling, seed)}

@@ -21,6 +21,12 @@ def load_task(task: Any, format: Format | str | os.PathLike[str] | None = None, 
 
     `task.judge(problem, completion)` verifies a completion, and `hooks.make_prompt` makes a problem's prompt.
 
+    Args:
+        task: `countdown`, `math`, `text`, `paths`, or your own, as an object or `FILE.py:NAME`.
+        format: A built-in name, a TOML file, or a result of `load_format`.
+        entrance: A regular expression whose first match is the entrance.
+
+    Example:
         task = load_task("math")
         (problem,) = load_problems(task, [{"problem": "What is 6 * 7?", "answer": "42"}])
         task.judge(problem, r"It is \boxed{42}.").correct
@@ -44,6 +50,15 @@ def load_problems(
 
     A number or a file gives the problems that a study would take, and says how many it leaves out.
 
+    Args:
+        task: From `load_task`.
+        problems: How many to generate, a file or hub data set, or a list of dicts.
+        seed: For generated ones.
+        limit: Take only the first so many.
+        min_solutions: Leave out problems with fewer canonical solutions.
+        columns: The file's own name for each of the task's fields.
+
+    Example:
         load_problems(load_task("countdown", "steps"), 50, seed=1)
     """
     if not isinstance(problems, int | str | os.PathLike):

@@ -21,6 +21,7 @@ from entrance_lens.models.devices import choose_devices, choose_dtype
 from entrance_lens.models.pair import check_pair
 from entrance_lens.models.sources.layouts import expand
 from entrance_lens.models.sources.source import Source
+from entrance_lens.models.sources.steps import training_steps
 from entrance_lens.own import code_fingerprint, own_value
 from entrance_lens.pool import require_ray
 from entrance_lens.probes.inputs.exact import Case
@@ -29,7 +30,7 @@ from entrance_lens.probes.probe import Probe
 from entrance_lens.report.additions import check_names
 from entrance_lens.runs.store import BASE, RL, labels_for
 from entrance_lens.studies.elsewhere.reading import GivenSamples, read_samples
-from entrance_lens.studies.planning.measuring import SAMPLED, Measuring, measuring_for
+from entrance_lens.studies.planning.measuring import Measuring, measuring_for
 from entrance_lens.studies.planning.probe_choice import PROBES, choose_probes, is_own
 from entrance_lens.studies.problems import choose_problems, with_min_solutions
 from entrance_lens.studies.study import Study, choose_unit
@@ -67,6 +68,8 @@ class Resolved:
     devices: list[torch.device]
     dtype: torch.dtype
     notes: list[str]
+    steps: list[int] | None
+    """Each checkpoint's training step, if all are known."""
 
     @property
     def last(self) -> Source:
@@ -89,7 +92,7 @@ class Resolved:
         size = "small" if self.parameters < SMALL_PARAMETERS else "large"
         if self.device.type != "cpu":
             return max(PROBLEMS_PER_UNIT["gpu"], SAMPLES_PER_GPU_UNIT // self.study.samples)
-        if size == "large" and self.measuring is SAMPLED:
+        if size == "large" and not self.measuring.is_exact:
             return max(PROBLEMS_PER_UNIT[size], min(SAMPLES_PER_UNIT // self.study.samples, PROBLEMS_PER_UNIT["gpu"]))
         return PROBLEMS_PER_UNIT[size]
 
@@ -105,12 +108,13 @@ class Resolved:
     def samples_a_map(self) -> bool:
         """Whether the probes include the sampled map. The samples may yet show no gap for it."""
         included = "attribution" in self.probes and self.study.attribute != "entropy"
-        return self.measuring is SAMPLED and (included or bool({"map", "trace_attribution"} & set(self.probes)))
+        return not self.measuring.is_exact and (included or bool({"map", "trace_attribution"} & set(self.probes)))
 
     @cached_property
     def own_probes(self) -> dict[str, str]:
         """The fingerprint of each one's code, by its name."""
-        return {name: code_fingerprint(probe.measure) for name, probe in self.probes.items() if name not in PROBES}
+        own = (probe for name, probe in self.probes.items() if name not in PROBES)
+        return {probe.name: "".join(map(code_fingerprint, filter(None, (probe.measure, probe.fit)))) for probe in own}
 
     @property
     def has_midway(self) -> bool:
@@ -201,11 +205,12 @@ def resolve(study: Study, loaded: Mapping[str, Model] = {}, tokenizer: Any = Non
     format = format if codec.uses_chat(format) else format.without_template()
     task = choice.make(format := format.counting(study.answer))
     study = with_min_solutions(task, study.model_copy(update=sizes))
-    if study.split and format.finite:
+    if study.split and measuring_for(format).is_exact:
         raise InputError("A finite format's map is exact for every block, so it has no group to split. Drop --split.")
     if (unit := choose_unit(task, study.unit, pools=pools)) == "entropy" and study.attribute == "coverage":
         raise InputError("This task lists no solutions, so it has no coverage to attribute. Drop --attribute.")
     _check_thickets(study, sources)
+    steps = training_steps(study.steps, list(sources.values()))
     _check_labels(study.samples_from or {}, sources)
     problems, counts = choose_problems(task, study)
     for problem in problems:
@@ -237,6 +242,7 @@ def resolve(study: Study, loaded: Mapping[str, Model] = {}, tokenizer: Any = Non
         devices,
         choose_dtype(study.dtype, devices[0], list(sources.values())),
         notes,
+        steps,
     )
     if study.split and not resolved.samples_a_map:
         raise InputError("--split divides a group of the sampled map, which no probe here draws. Add the probe 'map'.")

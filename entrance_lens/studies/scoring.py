@@ -16,6 +16,7 @@ from entrance_lens.analysis.measures.answer_rules import by_other_rule
 from entrance_lens.analysis.measures.coverage import POOLED, pooled_solutions
 from entrance_lens.errors import InputError
 from entrance_lens.progress import counted
+from entrance_lens.report.findings.answer import answer
 from entrance_lens.report.summaries.scored import summarise_scored
 from entrance_lens.runs import store
 from entrance_lens.runs.store import Run
@@ -60,9 +61,13 @@ class Scoring(Settings):
 def score_files(files: Any, *, out: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     """Score one file of completions, or several. With `out`, a run folder and a report are written there.
 
-    `settings` are the options of `entrance-lens score`: `task`, `entrance`, `format`, `problems`, `columns`, `base`,
-    `rl`, `checkpoint`, `answer`, `partial`, `samples`, `unit` and `workers`. docs/scoring.md explains them.
+    Args:
+        files: One path or several: files, folders or patterns.
+        out: A new folder.
+        settings: The options of `entrance-lens score`: `task`, `entrance`, `format`, `problems`, `columns`, `base`,
+            `rl`, `checkpoint`, `answer`, `partial`, `samples`, `unit` and `workers`. docs/scoring.md explains them.
 
+    Example:
         score_files(["before.jsonl", "after.jsonl"], task="math").measures
     """
     names = [os.fspath(file) for file in (files if isinstance(files, list | tuple) else [files])]
@@ -85,7 +90,7 @@ def score_files(files: Any, *, out: str | os.PathLike[str] | None = None, **sett
 class _Unsaved(Run):
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return json.loads(store.as_json(summarise_scored(self)))
+        return json.loads(store.as_json(summarise_scored(self) | {"answer": answer(self)}))
 
 
 def _score(scoring: Scoring) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:

@@ -110,6 +110,8 @@ class Study(StudyFile):
     """The reference checkpoint."""
     rl: tuple[str, ...]
     """In training order. The last is compared with the base, and the others give the trajectory. It may be empty."""
+    steps: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    """The training step of the base and of each RL checkpoint. By default, as their names or files state them."""
     task: NameOrValue = None
     """A built-in name, `FILE.py:NAME`, or the user's object. By default `countdown`, or `text` with an `entrance`."""
     entrance: str | None = None
@@ -167,6 +169,13 @@ class Study(StudyFile):
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [_as_text(name) for name in (value if isinstance(value, list | tuple) else [value])]
+
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _numbers(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return [int(word) if word.isdecimal() else word for word in value.replace(",", " ").split()]
+        return value
 
     @field_validator("probes", mode="before")
     @classmethod

@@ -27,7 +27,13 @@ class Turn(Settings):
 
 
 class Sampling(Settings):
-    """How completions are drawn. A checkpoint's own generation config is never read for these."""
+    """How completions are drawn. A checkpoint's own generation config is never read for these.
+
+    Args:
+        temperature: Divides the logits.
+        top_p: Only the fewest likeliest tokens whose probability reaches this can be drawn.
+        max_new_tokens: The length limit.
+    """
 
     temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE)
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -205,7 +211,11 @@ def _filled(text: str, slots: Mapping[str, str]) -> str:
 
 
 def load_format(name: str) -> Format:
-    """A built-in format, such as `load_format("think")`, or a TOML file. A file may start from another: `extends`."""
+    """A built-in format, such as `load_format("think")`, or a TOML file. A file may start from another: `extends`.
+
+    Args:
+        name: A built-in name, or a path.
+    """
     path = find_toml(name, BUILT_IN, "format")
     return Format.parse({"name": path.stem} | extended(read_toml(path), path.parent, _parent), path)
 

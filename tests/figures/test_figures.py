@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 import shutil
 import subprocess
 
@@ -85,6 +86,24 @@ def assert_legible(axes):
 @pytest.mark.parametrize("name", ["attribution", "branches", "heads", "weights"])
 def test_labels_fit_from_4_to_80_blocks(stored, name, blocks, width):
     assert_legible(plot(figure_table(with_blocks(open_run(stored), blocks), name), width=width))
+
+
+@pytest.mark.parametrize("blocks", [6, 36])
+def test_the_map_fits_a_column_and_half_of_a_wide_figure(stored, blocks):
+    table = figure_table(with_blocks(open_run(stored), blocks), "attribution")
+    ax = plot(table, width=COLUMN)
+    assert ax.figure.get_figheight() < 1.3 * COLUMN and "entrance" in [
+        text.get_text() for text in ax.child_axes[0].texts
+    ]
+    assert blocks > 6 or any(re.fullmatch(r"\.\d\d", text.get_text()) for text in ax.texts)
+    assert_legible(ax)
+    assert_legible(plot(table, ax=Figure(figsize=(6.75, 2.8), layout="constrained").subplots(1, 2)[0]))
+
+
+def test_each_colour_of_the_frontier_has_one_meaning(stored):
+    (legend,) = plot(figure_table(open_run(stored), "frontier")).figure.legends
+    colours = [handle.get_color() for handle in legend.legend_handles]
+    assert len(set(colours)) == len(colours) <= 10
 
 
 @pytest.mark.parametrize("name", ["coverage", "frontier", "late_layers", "shift", "sweep_windows", "blend_grid"])

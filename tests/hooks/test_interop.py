@@ -42,7 +42,9 @@ def token_logprobs(logits, tree):
     return logits[0, tree.root :].log_softmax(-1).gather(1, torch.as_tensor(tree.targets).T).T.detach()
 
 
-@pytest.mark.parametrize("name", ["hook_resid_post", "hook_resid_pre", "hook_resid_mid", "hook_mlp_out", "attn.hook_z"])
+@pytest.mark.parametrize(
+    "name", ["hook_resid_post", "hook_resid_pre", "hook_resid_mid", "hook_mlp_out", "attn.hook_z", "mlp.hook_post"]
+)
 def test_a_cross_checkpoint_patch_gives_transformer_lenss_numbers(llama, name):
     name, (tree, ids, at), base, rl = f"blocks.1.{name}", one_solution(llama), bridge(llama.base), bridge(llama.rl)
     _, cache = base.run_with_cache(ids)
@@ -74,6 +76,7 @@ def test_recorded_activations_are_those_of_the_bridges_own_cache(pair_of, family
     pair = pair_of(family)
     model, tree = bridge(pair.rl), pair.trees[0]
     inside = ("hook_resid_pre", "attn.hook_z", "hook_attn_out", "hook_resid_mid", "hook_mlp_out", "hook_resid_post")
+    inside += ("attn.hook_pattern", "mlp.hook_post")
     names = [f"blocks.{block}.{name}" for block in range(tiny.BLOCKS) for name in inside] + ["ln_final.hook_out"]
     (scored,) = score(model, [tree], SAMPLING, record=Record(names))
     ours = hooks.to_activation_cache(scored, model, continuation=3)

@@ -7,11 +7,11 @@ import torch
 from tiny import SAMPLING
 
 from entrance_lens import load_checkpoint
+from entrance_lens.analysis.windows import sliding_windows
 from entrance_lens.hooks import ModuleSwap, Role, branches
 from entrance_lens.probes.layers import attribution, metrics
 from entrance_lens.probes.layers.attribution import Cell, attribute, swap_cells
 from entrance_lens.probes.layers.sweeps import interventions, sweep
-from entrance_lens.probes.layers.windows import sliding_windows
 
 COVERAGE = metrics.coverage("family", 16)
 

@@ -8,6 +8,7 @@ import pytest
 import tiny
 
 from entrance_lens import InputError, Run, compare, open_run
+from entrance_lens.analysis.maps.layer_map import is_worth_attributing
 from entrance_lens.figures import figure_table
 from entrance_lens.report import methods_text, report
 from entrance_lens.runs import store
@@ -48,7 +49,7 @@ def test_a_gap_too_small_to_attribute_gets_a_message_and_no_sampling(tmp_path, n
     assert "so there is no sampled map" in findings and "That gap is too small to attribute." in findings
     assert run.summary["map"] == {} and "map_chain" not in run.tables
     noise = pd.Series([0.1, -0.1] * 10)
-    assert [map_jobs._is_worth_a_map(gap) for gap in (noise, noise + 0.1, noise[:4])] == [False, True, True]
+    assert [is_worth_attributing(gap) for gap in (noise, noise + 0.1, noise[:4])] == [False, True, True]
 
 
 def test_checkpoints_that_write_no_entrance_get_a_message_and_no_integration(tmp_path, monkeypatch):

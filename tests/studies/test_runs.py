@@ -15,6 +15,8 @@ from entrance_lens import InputError, compare, open_run, run_study
 from entrance_lens.analysis.claims.claims import CLAIMS
 from entrance_lens.analysis.measures import arms, coverage, families
 from entrance_lens.analysis.statistics.intervals import mean
+from entrance_lens.cli.printing import print_run
+from entrance_lens.figures import figure_table
 from entrance_lens.report import report
 from entrance_lens.report.page import save_figure
 from entrance_lens.runs import parts
@@ -203,7 +205,33 @@ def test_every_claim_has_a_verdict_that_follows_from_its_interval_and_a_figure(o
             assert (claim["verdict"] == "supported") == (claim["low"] > 0 and claim["n"] >= 20)
             assert (organism_run.folder / claim["figure"]).is_file()
             anchor = claim["figure"].removeprefix("figures/").removesuffix(".png")
-            assert page.index(f'href="#{anchor}"') < page.index("<h2>Findings") < page.index(f'id="{anchor}"')
+            assert page.index(f'href="#{anchor}"') < page.index('id="findings"') < page.index(f'id="{anchor}"')
+
+
+def test_the_answer_leads_one_screen_and_its_numbers_are_the_tables(organism_run, capsys):
+    print_run(organism_run)
+    lines, summary = capsys.readouterr().out.splitlines(), organism_run.summary
+    assert len(lines) <= 35 and max(map(len, lines[:-1])) <= 120 and lines[0].startswith("What changed: Accuracy")
+    base, _, rl = (entry["measures"]["family_coverage"] for entry in summary["checkpoints"])
+    assert f"falls from {base['estimate']:.2f} to {rl['estimate']:.2f}" in summary["answer"]["What changed"]
+    assert "in block 5" in summary["answer"]["Where"] and "(blocks 4–5)" in summary["answer"]["The paper's claim"]
+    repair = summary["claims"]["free_repair"]
+    _, with_margin = repair["contrasts"].values()
+    assert repair["effects"]["change in pass@1"]["estimate"] == pytest.approx(with_margin["estimate"] - 0.02)
+
+
+def test_one_number_has_one_label_and_one_interval(organism_run):
+    rl = organism_run.summary["checkpoints"][-1]["measures"]
+    rows = {
+        "family_coverage": figure_table(organism_run, "coverage").query("panel == 'family coverage@k' and x == 32"),
+        "predicted_family_coverage": figure_table(organism_run, "frontier"),
+    }
+    for name, table in rows.items():
+        (drawn,) = table.query("series == 'RL'").to_dict("records")
+        assert {key: drawn[key] for key in rl[name]} == pytest.approx(rl[name], abs=1e-5)
+    for name in ("frontier", "temperature", "logit_mix", "splices", "pooled"):
+        assert figure_table(organism_run, name)["quantity"].iloc[0] == "predicted family coverage@32"
+    assert "free reasoning" not in organism_run.report.read_text()
 
 
 def test_arms_that_must_coincide_do(organism_run):

@@ -18,6 +18,11 @@ class Claim:
     `contrasts` gives, by name, one value for each problem. The claim is supported if every contrast is clearly
     above zero, by its interval and a sign-flip test, and contradicted if one is clearly below.
 
+    Args:
+        name: Letters, digits and underscores.
+        contrasts: From a finished run, a dict of pandas Series that are indexed by problem.
+
+    Example:
         def shorter(run):
             tokens = run.table("samples").groupby(["problem", "checkpoint"])["tokens"].mean().unstack()
             return {"tokens, base minus RL": tokens["base"] - tokens["rl"]}

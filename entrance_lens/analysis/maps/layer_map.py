@@ -92,6 +92,11 @@ def sampled_gaps(run: Run) -> dict[str, pd.Series]:
     return {outcome: coverage.gap(coverage.sampled(run, *measures[outcome])) for outcome in sampled_outcomes(run)}
 
 
+def is_worth_attributing(gap: pd.Series) -> bool:
+    """A trial on a few problems can establish no gap, so there any difference counts."""
+    return mean(gap).excludes_zero if len(gap) >= MIN_PROBLEMS else bool(gap.abs().max() > attribution.NEGLIGIBLE)
+
+
 @derived
 def maps(run: Run, split: bool = True) -> dict[str, LayerMap]:
     """By outcome, for those that the run has mapped. With `split`, a group that was divided is given by its parts."""

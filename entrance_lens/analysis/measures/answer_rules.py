@@ -10,6 +10,7 @@ from entrance_lens.runs.store import Run
 from entrance_lens.tasks.text.answers import OTHER_RULE
 
 _PREFIX = "other_"
+DEPENDS = "The verdict depends on the rule"
 
 
 def by_other_rule(samples: pd.DataFrame) -> pd.DataFrame:
@@ -38,4 +39,4 @@ def sentences(run: Run) -> Iterator[str]:
     if differs and len(run.manifest["checkpoints"]) > 1:
         before, after = (verdicts(one)["coverage_falls"].verdict for one in (run, other))
         if before != after:
-            yield f"The verdict depends on the rule: with --answer {OTHER_RULE[rule]}, coverage_falls is {after}."
+            yield f"{DEPENDS}: with --answer {OTHER_RULE[rule]}, coverage_falls is {after}."

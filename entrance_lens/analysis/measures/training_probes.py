@@ -91,9 +91,9 @@ def sentences(run: Run) -> Iterator[str]:
         for kind in (kind for kind in ("problems", "families") if f"{kind}_found" in found):
             gained, lost, net_gain, net_loss = (of(f"{kind}_found", name) for name in found[f"{kind}_found"])
             yield (
-                f"RL alone finds {gained:.1%} of the {kind}, and the base alone {lost:.1%}. On half of the samples, "
-                f"beyond what a second draw from the base would show, RL gains {net_gain:+.1%} "
-                f"and loses {net_loss:+.1%}."
+                f"The samples of RL alone find {gained:.1%} of the {kind}, and those of the base alone {lost:.1%}. Two "
+                f"draws from one model differ too. Beyond that, RL {_beyond_chance(net_gain, 'finds new ones')}, and "
+                f"{_beyond_chance(net_loss, 'misses some that the base finds')}."
             )
     if "entropy_law" in found:
         yield (
@@ -123,6 +123,10 @@ def sentences(run: Run) -> Iterator[str]:
             f"{of('members', 'lead'):+.3f} more than a member, "
             f"and entrances give {of('members', 'by_entrance'):.0%} of that."
         )
+
+
+def _beyond_chance(found: Estimate, does: str) -> str:
+    return f"{does} ({found:.1%})" if found.low > 0 else f"shows no sign that it {does}"
 
 
 def _means_of(table: pd.DataFrame) -> dict[str, dict[str, float]]:

@@ -17,6 +17,7 @@ from entrance_lens.analysis.statistics.intervals import (
     MIN_PROBLEMS,
     Estimate,
     allowing_for_unseen,
+    in_order,
     mean,
 )
 
@@ -44,7 +45,7 @@ class Tested:
 
 def tested(values: ArrayLike) -> Tested:
     """Of one value for each problem. Those with no value are left out."""
-    values = np.asarray(values, dtype=float)
+    values = in_order(values)
     values = values[~np.isnan(values)]
     return Tested(_allowing_for_ties(values), sign_flip(values))
 

@@ -26,6 +26,14 @@ MIN_PROBLEMS = 20
 
 @dataclass(frozen=True)
 class Estimate:
+    """A number with its 95% interval. It formats as one, as in `f"{found:+.2f}"`.
+
+    Args:
+        estimate: NaN if it is not defined.
+        low: NaN if there is no interval.
+        high: Likewise.
+    """
+
     estimate: float
     low: float
     high: float
@@ -56,7 +64,7 @@ UNDEFINED = Estimate(math.nan, math.nan, math.nan, 0)
 
 def mean(values: ArrayLike) -> Estimate:
     """The mean over problems. Those with no value are left out, and `n` says how many remain."""
-    values = np.asarray(values, dtype=float)
+    values = in_order(values)
     values = values[~np.isnan(values)]
     if not len(values):
         return UNDEFINED
@@ -66,6 +74,12 @@ def mean(values: ArrayLike) -> Estimate:
     return _interval(values.mean(), _resampled_means(values), len(values), acceleration)
 
 
+def in_order(values: ArrayLike) -> np.ndarray:
+    """Values by problem are sorted by it. Resamples go by place, and one measure must have one interval."""
+    by_problem = isinstance(values, pd.Series) and values.index.name == "problem"
+    return np.asarray(pd.Series(values).sort_index() if by_problem else values, dtype=float)
+
+
 def share(values: ArrayLike) -> Estimate:
     """The `mean` of values from 0 to 1."""
     return _as_share(mean(values))
@@ -73,7 +87,8 @@ def share(values: ArrayLike) -> Estimate:
 
 def ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
     """The ratio of two means over the same problems. It has no interval if the lower one's includes zero."""
-    top, bottom = np.asarray(top, dtype=float), np.asarray(bottom, dtype=float)
+    both_named = all(isinstance(own, pd.Series) and own.index.name == "problem" for own in (top, bottom))
+    top, bottom = (in_order(own if both_named else np.asarray(own)) for own in (top, bottom))
     known = ~np.isnan(top + bottom)
     top, bottom = top[known], bottom[known]
     under = mean(bottom)
@@ -155,7 +170,8 @@ def means_by(
     table: pd.DataFrame, keys: list[str], column: str, by: Callable[[ArrayLike], Estimate] = mean
 ) -> pd.DataFrame:
     """`keys`, then the estimate, interval and n of a column that has one row for each key and problem."""
-    groups = table.groupby(keys, sort=False)[column]
+    by_problem = "problem" in table and "problem" not in keys
+    groups = (table.set_index("problem") if by_problem else table).groupby(keys, sort=False)[column]
     rows = [dict(zip(keys, key, strict=True)) | vars(by(values)) for key, values in groups]
     return pd.DataFrame(rows, columns=[*keys, "estimate", "low", "high", "n"])
 

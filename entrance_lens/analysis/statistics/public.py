@@ -15,6 +15,10 @@ from entrance_lens.errors import InputError
 def pass_at_k(correct: Iterable[bool], k: int) -> float:
     """The unbiased chance that k samples hold a correct one, from whether each of one problem's samples is.
 
+    Args:
+        correct: True or False for each sample.
+        k: At most their number.
+
     >>> pass_at_k([True, False, False, False], k=2)
     0.5
     """
@@ -27,7 +31,10 @@ def pass_at_k(correct: Iterable[bool], k: int) -> float:
 def coverage_at_k(found: Iterable[Hashable | None], solutions: Collection[Hashable], k: int) -> float:
     """The unbiased share of one problem's `solutions` that k samples find.
 
-    `found` names the solution that each sample wrote, and has None for a wrong one.
+    Args:
+        found: The name of the solution that each sample wrote, and None for a wrong one.
+        solutions: The names of all of the problem's.
+        k: At most the number of samples.
 
     >>> coverage_at_k(["a", "a", "b", None], ["a", "b", "c", "d"], k=4)
     0.5
@@ -44,6 +51,9 @@ def coverage_at_k(found: Iterable[Hashable | None], solutions: Collection[Hashab
 def mean_interval(values: ArrayLike) -> Estimate:
     """The mean of one value for each problem, with a 95% bootstrap interval. `n` counts those that are not NaN.
 
+    Args:
+        values: One for each problem. Average a problem's samples first.
+
     >>> f"{mean_interval([0.2, 0.4, 0.6, 0.8]):.1f}"
     '0.5 [0.2, 0.8]'
     """
@@ -54,6 +64,10 @@ def paired_difference(first: ArrayLike, second: ArrayLike) -> Estimate:
     """The mean of first minus second over the same problems, with a 95% bootstrap interval.
 
     Two pandas Series are paired by their index, and anything else by position.
+
+    Args:
+        first: One value for each problem.
+        second: Likewise.
 
     >>> f"{paired_difference([0.5, 0.7, 0.9], [0.4, 0.6, 0.8]):+.2f}"
     '+0.10 [+0.10, +0.10]'

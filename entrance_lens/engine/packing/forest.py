@@ -33,6 +33,8 @@ class Tokens:
     nodes: Int[Tensor, " token"] | None = None
     """Where they are copies: the forest's node that each is a copy of, and the variant that it is for."""
     variants: Int[Tensor, " token"] | None = None
+    samples: Int[Tensor, " token"] | None = None
+    """Where tokens are about to be drawn: how many samples draw one after each."""
 
     def take(self, rows: Int[Tensor, " row"] | slice) -> "Tokens":
         return Tokens(**{name: column[rows] for name, column in vars(self).items() if column is not None})
@@ -93,7 +95,7 @@ class Forest:
         queries, keys = queries.clip(max=len(self) - 1), keys.clip(0, len(self) - 1)
         query, key = queries[:, :, None], keys[:, None, :]
         visible = real[:, None, :] & (key <= query) & (query < self.ends[key])
-        return Tiles.of(keys, visible, self.positions[queries], self.positions[keys], self.device)
+        return Tiles.of(keys, visible, self.positions[queries], self.positions[keys], self.depth, self.device)
 
     def attend(self, owner: Hashable, heads: Heads) -> Float[Tensor, "token head d_head"]:
         return self._tiles.attend(heads, heads.key, heads.value)

@@ -26,16 +26,25 @@ class Tiles:
     keys: Int[Tensor, "tile key"]
     visible: Bool[Tensor, "tile query key"]
     distances: Int[Tensor, "tile query key"]
+    positions: Int[Tensor, "tile key"]
+    depth: int
+    """The length of the longest sequence."""
     masks: dict[object, Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(
-        cls, keys: np.ndarray, visible: np.ndarray, at_query: np.ndarray, at_key: np.ndarray, device: torch.device
+        cls,
+        keys: np.ndarray,
+        visible: np.ndarray,
+        at_query: np.ndarray,
+        at_key: np.ndarray,
+        depth: int,
+        device: torch.device,
     ) -> "Tiles":
         """`at_query` and `at_key` are positions in their own sequences."""
         distances = at_query[:, :, None].astype(np.int32) - at_key[:, None, :].astype(np.int32)
         moved = partial(torch.as_tensor, device=device)
-        return cls(moved(keys), moved(visible), moved(distances))
+        return cls(moved(keys), moved(visible), moved(distances), moved(at_key), depth)
 
     def attend(
         self, heads: Heads, keys: Float[Tensor, "known kv_head d_head"], values: Float[Tensor, "known kv_head d_head"]
@@ -53,7 +62,9 @@ class Tiles:
             seen = self.visible & heads.within_window(self.distances)
             self.masks[kind] = torch.where(seen, 0, torch.finfo(query.dtype).min).to(query.dtype)
         mask = self.masks[kind][:used]
-        if heads.softcap:
+        if heads.at_pattern:
+            mixed = self._through_pattern(heads, query, key, value, mask == 0)
+        elif heads.softcap:
             mixed = attend(heads, query, key, value, mask == 0)
         else:
             grouped = key.shape[1] != query.shape[1]
@@ -61,3 +72,15 @@ class Tiles:
                 query, key, value, mask[:, None], scale=heads.scale, enable_gqa=grouped
             )
         return rearrange(mixed, "tile head node d -> (tile node) head d")[:count]
+
+    def _through_pattern(self, heads: Heads, query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+        """Plain attention, with the weights laid out by position in between. Weight on a hidden key is dropped."""
+        assert heads.at_pattern
+        key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
+        weights = heads.logits(query @ key.mT, visible[:, None]).softmax(-1)
+        places = self.positions[: len(query), None, None].expand_as(weights)
+        by_position = weights.new_zeros(*weights.shape[:3], self.depth).scatter_add(3, places, weights)
+        rows, count = rearrange(by_position, "tile head node key -> (tile node) head key"), len(heads.query)
+        rows = torch.cat([heads.at_pattern(rows[:count]), rows[count:]])
+        weights = rearrange(rows, "(tile node) head key -> tile head node key", tile=len(query)).gather(3, places)
+        return (weights * visible[:, None]).to(value.dtype) @ value

@@ -20,19 +20,22 @@ class Passage:
 
 
 class Tree:
-    """A node is a token that the model reads. A continuation's last token is only predicted, so it has none.
+    """A prompt and its continuations, to be scored with each shared token computed once.
+
+    A node is a token that the model reads. A continuation's last token is only predicted, so it has none.
 
     Nodes are in depth-first order with the prompt first, so node j is an ancestor of node i, or i itself,
     exactly if j <= i < ends[j]. A token that predicts two roles in two continuations has a node for each.
+
+    Args:
+        prompt: From `make_prompt` or `as_prompt`.
+        continuations: Texts or token ids. Text is scored as it stands, with no end-of-sequence token after it.
+        stems: For each continuation, a passage that comes before it and is taken as given.
     """
 
     def __init__(
         self, prompt: Prompt, continuations: Sequence[str | Sequence[int] | Passage] = (), stems: Sequence[Passage] = ()
     ) -> None:
-        """A continuation is text or token ids. Text is scored as it stands, with no end-of-sequence token after it.
-
-        `stems` has a passage for each continuation, which comes before it and is taken as given.
-        """
         if not isinstance(prompt, Prompt) or isinstance(continuations, str):
             raise InputError("A Tree takes a Prompt, from make_prompt or as_prompt, and a list of continuations.")
         self.prompt = prompt

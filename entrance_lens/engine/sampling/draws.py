@@ -69,7 +69,8 @@ class Draws:
         nodes, node_of = np.unique(nodes, return_inverse=True)
         given = (nodes, node_of, self.uniforms[rows, steps], self.ids[rows, steps].astype(np.int64))
         chosen, own, uniforms, forced = (torch.as_tensor(x, device=done.stream.device) for x in given)
-        outputs, roles = done.read(chosen), done.tokens.roles[chosen]
+        sharing = torch.as_tensor(np.bincount(node_of), device=chosen.device)
+        outputs, roles = done.read(chosen, samples=sharing), done.tokens.roles[chosen]
         table = next_token(outputs[UNEMBEDDING], roles, self.sampling, done.plan.temperatures)
         tokens = table.draw(own, uniforms).where(forced < 0, forced)
         columns = (tokens, table.of(own, tokens).where(forced < 0, 0), entropy(table.logprobs)[own], roles[own])

@@ -48,8 +48,21 @@ def sample(
     batching does not change a result, and two checkpoints or edits are compared on the same numbers.
     A thicket's members take turns. If they do not divide `count`, who begins depends on the prompt.
 
-    A prompt is a `Prompt`, plain text, or a list of chat messages:
+    Args:
+        checkpoint: A loaded checkpoint, or anything that `load_checkpoint` takes.
+        prompts: Each from `make_prompt`, or plain text, or a list of chat messages.
+        count: Completions of each prompt.
+        sampling: The temperature, top-p and length limit.
+        seed: For the random numbers.
+        edits: What to change, in any number and combination.
+        record: The activations to keep.
+        first: To add to earlier samples: the index of the first one to draw.
 
+    Returns:
+        For each prompt, its samples. Each has `text`, `ids`, `truncated`, `logprobs`, `entropies`, `roles` and
+        `recorded`.
+
+    Example:
         (drawn,) = sample(model, [[{"role": "user", "content": "What is 6 * 7?"}]], 8, Sampling(temperature=0.7))
         [one.text for one in drawn]
     """
@@ -58,7 +71,7 @@ def sample(
     checkpoint, record = as_checkpoint(checkpoint), record or Record()
     asked = [as_prompt(prompt, checkpoint) for prompt in prompts]
     check_use(checkpoint, edits, record)
-    check_draw(asked, count, first, record)
+    check_draw(asked, count, first, edits, record)
     check_length(checkpoint, max((len(prompt.ids) for prompt in asked), default=0) + sampling.max_new_tokens - 1)
     if not isinstance(checkpoint, Thicket):
         return _sample(checkpoint, asked, [range(first, count)] * len(asked), sampling, seed, edits, record)

@@ -13,6 +13,7 @@ from entrance_lens.engine.sampling.pages import PAGE
 from entrance_lens.engine.sampling.plain_step import Feed, PlainStep
 from entrance_lens.engine.sampling.room import Room
 from entrance_lens.errors import InputError
+from entrance_lens.models.network.sites import FINAL_NORM, UNEMBEDDING
 from entrance_lens.progress import say
 
 VARIABLE = "ENTRANCE_LENS_STEP"
@@ -48,9 +49,12 @@ def _wants_fixed(prefill: Pass, max_new_tokens: int) -> bool:
 
 
 def _needs_the_host(edit: Edit) -> bool:
+    """The readout comes after the step, so a hook there does not."""
     if isinstance(edit, ActivationPatch):
         return edit.subspace is not None or isinstance(edit.donor, OtherPrompt)
-    return isinstance(edit, Hook)
+    if isinstance(edit, Hook):
+        return isinstance(edit.donor, OtherPrompt) or not set(edit.sites) <= {FINAL_NORM, UNEMBEDDING}
+    return False
 
 
 def _kind(prefill: Pass) -> tuple[object, ...]:

@@ -19,7 +19,7 @@ class Scored:
     entropies: Float[Tensor, "continuation step"]
     unreached: Bool[np.ndarray, " continuation"]
     """Whether the continuation has no position at which one of the edits acts."""
-    recorded: dict[Site, Float[Tensor, "node width"]]
+    recorded: dict[Site, Float[Tensor, "node *width"]]
     recorded_nodes: Int[np.ndarray, " node"]
     """The tree's nodes that were recorded."""
 

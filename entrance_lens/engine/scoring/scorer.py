@@ -11,7 +11,7 @@ from torch import Tensor
 
 from entrance_lens.engine.budget import Budget
 from entrance_lens.engine.checks import check_length, check_use
-from entrance_lens.engine.edits import Edit, Gates, Record, at_positions, differs_by_prompt
+from entrance_lens.engine.edits import Edit, Record, at_positions, differs_by_prompt
 from entrance_lens.engine.forward import Pass, donor_passes
 from entrance_lens.engine.packing.forest import common_start, pack
 from entrance_lens.engine.packing.tree import Tree
@@ -41,8 +41,17 @@ def score(
 ) -> list[Scored]:
     """Score every continuation of every tree. A token past `max_new_tokens` has probability 0.
 
-    In place of a tree, give a pair: a prompt, as `sample` takes it, and its continuations as texts.
+    Args:
+        checkpoint: A loaded checkpoint, or anything that `load_checkpoint` takes.
+        trees: Each a `Tree`, or a pair of a prompt and its continuations as texts.
+        sampling: The temperature, top-p and length limit.
+        edits: What to change, in any number and combination.
+        record: The activations to keep.
 
+    Returns:
+        For each tree, a result with `logprobs` for its continuations, `token_logprobs`, `entropies` and `recorded`.
+
+    Example:
         (scored,) = score(model, [("2 + 2 =", [" 4", " 5"])], Sampling())
         scored.logprobs  # one for each continuation
     """
@@ -54,7 +63,14 @@ def score(
 def sweep(
     checkpoint: Model, trees: Sequence[Tree | Continued], sampling: Sampling, variants: Sequence[Sequence[Edit]]
 ) -> list[list[Scored]]:
-    """As `score` under each list of edits, by variant and then tree. What the variants share is computed once."""
+    """As `score` under each list of edits, by variant and then tree. What the variants share is computed once.
+
+    Args:
+        checkpoint: A loaded checkpoint, or anything that `load_checkpoint` takes.
+        trees: Each a `Tree`, or a pair of a prompt and its continuations as texts.
+        sampling: The temperature, top-p and length limit.
+        variants: A list of edits for each.
+    """
     results: list[list[Scored]] = [[] for _ in variants]
     checkpoint = as_checkpoint(checkpoint)
     for variant, _, scored in score_variants(checkpoint, _as_trees(trees, checkpoint), sampling, variants):
@@ -110,8 +126,8 @@ class _Scoring:
         self.reached = [[plan.reached(tree.step_roles, *_starts(tree)) for tree in trees] for plan in self.plans]
         for plan, rows in zip(self.plans, self.reached, strict=True):
             plan.require_fired([tree_rows for tree_rows in rows if len(tree_rows)])
-        gates = [edit.values for edits in variants for edit in edits if isinstance(edit, Gates)]
-        inputs = (*gates, *checkpoint.model.parameters())
+        given = [own for edits in variants for edit in edits for own in vars(edit).values() if isinstance(own, Tensor)]
+        inputs = (*given, *checkpoint.model.parameters())
         self.gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         self.shared = 0 if any(differs_by_prompt(edit) for edits in variants for edit in edits) else common_start(trees)
         self.recorded = [_recorded_nodes(tree, record) for tree in trees]
@@ -130,7 +146,7 @@ class _Scoring:
                     logprobs.where(written, 0),
                     entropies.detach().where(written, 0),
                     np.logical_not(self.reached[variant][index].all(axis=1)),
-                    {site: values[place] for site, values in read.activations.items()},
+                    {site: _as_recorded(site, values[place], tree) for site, values in read.activations.items()},
                     self.recorded[index],
                 )
                 yield variant, index, scored
@@ -156,6 +172,11 @@ class _Scoring:
             return _Read(reader.scores(done, edges.nodes, edges.tokens), by_tree)
 
         return batch, edges, list(map(whole, self.plans))
+
+
+def _as_recorded(site: Site, values: Tensor, tree: Tree) -> Tensor:
+    """A pattern is as wide as its own tree is deep, whatever else was in the batch."""
+    return values[..., : tree.positions.max() + 1] if site.part == "pattern" else values
 
 
 def _starts(tree: Tree) -> tuple[np.ndarray, np.ndarray]:

@@ -103,4 +103,4 @@ class Fan(Pass):
         keys = np.stack([np.pad(keys, (0, width - len(keys))) for keys, _ in tiles])
         visible = np.stack([np.pad(seen, ((0, 0), (0, width - seen.shape[1]))) for _, seen in tiles])
         at_query, at_key = forest.positions[self.nodes[queries]], forest.positions[node[keys]]
-        return Tiles.of(keys, visible, at_query, at_key, forest.device)
+        return Tiles.of(keys, visible, at_query, at_key, forest.depth, forest.device)

@@ -11,51 +11,95 @@ from matplotlib.patches import Rectangle
 from entrance_lens.figures.drawing import lettering, marks
 
 COLUMN_SUM, ROW_SUM = "column sum", "row sum"
+ENTRANCE = "entrance"
+"""The look of the cells whose columns are framed and named as the entrance."""
+READING = "A slash marks a cell whose interval includes zero, with no correction for the number of cells."
+VISIBLE = 0.1
+"""A cell paler than this share of the darkest gets no slash."""
+NARROW = 46
+"""Characters of small text. In narrower axes, names are shortened."""
+_SHORT = {
+    "embedding": "embed",
+    "final norm": "norm",
+    "unembedding": "unembed",
+    "embedding and readout": "embed, readout",
+}
 
 
-def grid_of(table: pd.DataFrame) -> tuple[pd.DataFrame, list[object], list[object]]:
-    """The cells with their `row` and `column` numbers, and the names of the rows and columns."""
+def grid_of(table: pd.DataFrame) -> tuple[pd.DataFrame, list[Any], list[Any]]:
+    """The cells with their `row`, `column`, `left` and `right`, and the names of the rows and columns.
+
+    On a scale of steps, a column ends at its `x`, and the first begins at `x_low`.
+    """
     own = table[~table["series"].isin([COLUMN_SUM, ROW_SUM])]
     rows, columns = list(own["y"].unique()), list(own["x"].unique())
-    return own.assign(row=own["y"].map(rows.index), column=own["x"].map(columns.index)), rows, columns
+    own = own.assign(row=own["y"].map(rows.index), column=own["x"].map(columns.index))
+    edges = np.arange(len(columns) + 1) - 0.5
+    if table["scale"].iloc[0] == "steps":
+        edges = np.array([own["x_low"].iloc[0], *columns], dtype=float)
+    return own.assign(left=edges[own["column"]], right=edges[own["column"] + 1]), rows, columns
 
 
 def cells(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
-    """Centred on zero. A cell whose interval excludes zero shows its value, or a dot if there is no room for that."""
-    own, rows, columns = grid_of(table)
+    """Centred on zero. A cell shows its value if there is room, and it does not round to zero."""
+    (own, rows, columns), scale = grid_of(table), table["scale"].iloc[0]
     values = np.full((len(rows), len(columns)), np.nan)
     values[own["row"], own["column"]] = own["estimate"]
-    limit, signed = float(np.nan_to_num(own["estimate"].abs().max())) or 1.0, table["scale"].iloc[0] != "positive"
-    (width, height), edges = lettering.room(ax), (np.arange(size + 1) - 0.5 for size in values.shape[::-1])
-    width, height = width / len(columns), height / len(rows)
-    lines = 0.5 * (min(width / 2, height) > 0.6)
-    colours: dict[str, Any] = {"cmap": "PuOr_r", "vmin": -limit} if signed else {"cmap": "cividis", "vmin": 0}
+    limit, (width, height) = float(np.nan_to_num(own["estimate"].abs().max())) or 1.0, lettering.room(ax)
+    edges = np.unique(own[["left", "right"]]), np.arange(len(rows) + 1) - 0.5
+    lines = 0.5 * (min(width / len(columns) / 2, height / len(rows)) > 0.6)
+    colours: dict[str, Any] = (
+        {"cmap": "cividis", "vmin": 0} if scale == "positive" else {"cmap": "PuOr_r", "vmin": -limit}
+    )
     mesh = ax.pcolormesh(*edges, values, vmax=limit, edgecolor="white" if lines else "face", linewidth=lines, **colours)
-    digits = max(2, 1 - int(np.floor(np.log10(limit))))
-    for cell in own[(own["low"] > 0) | (own["high"] < 0)].itertuples():
-        if (number := round(cell.estimate, digits)) and min(width, height) > 0.4:
-            shown = f"{number:+.{digits}f}" if width > digits + 3 and height > 0.85 else "•"
-            colour = "white" if abs(number) > 0.55 * limit else marks.BLACK
-            ax.text(cell.column, cell.row, shown, ha="center", va="center", fontsize="x-small", color=colour)
+    _numbers(ax, own, limit, width / np.ptp(edges[0]), height / len(rows))
     for cell in own[own["look"] == "stress"].itertuples():
         ax.add_patch(Rectangle((cell.column - 0.46, cell.row - 0.46), 0.92, 0.92, fill=False, linewidth=1.5))
-    lettering.name_ticks(ax, "x", columns)
-    lettering.name_ticks(ax, "y", rows)
-    if table["scale"].iloc[0] == "downward":
+    if scale == "steps":
+        ax.set_xticks(edges[0][:: -(-len(edges[0]) * 6 // max(int(width), 1))])
+    else:
+        lettering.name_ticks(ax, "x", columns)
+    lettering.name_ticks(ax, "y", [_SHORT.get(name, name) for name in rows] if width < NARROW else rows)
+    if scale == "downward":
         ax.set_ylim(len(rows) - 0.5, -0.5)
     left = 1.04 + _margins(ax, table, rows, columns)
     bar = ax.figure.colorbar(mesh, cax=ax.inset_axes((left, 0, 0.035, 1)))
-    bar.set_label(lettering.text(table["quantity"].iloc[0], int(2 * height * len(rows))), fontsize=lettering.SMALL)
-    bar.ax.tick_params(labelsize="x-small")
+    bar.set_label(lettering.text(table["quantity"].iloc[0], max(int(2.4 * height), 16)), fontsize=lettering.SMALL)
+    bar.ax.tick_params(labelsize="x-small", pad=1.5, length=2)
 
 
-def _margins(ax: Axes, table: pd.DataFrame, rows: list[object], columns: list[object]) -> float:
+def _numbers(ax: Axes, cells: pd.DataFrame, limit: float, characters: float, lines: float) -> None:
+    """One unit of x has so many characters of small text, and a row so many lines."""
+    digits = max(2, 1 - int(np.floor(np.log10(limit))))
+    each = characters * (cells["right"] - cells["left"]).min()
+    roomy = each > digits + 3 and lines > 0.85
+    digits = digits if roomy else max(2, -int(np.floor(np.log10(limit))))
+    for cell in cells.dropna(subset="estimate").itertuples():
+        colour = "white" if abs(cell.estimate) > 0.55 * limit else marks.BLACK
+        if cell.low <= 0 <= cell.high and abs(cell.estimate) > VISIBLE * limit:
+            ax.plot([cell.left, cell.right], [cell.row - 0.5, cell.row + 0.5], color=colour, linewidth=0.6, alpha=0.6)
+        if (number := round(cell.estimate, digits)) and 1.4 * each > digits + 1 and lines > 0.6:
+            shown = f"{number:+.{digits}f}" if roomy else f"{number:.{digits}f}".replace("0.", ".", abs(number) < 1)
+            size = "x-small" if roomy else "xx-small"
+            ax.text(
+                (cell.left + cell.right) / 2,
+                cell.row,
+                shown,
+                ha="center",
+                va="center_baseline",
+                fontsize=size,
+                color=colour,
+            )
+
+
+def _margins(ax: Axes, table: pd.DataFrame, rows: list[Any], columns: list[Any]) -> float:
     """Returns how much of the axes' width they take on the right."""
     top, side = (table[table["series"] == name] for name in (COLUMN_SUM, ROW_SUM))
     if not len(top):
         return 0.0
-    above = ax.inset_axes((0, 1.03, 1, min(0.25, 5 / lettering.room(ax)[1])), sharex=ax)
-    beside = ax.inset_axes((1.03, 0, 0.22, 1), sharey=ax)
+    width, height = lettering.room(ax)
+    above = ax.inset_axes((0, 1.03, 1, min(0.22, 5 / height)), sharex=ax)
+    beside = ax.inset_axes((1.03, 0, 0.2, 1), sharey=ax)
     above.bar(
         top["x"].map(columns.index), top["estimate"], 0.6, yerr=marks.errors(top), color="0.7", error_kw={"lw": 1}
     )
@@ -64,13 +108,33 @@ def _margins(ax: Axes, table: pd.DataFrame, rows: list[object], columns: list[ob
     )
     above.set_ylabel("sum", fontsize=lettering.SMALL)
     beside.set_xlabel("sum", fontsize=lettering.SMALL)
-    above.tick_params(labelbottom=False, labelsize="x-small")
-    beside.tick_params(labelleft=False, labelsize="x-small")
+    above.tick_params(labelbottom=False, bottom=False, labelsize="x-small")
+    beside.tick_params(labelleft=False, left=False, labelsize="x-small")
     beside.locator_params(axis="x", nbins=2)
-    if lettering.room(ax)[0] < 50:
-        beside.set_xticks([float(f"{np.nan_to_num(side['estimate'].abs().max()):.1g}")])
-        beside.xaxis.set_major_formatter("{x:g}")
+    if width < 50:
+        for axis, sums in ((beside.xaxis, side), (above.yaxis, top)):
+            axis.set_ticks([float(f"{np.nan_to_num(sums['estimate'].loc[sums['estimate'].abs().idxmax()]):.1g}")])
+            axis.set_major_formatter("{x:g}")
     for inset in (above, beside):
         inset.spines[["top", "right"]].set_visible(False)
         marks.zero_line(inset, vertical=inset is beside)
-    return 0.27
+    if len(entrance := table.loc[table["look"] == ENTRANCE, "x"].map(columns.index)):
+        _frame(ax, above, entrance.min() - 0.5, entrance.max() + 0.5, len(rows))
+    return 0.24
+
+
+def _frame(ax: Axes, above: Axes, left: float, right: float, rows: int) -> None:
+    ax.add_patch(
+        Rectangle((left, -0.5), right - left, rows, fill=False, color=marks.BLUE, linewidth=1.2, clip_on=False)
+    )
+    above.axvspan(left, right, color=marks.BLUE, alpha=0.12, linewidth=0, zorder=0)
+    at = (left + right) / 2, 1.02
+    above.text(
+        *at,
+        ENTRANCE,
+        transform=above.get_xaxis_transform(),
+        ha="center",
+        va="bottom",
+        color=marks.BLUE,
+        fontsize=lettering.SMALL,
+    )

@@ -24,12 +24,16 @@ _DRAW = marks.DRAW | {"cell": cells.cells}
 def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width: float = WIDTH) -> Any:
     """Draw a table from `figure_table`, some of its rows, or its CSV as read. Returns the axes, or a list of several.
 
-    `ax` is one axes for each panel, or a single one, whose place they share. Without it a figure of `width` inches is
-    made, in which panels go one under another if they must.
+    Args:
+        table: A row for each mark.
+        ax: One axes for each panel, or a single one, whose place they share. Without it a figure is made.
+        width: That figure's, in inches. Its panels go one under another if they must.
     """
     panels = panels_of(table)
     if ax is not None:
         _draw_all(axes := _given_axes(ax, len(panels)), panels)
+        if any((own["series"] == cells.ROW_SUM).any() for own in panels):
+            _draw_again(axes, panels)
         if entries := _legend_entries(axes):
             fullest = max(axes, key=lambda own: len(_legend_entries([own])))
             fullest.legend(list(entries.values()), list(entries), **_LEGEND)
@@ -48,12 +52,18 @@ def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width:
     if note := table.attrs.get("note"):
         figure.supxlabel(lettering.text(note, int(15 * width)), fontsize="x-small", color=marks.GREY)
     if width < WIDTH or any((own["look"] == "numbered").any() for own in panels):
-        # Labels are fitted again, to the room that the layout leaves.
-        figure.get_layout_engine().execute(figure)
+        _draw_again(axes, panels)
+    return axes[0] if len(axes) == 1 else axes
+
+
+def _draw_again(axes: Sequence[Axes], panels: Sequence[pd.DataFrame]) -> None:
+    """With labels that fit the room which the figure's layout leaves, if it has one."""
+    figure: Any = axes[0].get_figure(root=True)
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
         for own in axes:
             own.clear()
         _draw_all(axes, panels)
-    return axes[0] if len(axes) == 1 else axes
 
 
 def _draw_all(axes: Sequence[Axes], panels: Sequence[pd.DataFrame]) -> None:
@@ -98,7 +108,8 @@ def _height(panel: pd.DataFrame, width: float, columns: int) -> float:
         return 1.0 + panel["x"].nunique() * (0.16 + 0.06 * panel["series"].nunique() + 0.08 * wraps)
     if mark == "cell":
         margins = 1.2 * (panel["series"] == cells.ROW_SUM).any()
-        return margins + 1.2 + min(max(0.24 * panel["y"].nunique(), 1.4 + margins), 6.5, 1.3 * width / columns)
+        tall = margins + 1.2 + min(max(0.24 * panel["y"].nunique(), 1.4 + margins), 6.5, 1.3 * width / columns)
+        return min(tall, max(0.9 * width, 0.05 * panel["y"].nunique() + 1.6)) if margins else tall
     return min(0.9 * width / columns, 4.6) if mark == "point" else 2.7 + _slanted_names(panel, width / columns)
 
 
@@ -133,7 +144,9 @@ def _draw(ax: Axes, panel: pd.DataFrame, order: Sequence[str]) -> None:
     )
     ax.set_xlabel(lettering.text(across, max(int(1.1 * width), 24)), fontsize=lettering.SMALL)
     ax.set_ylabel(lettering.text(up, max(int(1.7 * height), 18)), fontsize=lettering.SMALL)
-    ax.set_title(lettering.text(first["panel"], max(int(1.1 * width), 18)), fontsize=lettering.SMALL)
+    with_margins = (panel["series"] == cells.ROW_SUM).any()
+    title = lettering.text(first["panel"], max(int((1.6 if with_margins else 1.1) * width), 18))
+    ax.set_title(title, fontsize=lettering.SMALL, pad=14 if (panel["look"] == cells.ENTRANCE).any() and title else None)
 
 
 def _share(ax: Axes, panel: pd.DataFrame, left: Axes, before: pd.DataFrame) -> None:

@@ -2,16 +2,18 @@
 
 from functools import partial
 
+import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis.maps import attribution
 from entrance_lens.analysis.measures import entrances
 from entrance_lens.analysis.naming import layer_name, metric_name, role_name, settings_line
 from entrance_lens.analysis.statistics.intervals import means_by
-from entrance_lens.figures.drawing.cells import COLUMN_SUM, ROW_SUM
+from entrance_lens.figures.drawing.cells import COLUMN_SUM, READING, ROW_SUM
+from entrance_lens.figures.drawing.cells import ENTRANCE as AT_THE_ENTRANCE
 from entrance_lens.figures.panels import VALUES, Plot, figure, panel
 from entrance_lens.runs.store import Run
-from entrance_lens.tasks.roles import ROLES, Role
+from entrance_lens.tasks.roles import ENTRANCE, ROLES, Role
 
 
 def heatmap(run: Run, table: str = attribution.MAP) -> pd.DataFrame:
@@ -26,11 +28,16 @@ def heatmap(run: Run, table: str = attribution.MAP) -> pd.DataFrame:
     rows = rows.assign(
         role=rows["role"].map(partial(role_name, run), "ignore"), y=rows["layer"].map(layer_name, "ignore")
     )
-    title = f"Gap in {metric_name(run, table)}, base minus RL: {attribution.completeness(run, table).gap:+.3f}"
-    over = "position, by the role that it predicts"
+    is_entrance = (rows["series"] == "cell") & rows["role"].isin([role_name(run, role) for role in ENTRANCE])
+    title = f"Gap in {metric_name(run, table)}: {attribution.completeness(run, table).gap:+.3f}"
     note = settings_line(run, top_p=sampled)
     note += entrances.note_on_missing(run) if "entropy" in metric_name(run, table) else ""
-    return figure(panel("cell", rows, "role", "part of the gap", over, panel=title), note=note)
+    quantity, look = f"{_in_short(metric_name(run, table))}, base minus RL", np.where(is_entrance, AT_THE_ENTRANCE, "")
+    return figure(panel("cell", rows, "role", quantity, "token that is predicted", panel=title, look=look), note=note)
+
+
+def _in_short(metric: str) -> str:
+    return "coverage" if "coverage" in metric else "nats" if "(nats)" in metric else metric.removeprefix("predicted ")
 
 
 def _against_exact(run: Run, table: pd.DataFrame, exact: str, quantity: str) -> pd.DataFrame:
@@ -55,14 +62,18 @@ def shapley(run: Run) -> pd.DataFrame:
 HEATMAP = Plot(
     "attribution",
     "By layer and position",
-    "In arithmetic, the entrance is the first operand and operator. "
-    "Each cell is the part of the gap that comes back as that layer takes the base's modules at positions of that "
-    "role. Orange gives back what RL lost, and purple goes the other way. The cells add up to the gap. A number is "
-    "printed where the cell's interval excludes zero, with no correction for the number of cells. "
-    "Families are defined by their entrance, so family coverage favours the entrance's positions. In free reasoning "
-    "this map is of entrance entropy, with the preambles held fixed; the sampled maps show coverage and accuracy.",
+    "Each cell is what comes back as that layer takes the base's modules at those tokens. Orange gives back what RL "
+    "lost, and purple goes the other way. The cells add up to the gap, base minus RL, and the grey bars sum rows and "
+    f"columns. {READING}",
     ("attribution",),
     heatmap,
+    (
+        (
+            "by family",
+            "A family is all the solutions with one entrance, so this coverage favours the entrance's columns.",
+        ),
+        ("free text", "The text before the entrance is held fixed here; the sampled maps show coverage and accuracy."),
+    ),
 )
 ACCURACY_HEATMAP = Plot(
     "accuracy_attribution",

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis.measures import arms
-from entrance_lens.analysis.naming import coverage_name, settings_line
+from entrance_lens.analysis.naming import as_measured, coverage_name, settings_line
 from entrance_lens.analysis.statistics.intervals import mean
+from entrance_lens.figures.drawing.cells import READING
 from entrance_lens.figures.panels import Plot, estimates, figure, panel
 from entrance_lens.runs.store import BASE, Run
 from entrance_lens.tasks.task import UNITS
@@ -21,7 +22,8 @@ WINDOWS = {
 
 def _measures(run: Run) -> dict[str, str]:
     measure = arms.diversity_measure(run)
-    return {measure: f"change in {coverage_name(run, measure)}", "pass_at_1": "change in pass@1"}
+    names = {measure: coverage_name(run, measure), "pass_at_1": "pass@1"}
+    return {key: f"change in {as_measured(run, name)}" for key, name in names.items()}
 
 
 def late_layers(run: Run) -> pd.DataFrame:
@@ -73,7 +75,7 @@ def entrance_or_midway(run: Run) -> pd.DataFrame:
         change = arms.change(run, unit)
         rows = {f"at the {place}": values for (place, _), values in change["base_logits"].items()}
         table = estimates(rows | {"everywhere (the base)": change[BASE, "", 0.0]})
-        parts.append(panel("row", table, "name", "change", panel=coverage_name(run, unit)))
+        parts.append(panel("row", table, "name", "change", panel=as_measured(run, coverage_name(run, unit))))
     return figure(*parts, note=settings_line(run))
 
 
@@ -91,28 +93,35 @@ def prompts(run: Run) -> pd.DataFrame:
 LATE_LAYERS = Plot(
     "late_layers",
     "Late layers against their controls",
-    "Blends of the base into RL, by window. Late layers may simply have moved more, so the earlier thirds are also "
-    "blended by the same weight distance, and the late third is moved as far in random directions. Induce blends RL "
-    "into the base, and is measured from the base.",
+    "Some of RL's blocks are moved part of the way back to the base's weights. As a control, the late third is moved "
+    "as far in random directions.",
     ("blend",),
     late_layers,
+    (
+        (
+            "equal_distance",
+            "Late layers may simply have moved more, so the earlier thirds are also moved as far as they are.",
+        ),
+        ("induce", "Induce blends RL into the base, and is measured from the base."),
+    ),
 )
 GRID = Plot(
     "blend_grid",
     "Blends by window and alpha",
-    "A number is printed where the interval excludes zero. Alpha 1 splices the base's blocks in whole. The outlined "
-    "blend was chosen on a third of the problems; the verdict on free repair judges it on the others. In free "
-    "reasoning the blends race: one that falls behind is sampled on few problems, so its value is rough.",
+    "Alpha 1 splices the base's blocks in whole. The outlined blend was chosen on a third of the problems; the verdict "
+    f"on a free repair judges it on the others. {READING}",
     ("blend", "solutions"),
     grid,
+    (("free text", "The blends race: one that falls behind is sampled on few problems, so its value is rough."),),
 )
 ENTRANCE_OR_MIDWAY = Plot(
     "entrance_or_midway",
     "The base's logits at one choice alone",
     "Every other distribution is the RL model's own. Family coverage favours the entrance by construction, so the "
-    "verdict rests on whole solutions. In free reasoning a sample is rewound to the opening, which is drawn again.",
+    "verdict rests on whole solutions.",
     ("base_logits",),
     entrance_or_midway,
+    (("free text", "A sample is rewound to the opening, which is drawn again."),),
 )
 PROMPTS = Plot(
     "prompts",

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from entrance_lens.analysis.measures import coverage, families
-from entrance_lens.analysis.naming import UNIT_NAMES, coverage_name, settings_line
+from entrance_lens.analysis.naming import UNIT_NAMES, as_measured, coverage_name, settings_line
 from entrance_lens.analysis.statistics.intervals import means_by, share
 from entrance_lens.figures.panels import Plot, by_checkpoint, checkpoint_names, estimates, figure, panel
 from entrance_lens.runs.store import RL, Run
@@ -23,7 +23,7 @@ def always_solved(run: Run) -> pd.DataFrame:
 def split(run: Run) -> pd.DataFrame:
     parts, rates = estimates(dict(families.loss_split(run).items())), families.low_access(run)
     name = coverage_name(run, None if "crossed_samples" in run.tables else "family")
-    panels = [panel("row", parts, "name", f"part of the gap in {name}", panel="The loss, by factor")]
+    panels = [panel("row", parts, "name", f"gap in {as_measured(run, name)}", panel="The loss, by factor")]
     if len(rates):
         forced = estimates({name: rates[key] for key, name in families.RATE_NAMES.items()}, share)
         title = f"Low-access families ({len(rates)} problems)"
@@ -53,12 +53,13 @@ ALWAYS_SOLVED = Plot(
 SPLIT = Plot(
     "split",
     "Locked out, or unable?",
-    "Left: the two-factor Shapley split of the gap in coverage; in free reasoning, access includes the preamble. "
-    "Right: the families that get under 5% of "
-    "RL's access to feasible ones. Forcing raises the rate by construction, so the test is against chance, "
-    "the base, and RL's own frequent families. A success that took a retry does not count.",
+    "Left: the two-factor Shapley split of the gap in coverage, between starting a solution (access) and finishing "
+    "it (execution). Right: the families that get under 5% of RL's access to feasible ones. Forcing raises the rate "
+    "by construction, so the test is against chance, the base, and RL's own frequent families. A success that took a "
+    "retry does not count.",
     ("access", "families"),
     split,
+    (("free text", "Access includes the text before the entrance."),),
 )
 STAIRCASE = Plot(
     "staircase",

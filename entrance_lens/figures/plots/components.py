@@ -6,6 +6,7 @@ import pandas as pd
 
 from entrance_lens.analysis.naming import metric_name, settings_line, words
 from entrance_lens.analysis.statistics.intervals import means_by
+from entrance_lens.figures.drawing.cells import READING
 from entrance_lens.figures.panels import Plot, figure, panel
 from entrance_lens.runs.store import Run
 
@@ -23,7 +24,7 @@ def _by_branch(run: Run, table: pd.DataFrame, quantity: str) -> pd.DataFrame:
 
 
 def branches(run: Run) -> pd.DataFrame:
-    return _by_branch(run, run.table("attribution"), f"part of the gap in {metric_name(run)}")
+    return _by_branch(run, run.table("attribution"), f"gap in {metric_name(run)}")
 
 
 def direct(run: Run) -> pd.DataFrame:
@@ -60,7 +61,7 @@ PLOTS = (
         "heads",
         "Single heads",
         "One query head takes the base's value at the entrance. Like every activation patch, it carries what earlier "
-        "blocks did. Cells are marked where the interval excludes zero, with no correction for their number.",
+        "blocks did. " + READING,
         ("heads",),
         heads,
     ),

@@ -54,16 +54,24 @@ def trajectory(run: Run) -> pd.DataFrame:
 AGAINST_K = Plot(
     "coverage",
     "Accuracy and coverage against the number of samples",
-    "Unbiased estimates from the samples drawn. Several families can write one solution in different orders, so a "
-    "gap in family coverage with none in distinct solutions is a change of habit, not of what gets solved.",
+    "Unbiased estimates from the samples drawn. pass@k is the share of problems that k samples solve.",
     ("verified",),
     against_k,
+    (
+        (
+            "families",
+            "A family is all the solutions with one entrance. Several families can write one solution in different "
+            "orders, so a gap in families with none in distinct solutions is a change of habit, not of what gets "
+            "solved.",
+        ),
+    ),
 )
 TRAJECTORY = Plot(
     "trajectory",
     "Checkpoint by checkpoint",
     "Checkpoints in the order given, evenly spaced. Sampled entropy has the Miller-Madow correction and leaves out "
-    "samples with no entrance; the teacher-forced one is over all candidate openings, without top-p.",
+    "samples with no entrance.",
     ("samples",),
     trajectory,
+    (("access", "The teacher-forced one is over all candidate openings, without top-p."),),
 )

@@ -2,13 +2,14 @@
 
 from functools import partial
 
+import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.maps import layer_map
+from entrance_lens.analysis.maps import groups, layer_map
 from entrance_lens.analysis.maps.groups import POSITION_NAMES, group_name
 from entrance_lens.analysis.naming import outcome_name, settings_line
 from entrance_lens.analysis.statistics.intervals import mean
-from entrance_lens.figures.drawing.cells import COLUMN_SUM, ROW_SUM
+from entrance_lens.figures.drawing.cells import COLUMN_SUM, ENTRANCE, READING, ROW_SUM
 from entrance_lens.figures.panels import Plot, figure, panel
 from entrance_lens.runs.store import Run
 
@@ -24,16 +25,20 @@ def heatmap(run: Run, outcome: str) -> pd.DataFrame:
         for span in found.by_positions
     ]
     rows += [{"series": ROW_SUM, "y": group_name(group)} | vars(found.part(group)) for group in found.by_group]
-    title = f"Gap in {outcome_name(run, outcome)}, base minus RL: {mean(found.gap):+.3f}"
-    cells = panel("cell", pd.DataFrame(rows), "span", "part of the gap", "positions", panel=title)
-    return figure(cells, note=settings_line(run))
+    title = f"Gap in {outcome_name(run, outcome)}: {mean(found.gap):+.3f}"
+    table, quantity = (
+        pd.DataFrame(rows),
+        f"{outcome if outcome == 'coverage' else outcome_name(run, outcome)}, base minus RL",
+    )
+    look = np.where((table["series"] == "cell") & (table["span"] == POSITION_NAMES[groups.ENTRANCE]), ENTRANCE, "")
+    return figure(panel("cell", table, "span", quantity, "positions", panel=title, look=look), note=settings_line(run))
 
 
 def _plot(outcome: str, name: str, reading: str) -> Plot:
     caption = (
-        f"Each cell is the change in {name} as those layers take the base's modules at those positions, averaged over "
-        f"the order in which cells are turned. {reading} Every step is sampled, and the cells add up to the sampled "
-        "gap. A number is printed where the cell's interval excludes zero, with no correction for the number of cells."
+        f"Each cell is the change in {name} as those layers take the base's modules at those positions. {reading} The "
+        "cells add up to the gap, base minus RL, and the grey bars sum rows and columns. The entrance's column "
+        f"includes any text before it. {READING}"
     )
     title = f"The sampled map of {name}"
     return Plot(f"map_{outcome}", title, caption, (f"sampled {outcome}",), partial(heatmap, outcome=outcome))

@@ -6,7 +6,7 @@ import pandas as pd
 
 from entrance_lens.analysis.maps import against_control, layer_map
 from entrance_lens.analysis.measures import arms, sharpening
-from entrance_lens.analysis.naming import diversity_name, outcome_name, settings_line
+from entrance_lens.analysis.naming import as_measured, diversity_name, outcome_name, settings_line
 from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.figures.panels import Plot, estimates, figure, panel
 from entrance_lens.runs.store import RL, Run
@@ -36,7 +36,7 @@ def temperature_fit(run: Run) -> pd.DataFrame:
 
 
 def beside_control(run: Run, outcome: str) -> pd.DataFrame:
-    found, name = against_control.maps(run)[outcome], outcome_name(run, outcome)
+    found, name = against_control.maps(run)[outcome], as_measured(run, outcome_name(run, outcome))
     parts = {"the whole gap": found.gap, **found.parts}
     sides = {"RL": "rl", "reward-free control": "control", "RL minus the control": "difference"}
     panels = [

@@ -5,29 +5,29 @@ from functools import partial
 import pandas as pd
 
 from entrance_lens.analysis.measures import arms
-from entrance_lens.analysis.naming import coverage_name, settings_line
+from entrance_lens.analysis.naming import as_measured, coverage_name, settings_line
 from entrance_lens.analysis.statistics.intervals import share
 from entrance_lens.figures.panels import PAIR_NAMES, Plot, figure, panel
-from entrance_lens.figures.plots.blends import WINDOWS
 from entrance_lens.runs.store import BASE, RL, Run
 
-LINES = {("blend", window): f"blend, {name}" for window, name in WINDOWS.items()} | {
-    ("splice", ""): "splice",
-    ("logit_mix", ""): "logit mix",
-    ("pooled", ""): "pooled samples",
-    ("rl_hotter", ""): "RL hotter",
-    ("entrance_hotter", ""): "RL hotter at the entrance",
-    ("base_colder", ""): "base colder",
+LINES = {
+    "splice": "splice",
+    "logit_mix": "logit mix",
+    "pooled": "pooled samples",
+    "rl_hotter": "RL hotter",
+    "entrance_hotter": "RL hotter at the entrance",
+    "base_colder": "base colder",
 }
-SINGLES = {
-    "base_logits": "base's logits at one choice",
-    "base_fitted": "base at its best-fitting temperature",
-    "prompt": "diversity prompt",
-    "random": "random direction",
-    "equal_distance": "other control blends",
-    "paper_control": "other control blends",
-    "induce": "induce in the base",
+JOINED = {("blend", "late"): "blend, late third", ("blend", "all"): "blend, all layers"} | {
+    (kind, ""): LINES[kind] for kind in ("pooled", "logit_mix")
 }
+"""On the frontier these are lines. All else is points, in three groups, so that each colour has one meaning."""
+GROUPS = {
+    "other blends": ("blend", "splice", "equal_distance", "paper_control"),
+    "temperatures": ("rl_hotter", "entrance_hotter", "base_colder", "base_fitted"),
+    "other controls": ("base_logits", "prompt", "random", "induce"),
+}
+LEAST_ACCURACY = 0.75
 
 
 def against_strength(run: Run, kinds: tuple[str, ...], strength: str) -> pd.DataFrame:
@@ -35,9 +35,7 @@ def against_strength(run: Run, kinds: tuple[str, ...], strength: str) -> pd.Data
     for measure, label in {run.manifest["study"]["unit"]: coverage_name(run), "pass_at_1": "pass@1"}.items():
         table = arms.measured(run, measure)
         rows = [
-            {"x": x, "series": LINES[kind, ""]} | vars(share(own))
-            for (kind, _, x), own in table.items()
-            if kind in kinds
+            {"x": x, "series": LINES[kind]} | vars(share(own)) for (kind, _, x), own in table.items() if kind in kinds
         ]
         span = min(row["x"] for row in rows), max(row["x"] for row in rows)
         rows += [
@@ -45,7 +43,7 @@ def against_strength(run: Run, kinds: tuple[str, ...], strength: str) -> pd.Data
             for k in PAIR_NAMES
             for x in span
         ]
-        parts.append(panel("curve", pd.DataFrame(rows), "x", label, strength))
+        parts.append(panel("curve", pd.DataFrame(rows), "x", as_measured(run, label), strength))
     return figure(*parts, note=settings_line(run))
 
 
@@ -54,13 +52,16 @@ def frontier(run: Run) -> pd.DataFrame:
     across, up = (pd.DataFrame([vars(share(own[arm])) for arm in x], x.columns) for own in (x, y))
     points = up.assign(x=across["estimate"], x_low=across["low"], x_high=across["high"])
     points["y"] = [f"{kind} {window} {value:g}".replace("  ", " ") for kind, window, value in points.index]
-    points = points[points["x"] >= 0.75 * points.loc[[BASE, RL], "x"].min()]
+    points = points[points["x"] >= LEAST_ACCURACY * points.loc[[BASE, RL], "x"].min()]
     best = points[arms.frontier(points["x"].to_numpy(), points["estimate"].to_numpy())].sort_values("x")
     parts = [best.assign(series="frontier", look="halo")]
-    parts += [own.assign(series=LINES[key]) for key, own in points.groupby(["kind", "window"]) if key in LINES]
-    parts += [own.assign(series=SINGLES[kind], look="apart") for kind, own in points.groupby("kind") if kind in SINGLES]
+    keys = points.index.droplevel("value")
+    parts += [points[keys.isin([key])].assign(series=name) for key, name in JOINED.items()]
+    rest = points[~keys.isin(JOINED)]
+    parts += [rest[rest.index.isin(kinds, "kind")].assign(series=name, look="apart") for name, kinds in GROUPS.items()]
     parts += [points.loc[[label]].assign(series=name, look=label) for label, name in PAIR_NAMES.items()]
-    marks = panel("point", pd.concat(parts), "x", coverage_name(run), "pass@1", scale="crowded")
+    x_name, y_name = (as_measured(run, name) for name in ("pass@1", coverage_name(run)))
+    marks = panel("point", pd.concat(parts), "x", y_name, x_name, scale="crowded")
     return figure(marks, note=settings_line(run))
 
 
@@ -73,8 +74,8 @@ FRONTIER = Plot(
     "Every intervention: coverage against pass@1",
     "Up and to the right is better. The frontier joins the means that no other beats on both; it is chosen on these "
     "same problems, so it leans high. Intervals are drawn for the two checkpoints, and the data has them for every "
-    "point. Points that lose over a quarter of pass@1 are left out. Differences between points are paired, and much "
-    "surer than these intervals suggest.",
+    "point. A point is left out if its pass@1 is under three quarters of the less accurate checkpoint's. Differences "
+    "between points are paired, and much surer than these intervals suggest.",
     ("blend",),
     frontier,
 )
@@ -82,7 +83,7 @@ SWEEPS = (
     _sweep(
         "temperature",
         "Temperature",
-        "Three baselines that need no second set of weights. If they match a blend, the blend shows no more than that "
+        "Baselines that need no second set of weights. If they match a blend, the blend shows no more than that "
         "RL sharpened the model.",
         "temperature",
         "rl_hotter",

@@ -23,6 +23,8 @@ class Architecture:
     attention: BranchPaths
     mlp: BranchPaths
     final_norm: str
+    mlp_output: str = "down_proj"
+    """The projection inside the MLP that reads its neurons."""
     rotary: str | None = None
     rotary_by_layer_type: bool = False
     learned_positions: str | None = None
@@ -71,6 +73,7 @@ ARCHITECTURES = {
         attention=BranchPaths("attn", before="ln_1"),
         mlp=BranchPaths("mlp", before="ln_2"),
         final_norm="transformer.ln_f",
+        mlp_output="c_proj",
         learned_positions="transformer.wpe",
     ),
     "gpt_neox": Architecture(
@@ -79,6 +82,7 @@ ARCHITECTURES = {
         attention=BranchPaths("attention", before="input_layernorm"),
         mlp=BranchPaths("mlp", before="post_attention_layernorm"),
         final_norm="gpt_neox.final_layer_norm",
+        mlp_output="dense_4h_to_h",
         rotary="gpt_neox.rotary_emb",
         parallel_key="use_parallel_residual",
     ),

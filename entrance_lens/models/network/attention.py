@@ -23,6 +23,8 @@ class Heads:
     scale: float
     softcap: float | None
     window: int | None
+    at_pattern: Callable[[Tensor], Tensor] | None = None
+    """If given, the weights pass through it, as [token, head, position of the key]."""
 
     def within_window(self, distance: Int[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
         return distance < self.window if self.window else torch.ones_like(distance, dtype=torch.bool)

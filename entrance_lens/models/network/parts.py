@@ -104,6 +104,33 @@ class Branch(Unit):
         return self.module(normed)
 
 
+class MlpBranch(Branch):
+    def __init__(self, block: nn.Module, paths: BranchPaths, output: str) -> None:
+        """`output` names the projection that reads the neurons."""
+        super().__init__(block, paths)
+        self.output = output
+
+    def tapped(self, at_neurons: Callable[[Tensor], Tensor]) -> "MlpBranch":
+        """A twin on the same weights, whose neurons' values pass through this function."""
+        projection = _Tapped(self.module.get_submodule(self.output), at_neurons)
+        return _with_child(self, "module", _with_child(self.module, self.output, projection))
+
+
+class _Tapped(nn.Module):
+    def __init__(self, projection: nn.Module, at_neurons: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.projection, self.at_neurons = projection, at_neurons
+
+    def forward(self, neurons: Tensor) -> Tensor:
+        return self.projection(self.at_neurons(neurons[0]).to(neurons)[None])
+
+
+def _with_child(module: Any, name: str, child: nn.Module) -> Any:
+    twin = copy.copy(module)
+    twin._modules = {**module._modules, name: child}
+    return twin
+
+
 class AttentionBranch(Branch):
     def __init__(
         self, block: nn.Module, paths: BranchPaths, rotary: nn.Module | None, config: Any, layer_type: Sequence[str]
@@ -157,6 +184,10 @@ class Network:
             )
         if site.part == "middle" and self.parallel:
             raise InputError(f"The model has no site {site}: its attention and MLP read the same stream.")
+        if site.part == "neurons":
+            mlp: Any = self.units[Site("mlp", site.block)]
+            if not hasattr(mlp.module, mlp.output):
+                raise InputError(f"The model has no site {site}: its MLP has no projection called {mlp.output}.")
         if site.tokens_only and self.max_positions:
             raise InputError("Here the embedding includes the positions. Use blocks.0.hook_resid_pre.")
 

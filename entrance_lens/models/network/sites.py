@@ -8,7 +8,19 @@ from typing import Literal, get_args
 
 from entrance_lens.errors import InputError
 
-Part = Literal["embedding", "attention", "head", "heads", "middle", "mlp", "residual", "final_norm", "unembedding"]
+Part = Literal[
+    "embedding",
+    "attention",
+    "pattern",
+    "head",
+    "heads",
+    "middle",
+    "neurons",
+    "mlp",
+    "residual",
+    "final_norm",
+    "unembedding",
+]
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,16 @@ class Site:
     Attention and MLP are whole residual branches with their norms. The residual is the stream after the
     block, and the middle the stream after its attention. A head is one query head's values, before the output
     projection, and `heads` is all of a block's, side by side. The unembedding gives the logits.
+
+    The neurons are what an MLP's output projection reads. A pattern is a block's attention weights, as
+    [token, head, position of the key]. `score` and `sweep` take patterns, and `sample` does not.
+
+    Args:
+        part: One of `embedding`, `attention`, `pattern`, `head`, `heads`, `middle`, `neurons`, `mlp`, `residual`,
+            `final_norm` and `unembedding`.
+        block: The block's number, from 0, for a part inside one.
+        head: The query head's number, for the part `head`.
+        tokens_only: Set when the site is made from a TransformerLens name. Leave it out.
 
     >>> str(Site("head", block=3, head=1))
     'blocks.3.head.1'
@@ -55,9 +77,11 @@ UNEMBEDDING = Site("unembedding")
 
 HOOK_NAMES: dict[Part, tuple[str, ...]] = {
     "embedding": ("hook_embed", "embed.hook_out"),
+    "pattern": ("attn.hook_pattern",),
     "heads": ("attn.hook_z",),
     "attention": ("hook_attn_out",),
     "middle": ("hook_resid_mid",),
+    "neurons": ("mlp.hook_post",),
     "mlp": ("hook_mlp_out",),
     "residual": ("hook_resid_post", "hook_out"),
     "final_norm": ("ln_final.hook_out", "unembed.hook_in"),
@@ -102,5 +126,9 @@ def block_sites(block: int) -> tuple[Site, ...]:
 
 
 def branches(blocks: Iterable[int]) -> tuple[Site, ...]:
-    """The attention and MLP of these blocks, which between them hold all of the blocks' weights."""
+    """The attention and MLP of these blocks, which between them hold all of the blocks' weights.
+
+    Args:
+        blocks: Their numbers, from 0.
+    """
     return tuple(site for block in blocks for site in (Site("attention", block), Site("mlp", block)))

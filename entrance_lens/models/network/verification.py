@@ -9,7 +9,7 @@ from torch import Tensor
 from entrance_lens.errors import InputError
 from entrance_lens.models.network.architectures import ARCHITECTURES, Architecture
 from entrance_lens.models.network.attention import IMPLEMENTATION, Heads, causal
-from entrance_lens.models.network.parts import AttentionBranch, Branch, Embedding, Network, Readout, Unit
+from entrance_lens.models.network.parts import AttentionBranch, Embedding, MlpBranch, Network, Readout, Unit
 from entrance_lens.models.network.recognition import candidates
 from entrance_lens.models.network.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site
 
@@ -50,7 +50,7 @@ def _assemble(model: Any, paths: Architecture) -> Network:
     for index, block in enumerate(find(paths.blocks)):
         layer_type = [config.layer_types[index]] if paths.rotary_by_layer_type else []
         units[Site("attention", index)] = AttentionBranch(block, paths.attention, rotary, config, layer_type)
-        units[Site("mlp", index)] = Branch(block, paths.mlp)
+        units[Site("mlp", index)] = MlpBranch(block, paths.mlp, paths.mlp_output)
     units[FINAL_NORM] = Readout(find(paths.final_norm))
     softcap = getattr(config, paths.softcap_key, None) if paths.softcap_key else None
     units[UNEMBEDDING] = Readout(model.get_output_embeddings(), softcap)

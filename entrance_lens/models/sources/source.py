@@ -69,13 +69,13 @@ class Saved(Source):
     """
 
     def __init__(self, name: str, base: Source | None = None, above: Sequence[Path] = ()) -> None:
-        self.name, self._base, self._root = name, base, hub.fetch(name)
-        self._stack = (*above, self._root.resolve())
-        self._folder, self._adapter = layouts.model_folder(self._root), layouts.adapter_folder(self._root)
+        self.name, self._base, self.root = name, base, hub.fetch(name)
+        self._stack = (*above, self.root.resolve())
+        self._folder, self._adapter = layouts.model_folder(self.root), layouts.adapter_folder(self.root)
         self.has_adapter = self._adapter is not None
         self.notes = [
             f"'{name}' holds an adapter in {folder.name}/, which is not applied. Name that folder to apply it."
-            for folder in layouts.stray_adapters(self._root)
+            for folder in layouts.stray_adapters(self.root)
         ]
         if self._folder:
             with reading(name, "config"):
@@ -86,7 +86,7 @@ class Saved(Source):
             self._whole_config = self.under.config
         else:
             self._refuse_shards()
-            steps = layouts.run_checkpoints(self._root)
+            steps = layouts.run_checkpoints(self.root)
             remedy = f"Name one of its checkpoints, such as {steps[-1]}." if steps else "Name the folder that has one."
             raise InputError(f"'{name}' is not a checkpoint: it has no config.json. {remedy}")
         self.config = text_config(self._whole_config)
@@ -102,7 +102,7 @@ class Saved(Source):
             self.notes.append(f"'{name}' has full weights and an adapter, which is applied on top of them.")
 
     def _find_tokenizer(self) -> Any:
-        folder = next(filter(layouts.has_tokenizer, filter(None, (self._folder, self._root, self._adapter))), None)
+        folder = next(filter(layouts.has_tokenizer, filter(None, (self._folder, self.root, self._adapter))), None)
         if not folder and (folder := next(filter(layouts.has_tokenizer, hub.parents(self.name)), None)):
             self.notes.append(f"'{self.name}' has no tokenizer, so the one in the folder above it is used.")
         if folder:
@@ -117,7 +117,7 @@ class Saved(Source):
     def under(self) -> Source:
         """The model that the adapter was trained on, which may be an adapter too."""
         with reading(self.name, "adapter"):
-            named = adapters.base_name(self._adapter or self._root)
+            named = adapters.base_name(self._adapter or self.root)
         try:
             if not named or hub.fetch(named).resolve() in self._stack:
                 raise InputError("it names no model that has full weights")
@@ -163,7 +163,7 @@ class Saved(Source):
         return [*files, self._adapter / "adapter_config.json"]
 
     def _refuse_shards(self) -> None:
-        if command := layouts.merge_command(self._root):
+        if command := layouts.merge_command(self.root):
             raise InputError(f"'{self.name}' has only veRL's rank shards. Merge them, and name the result: {command}")
 
     @cached_property

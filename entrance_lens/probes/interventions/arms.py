@@ -35,7 +35,9 @@ class Arm:
     recipient: Checkpoint
     edits: Sequence[Edit] = ()
     rewind_to: Literal["entrance", "retry"] | None = None
-    """In free reasoning, the opening of RL's samples at which the edits act."""
+    """In free reasoning, the opening of the recipient's samples at which the edits act."""
+    rewinds: str = RL
+    """The label of those samples."""
 
     @classmethod
     def named(cls, kind: str, recipient: Checkpoint, edits: Sequence[Edit] = ()) -> "Arm":
@@ -71,7 +73,7 @@ def sampled_arms(arms: Sequence[Arm], cases: Sequence[Case], samples: int, sampl
         if isinstance(cases[0], FreeCase) and arm.kind in cases[0].traces:
             groups = [case.traces[arm.kind] for case in free]
         elif arm.rewind_to:
-            groups = rewind(arm.recipient, free, RL, sampling, seed, arm.edits, retry=arm.rewind_to == "retry")
+            groups = rewind(arm.recipient, free, arm.rewinds, sampling, seed, arm.edits, retry=arm.rewind_to == "retry")
         else:
             prompts = [case.prompt for case in cases]
             groups = sample(arm.recipient, prompts, samples, sampling, seed=seed, edits=arm.edits)

@@ -5,11 +5,11 @@ import math
 
 import numpy as np
 
+from entrance_lens.analysis.windows import paper_windows, thirds
 from entrance_lens.hooks import ENTRANCE, RandomShift, Role, Temperature, WeightBlend, branches, logit_mix
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.interventions.arms import Arm
 from entrance_lens.probes.layers.weights import distance
-from entrance_lens.probes.layers.windows import paper_windows, thirds
 from entrance_lens.runs.store import BASE, RL
 
 ALPHAS = (0.25, 0.5, 0.75, 1.0)

@@ -43,6 +43,16 @@ def resample(
     """A checkpoint's own samples of a problem in free text, with the edits made at the entrance or the first retry.
 
     Each result has `text`, `ids` and `truncated`, and is `unreached` if it has no such opening to rewind to.
+
+    Args:
+        checkpoint: The one that drew the samples.
+        task: From `load_task`.
+        problem: One of the task's.
+        samples: From `hooks.sample`.
+        sampling: The temperature, top-p and length limit.
+        edits: They act as the opening is drawn again.
+        retry: Rewind to the first retry in place of the entrance.
+        seed: For the random numbers.
     """
     checkpoint = as_checkpoint(checkpoint)
     case = FreeCase(Case(task, problem, checkpoint.codec), {"": [(one.ids, one.truncated) for one in samples]}, 1)

@@ -23,6 +23,11 @@ class Metric:
 
     `value` must be a differentiable function of the scores, so compute it with torch.
 
+    Args:
+        value: From a case and its scores, a tensor with one number.
+        name: For figures and findings.
+
+    Example:
         likeliest = Metric(lambda case: case.entrance_tree, lambda case, scored: scored.logprobs.max().exp(), "top")
         compare(base, rl, out="runs/mine", attribute=likeliest)
     """

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from entrance_lens.analysis.windows import sliding_windows
 from entrance_lens.engine.edits import Edit
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, ModuleSwap, Sampling, Site, WeightBlend, branches
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case, Tables, stack, without_top_p
 from entrance_lens.probes.layers.metrics import Metric, measure
-from entrance_lens.probes.layers.windows import sliding_windows
 
 Intervention = Callable[[Checkpoint, range], Edit]
 

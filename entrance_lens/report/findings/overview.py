@@ -19,6 +19,7 @@ from entrance_lens.analysis.naming import coverage_name
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean, ratio, share
 from entrance_lens.report.findings.by_block import checks_on_the_map, main_map
 from entrance_lens.report.findings.by_group import layer_findings
+from entrance_lens.report.findings.changes import change_findings
 from entrance_lens.report.findings.sharpening import sharpening_findings
 from entrance_lens.runs.store import BASE, RL, Run
 from entrance_lens.tasks.countdown.parser import UNGRADED
@@ -43,7 +44,7 @@ def findings(run: Run) -> list[str]:
         found += sentences
     if "likelihood" in run.tables:
         found.append(_shift(run))
-    return [*found, *sharpening_findings(run), *training_probes.sentences(run)]
+    return [*found, *change_findings(run), *sharpening_findings(run), *training_probes.sentences(run)]
 
 
 def findings_alone(run: Run) -> list[str]:

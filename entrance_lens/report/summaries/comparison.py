@@ -8,6 +8,7 @@ import pandas as pd
 
 from entrance_lens.analysis.claims.caveats import caveats
 from entrance_lens.analysis.claims.claims import CLAIMS, verdicts, wording
+from entrance_lens.analysis.claims.questions import QUESTIONS
 from entrance_lens.analysis.claims.supporting_evidence import beside
 from entrance_lens.analysis.claims.verdicts import Verdict
 from entrance_lens.analysis.maps import against_control, attribution, layer_map
@@ -24,6 +25,7 @@ from entrance_lens.analysis.naming import labels_by_pattern
 from entrance_lens.analysis.statistics.estimators import label_entropies
 from entrance_lens.analysis.statistics.intervals import Estimate, mean, ratio, share
 from entrance_lens.report.findings.overview import findings, findings_alone, has_approaches
+from entrance_lens.report.summaries.changes import summarise_changes
 from entrance_lens.runs.control import control_run
 from entrance_lens.runs.store import Run, is_alone
 from entrance_lens.tasks.task import UNITS
@@ -71,6 +73,8 @@ def summarise(run: Run) -> dict[str, Any]:
             "verdicts": {name: found.verdict for name, found in verdicts(control).items()},
             "map": {outcome: asdict(found) for outcome, found in against_control.maps(run).items()},
         }
+    if changes := summarise_changes(run):
+        summary["changes"] = changes
     if "likelihood" in run.tables:
         summary["shift_ratios"] = {name: vars(value) for name, value in entrances.shift_ratios(run).items()}
     return summary
@@ -96,6 +100,8 @@ def claim_entry(found: Verdict, rule: str, figure: str, shown: Mapping[str, Esti
         "contrasts": {label: vars(estimate) for label, estimate in found.contrasts.items()},
         "p_values": found.p_values,
         "caveats": [],
+        "question": rule,
+        "effects": {label: vars(estimate) for label, estimate in found.contrasts.items()},
         "beside": {label: vars(estimate) for label, estimate in shown.items()},
     }
 
@@ -104,7 +110,11 @@ def _claim(run: Run, name: str) -> dict[str, Any]:
     found, claim = verdicts(run)[name], CLAIMS[name]
     shown = beside(run).get(name, {}) if found.contrasts else {}
     flagged = [caveat for caveat, names in caveats(run).items() if name in names] if found.contrasts else []
-    return claim_entry(found, claim.rule.format(**wording(run)), claim.figure, shown) | {"caveats": flagged}
+    return claim_entry(found, claim.rule.format(**wording(run)), claim.figure, shown) | {
+        "caveats": flagged,
+        "question": QUESTIONS[name].text,
+        "effects": {label: vars(own) for label, own in QUESTIONS[name].effects(run).items()} if found.contrasts else {},
+    }
 
 
 def measures_by_problem(run: Run, label: str) -> dict[str, pd.Series]:

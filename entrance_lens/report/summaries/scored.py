@@ -11,6 +11,7 @@ from entrance_lens.runs.store import Run
 
 def summarise_scored(run: Run) -> dict[str, Any]:
     samples, compared = run.table("samples"), len(run.manifest["checkpoints"]) > 1
+    doubts = [*answer_rules.sentences(run), *ungraded_samples(run)]
     return {
         "problems": run.manifest["problems"]["studied"],
         "completions": len(samples),
@@ -22,10 +23,11 @@ def summarise_scored(run: Run) -> dict[str, Any]:
         "findings": [
             *_counts(run),
             *(_comparison(run) if compared else ()),
-            *answer_rules.sentences(run),
-            *ungraded_samples(run),
+            *(accuracy_and_coverage(run) if compared and _shared(run) else ()),
+            *doubts,
             *training_probes.sentences(run),
         ],
+        "notes": [*_counts(run), *(_comparison(run) if compared else ()), *doubts],
         "claims": claim_summaries(run) if compared else {},
         **training_probes.entries(run),
     }
@@ -65,12 +67,14 @@ def _counts(run: Run) -> Iterator[str]:
         )
 
 
+def _shared(run: Run) -> int:
+    return len(coverage.paired(coverage.sampled(run, "pass", 1)))
+
+
 def _comparison(run: Run) -> Iterator[str]:
     base, *_, rl = run.manifest["checkpoints"]
-    shared = len(coverage.paired(coverage.sampled(run, "pass", 1)))
+    shared = _shared(run)
     guessed = "" if {"base", "rl"} & run.manifest.get("given", {}).keys() else " (--base and --rl name others)"
     yield f"The base is '{base['name']}' and RL is '{rl['name']}'{guessed}. Both have {shared:,} of the problems."
-    if shared:
-        yield from accuracy_and_coverage(run)
-    elif run.manifest["scored"].get("named_by_file"):
+    if not shared and run.manifest["scored"].get("named_by_file"):
         yield "Nothing can be compared. If the files are shards of one checkpoint, add --checkpoint NAME."

@@ -15,10 +15,8 @@ from entrance_lens.probes.behaviour.confidence import confidence
 from entrance_lens.probes.behaviour.members import members
 from entrance_lens.probes.behaviour.samples import draw_samples
 from entrance_lens.probes.inputs.exact import Case, Tables, solution_table, without_top_p
-from entrance_lens.probes.inputs.sampled import sampled_cases
 from entrance_lens.probes.interventions.arms import Arm, scored_arms
 from entrance_lens.probes.layers import metrics
-from entrance_lens.probes.layers.attribution import attribute
 from entrance_lens.runs.store import BASE, RL
 from entrance_lens.studies.experiments.experiment import Experiment
 from entrance_lens.studies.resolve import Resolved, resolve
@@ -48,7 +46,7 @@ def _prepared(study: str) -> tuple[Resolved, list[Case]]:
 
 def is_exact(resolved: Resolved) -> bool:
     """Whether the listed solutions are all the correct completions."""
-    return resolved.task.format.finite and isinstance(resolved.task, Enumerable) and resolved.task.verifies_every_step
+    return resolved.measuring.is_exact and isinstance(resolved.task, Enumerable) and resolved.task.verifies_every_step
 
 
 def measure_subject(subject: Subject) -> Tables:
@@ -86,14 +84,14 @@ def _per_problem(
 
 
 def _mapped(model: Checkpoint, cases: Sequence[Case], resolved: Resolved, experiment: Experiment) -> Tables:
-    sampling, finite = resolved.sampling, resolved.task.format.finite
     if isinstance(model, Thicket):
         counts = sorted({min(experiment.votes, default=experiment.samples), experiment.samples})
-        return members(model, cases, sampling, resolved.unit, counts) if finite else {}
+        return (
+            members(model, cases, resolved.sampling, resolved.unit, counts)
+            if "members" in resolved.measuring.probes
+            else {}
+        )
     if experiment.votes:
         return {}
-    base = resolved.load(BASE)
-    if finite:
-        return attribute(base, model, cases, metrics.coverage(resolved.unit, experiment.samples), sampling)
-    free = sampled_cases({BASE: base, RL: model}, cases, experiment.samples, resolved.study.traces, sampling, seed=0)
-    return attribute(base, model, free, metrics.ENTRANCE_ENTROPY, sampling)
+    study = resolved.study.model_copy(update={"samples": experiment.samples, "unit": resolved.unit})
+    return resolved.measuring.map_alone(resolved.load(BASE), model, cases, study, resolved.sampling)

@@ -90,7 +90,7 @@ def run_experiment(experiment: Experiment, folder: Path) -> Run:
         tables["solutions"] = solution_table(resolved.cases())
     manifest["experiment"] = {
         "unit": resolved.unit,
-        "finite": resolved.task.format.finite,
+        "finite": resolved.measuring.is_exact,
         "exact": is_exact(resolved),
         "sampling": resolved.sampling.model_dump(),
         "controls": _controls(experiment),

@@ -16,8 +16,8 @@ from entrance_lens.engine.costs import Costs
 from entrance_lens.engine.sampling.room import Room
 from entrance_lens.pool import on_threads
 from entrance_lens.probes.inputs.exact import Case
+from entrance_lens.probes.probe import Cost
 from entrance_lens.studies.planning.jobs import SAMPLES
-from entrance_lens.studies.planning.measuring import SAMPLED
 from entrance_lens.studies.planning.timing import time_a_byte, time_a_token, tokens_of_a_sample
 from entrance_lens.studies.resolve import Resolved
 
@@ -97,6 +97,8 @@ class Sizes:
     both_ways: int
     """2 if scoring is done both with top-p and without, and otherwise 1."""
     enumerable: bool
+    is_exact: bool
+    traces: int
     maps_outcomes: bool
     probes: Collection[str]
 
@@ -104,6 +106,10 @@ class Sizes:
     def draw(self) -> float:
         """All of one checkpoint's samples."""
         return self.samples * self.completion
+
+    def arms(self, count: float) -> Cost:
+        """So many interventions on one model."""
+        return Cost(scored=count * self.solutions) if self.is_exact else Cost(count * self.draw)
 
 
 def forecast(resolved: Resolved) -> Forecast:
@@ -118,7 +124,7 @@ def forecast(resolved: Resolved) -> Forecast:
     at_once = {tokens: room.rows_of(tokens) for tokens in (min(USUAL_LENGTH, limit), limit)}
     rows = min(problems * study.samples, max(at_once.values()))
     cases = [Case(resolved.task, problem, resolved.codec) for problem in resolved.problems[:PROBLEMS_READ]]
-    prompts, is_free = [case.prompt for case in cases], resolved.measuring is SAMPLED
+    prompts, is_free = [case.prompt for case in cases], not resolved.measuring.is_exact
     with on_threads(study.choose_threads()):
         token = time_a_token(resolved, prompts[0], max(1, int(LIVE_SHARE * rows)))
         byte = time_a_byte(resolved.device)
@@ -162,7 +168,7 @@ def sampling_room(costs: Costs, device: torch.device, weights: float, gigabytes:
 def _sizes(resolved: Resolved, cases: Sequence[Case], written: float) -> Sizes:
     study, config = resolved.study, resolved.last.config
     prompt, limit = float(np.mean([len(case.prompt.ids) for case in cases])), resolved.sampling.max_new_tokens
-    if resolved.measuring is SAMPLED:
+    if not resolved.measuring.is_exact:
         entrances = prompt + 2 * min(study.traces, study.samples / 2) * (written / 4 + 16)
         completion, solutions, metric = float(written), 2 * entrances, entrances
     else:
@@ -180,6 +186,8 @@ def _sizes(resolved: Resolved, cases: Sequence[Case], written: float) -> Sizes:
         map_steps=len(POSITIONS) * (len(resolved.groups) + (study.split or 1) - 1) - 1,
         both_ways=1 + resolved.sampling.cuts,
         enumerable=resolved.enumerable,
+        is_exact=resolved.measuring.is_exact,
+        traces=min(study.traces, study.samples),
         maps_outcomes=study.attribute != "entropy",
         probes=resolved.probes.keys(),
     )

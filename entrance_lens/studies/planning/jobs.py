@@ -1,6 +1,7 @@
 """From a study's probes to its jobs, and the probes that every study has."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from entrance_lens.probes.inputs.exact import Case, Tables, solution_table, stac
 from entrance_lens.probes.layers.residuals import save_streams
 from entrance_lens.probes.probe import Batch, Cost, Probe, Stages
 from entrance_lens.progress import say
-from entrance_lens.runs.work import Work
+from entrance_lens.runs.work import Work, digest
 from entrance_lens.studies.running.job import Job
 from entrance_lens.studies.running.manifest import pair_labels, work_of
 from entrance_lens.tasks.task import UNITS
@@ -35,7 +36,8 @@ def study_jobs(runner: "Runner") -> Iterator[tuple[Probe, Job]]:
         else:
             yield SAMPLES, _samples_job(runner, label)
         if label not in pair:
-            yield from ((probe, _job(runner, probe, label)) for probe in probes if probe.of == "every_checkpoint")
+            for probe in (probe for probe in probes if probe.of == "every_checkpoint"):
+                yield from _jobs(runner, probe, label)
         if label not in pair and resolved.study.save_residuals:
             yield SAVED_RESIDUALS, _saving_job(runner, label, runner.probed(label))
     if runner.manifest["study"]["pooled"]:
@@ -46,25 +48,64 @@ def study_jobs(runner: "Runner") -> Iterator[tuple[Probe, Job]]:
         if isinstance(probe.measure, Stages):
             yield from ((probe, job) for job in probe.measure.jobs(runner))
         else:
-            yield from ((probe, _job(runner, probe, label)) for label in probe.labels(pair))
+            for label in probe.labels(list(resolved.sources) if probe.of == "against_base" else pair):
+                yield from _jobs(runner, probe, label)
 
 
-def _job(runner: "Runner", probe: Probe, label: str | None) -> Job:
-    resolved, study, measure = runner.resolved, runner.resolved.study, probe.measure
+def _jobs(runner: "Runner", probe: Probe, label: str | None) -> Iterator[tuple[Probe, Job]]:
+    """A probe's fit, if it has one, and then its measurement."""
+    resolved, measure, weights = runner.resolved, probe.measure, runner.manifest["study"]["weights"]
     assert not isinstance(measure, Stages)
+    if reason := probe.unless(runner.results()):
+        runner.skip(probe.name, reason)
+        return
     depends = {key: runner.manifest["study"][key] for key in probe.settings}
     if probe.name in resolved.own_probes:
         depends["code"] = resolved.own_probes[probe.name]
         depends["after"] = sorted(runner.keys_of(probe.after))
-    work = work_of(runner.manifest, probe.name, label, reads_trees=probe.reads_trees, **depends)
+    alone = label
+    if probe.of == "against_base":
+        alone, depends["against"] = None, weights[label]
 
     cases: Sequence[Case] = runner.cases
     if probe.reads_trees:
-        cases = runner.probed(label) if label and label not in pair_labels(runner.manifest) else runner.probed()
+        cases = runner.probed(alone) if alone and alone not in pair_labels(runner.manifest) else runner.probed()
     if not any("problem" in columns.split() for columns in probe.tables.values()):
         cases = cases[:1]  # It is of the weights alone, so it runs once.
-    settings = (resolved.sampling, study.samples, study.seed, resolved.unit, label, runner.results(), runner.checkpoint)
-    return Job(probe.name, work, lambda cases: measure(Batch(cases, *settings)), cases, label)
+
+    def work(name: str) -> Work:
+        return work_of(runner.manifest, name, alone, reads_trees=probe.reads_trees, **depends)
+
+    if probe.fit:
+        selection, cases = resolved.split(cases)
+        depends["fitted_on"] = digest([runner.fingerprints[case.key] for case in selection])
+        whole = _batch(runner, probe, label, selection)
+        yield (
+            probe,
+            Job(
+                f"fitting {probe.name}", work(f"{probe.name}_fit"), lambda _: probe.fitted(whole), selection[:1], label
+            ),
+        )
+    batch = _batch(runner, probe, label, ())
+    yield probe, Job(probe.name, work(probe.name), lambda own: measure(replace(batch, cases=own)), cases, label)
+
+
+def _batch(runner: "Runner", probe: Probe, label: str | None, cases: Sequence[Case]) -> Batch:
+    resolved, study = runner.resolved, runner.resolved.study
+    return Batch(
+        cases,
+        resolved.sampling,
+        study.samples,
+        study.seed,
+        resolved.unit,
+        label,
+        runner.results(),
+        study.traces,
+        resolved.measuring.is_exact,
+        probe.of,
+        runner.checkpoint,
+        resolved.measuring.measure_arms,
+    )
 
 
 def _samples_job(runner: "Runner", label: str) -> Job:

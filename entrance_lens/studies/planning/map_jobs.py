@@ -5,10 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
-from entrance_lens.analysis.maps import attribution, groups, layer_map, sampled_map
-from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean
+from entrance_lens.analysis.maps import groups, layer_map, sampled_map
 from entrance_lens.probes.inputs.exact import Case, Tables
 from entrance_lens.probes.layers.sampled_map import MapCell, SampledMap
 from entrance_lens.probes.probe import Cost
@@ -71,11 +68,10 @@ def sampled_map_jobs(runner: "Runner") -> Iterator[Job]:
 
 
 def _why_no_map(run: Run, *, insisted: bool) -> str | None:
-    """A trial on a few problems can establish no gap, so there any difference gets a map."""
     gaps = layer_map.sampled_gaps(run).values()
     if not gaps:
         return "The task has no verifier, so there is no outcome for the sampled map."
-    if insisted or any(map(_is_worth_a_map, gaps)):
+    if insisted or any(map(layer_map.is_worth_attributing, gaps)):
         return None
     return (
         "The samples show no gap between the checkpoints that is large enough to attribute, so there is no sampled "
@@ -83,15 +79,11 @@ def _why_no_map(run: Run, *, insisted: bool) -> str | None:
     )
 
 
-def _is_worth_a_map(gap: pd.Series) -> bool:
-    return mean(gap).excludes_zero if len(gap) >= MIN_PROBLEMS else bool(gap.abs().max() > attribution.NEGLIGIBLE)
-
-
 def _leading_measure(run: Run) -> str:
     """Coverage if its gap is shown, or else pass@k, or else pass@1; if none is, the first that the task has."""
     measures, gaps = layer_map.sampled_outcomes(run), layer_map.sampled_gaps(run)
     outcomes = [name for name in (layer_map.COVERAGE, layer_map.PASS_AT_K, layer_map.PASS_AT_1) if name in gaps]
-    return measures[next((name for name in outcomes if _is_worth_a_map(gaps[name])), outcomes[0])]
+    return measures[next((name for name in outcomes if layer_map.is_worth_attributing(gaps[name])), outcomes[0])]
 
 
 def _both_maps(runner: "Runner") -> Iterator[Job]:

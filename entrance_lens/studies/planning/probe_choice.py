@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from entrance_lens.errors import InputError
 from entrance_lens.own import is_in_a_file, own_value
 from entrance_lens.probes.probe import Probe
-from entrance_lens.tasks.task import Task
+from entrance_lens.tasks.task import Enumerable, Task
 
 PROBES = (
     *("samples", "first_token", "access", "likelihood", "lens", "staircase", "residuals", "weights", "direct"),
     *("attribution", "sweeps", "heads", "shapley", "trace_attribution", "sharpening", "blends", "controls"),
     *("prompts", "examples", "confidence", "members", "map"),
+    *("decisive", "forks", "when", "directions", "spectrum", "ranks", "neurons"),
 )
 """In the order in which they run."""
 COSTLY = ("staircase", "sweeps", "heads", "shapley", "trace_attribution", "controls")
 """In the default only for a small model in a finite format."""
+OF_THE_CHANGE = PROBES[PROBES.index("decisive") :]
+"""They say what changed, and run if they are asked for. `decisive` is in the default where answers are only checked."""
 INCLUDE_THE_MAP = {"attribution", "trace_attribution"}
-CHANGEABLE = ("samples", "attribute", "groups", "split", "margin")
+CHANGEABLE = ("samples", "attribute", "groups", "split", "margin", "save_residuals")
 """The settings that a probe can depend on. All others stay as they are for as long as a run is stored."""
 
 
@@ -44,7 +47,8 @@ def choose_probes(
         raise InputError(f"The probe '{named[0]}' needs {unfit[named[0]]}. Leave it out.")
     wanted = {"samples", *names, *(PROBES if "all" in names else ())}
     if "default" in names:
-        wanted |= set(PROBES) - set(() if small and measuring is EXACT else COSTLY)
+        wanted |= set(PROBES) - set(OF_THE_CHANGE) - set(() if small and measuring.is_exact else COSTLY)
+        wanted |= {"decisive"} if task.traits.reads_answers and not isinstance(task, Enumerable) else set()
     wanted = (wanted & offered.keys()) - unfit.keys()
     while missing := {before for name in wanted for before in offered[name].after} - wanted:
         wanted |= missing
@@ -67,5 +71,5 @@ def _check_own(own: Sequence[Probe], built_in: Sequence[Probe]) -> None:
         for field, names, known in (("after", probe.after, PROBES), ("settings", probe.settings, CHANGEABLE)):
             if isinstance(names, str) or not set(names) <= set(known):
                 raise InputError(f"In the probe '{probe.name}', `{field}` is a list of some of: {', '.join(known)}.")
-        if not all("problem" in columns.split() for columns in probe.tables.values()):
+        if not probe.fit and not all("problem" in columns.split() for columns in probe.tables.values()):
             raise InputError(f"Each table of the probe '{probe.name}' needs the column 'problem'.")

@@ -6,6 +6,7 @@ from entrance_lens.analysis.claims.verdicts import Verdict
 from entrance_lens.analysis.naming import UNIT_NAMES, sampling_words
 from entrance_lens.analysis.statistics.intervals import Estimate
 from entrance_lens.runs.store import BASE, RL
+from entrance_lens.studies.repair.removal import Removal
 from entrance_lens.studies.resolve import Resolved
 
 REPAIR = "repair"
@@ -27,7 +28,19 @@ def diversity_word(resolved: Resolved) -> str:
     return "coverage" if resolved.enumerable else f"pass@{resolved.study.samples}"
 
 
-def repair_card(resolved: Resolved, alphas: dict[str, float], rows: dict[str, Row], verdict: Verdict) -> str:
+def _recipe(made: dict[str, float] | Removal) -> list[str]:
+    if isinstance(made, Removal):
+        return [f"In each weight matrix, RL's change from the base has {made}. That beat the best blend."]
+    return [
+        "Each layer's weights are RL + alpha (base - RL):",
+        "",
+        f"| {' | '.join(made)} |",
+        f"|{'---|' * len(made)}",
+        f"| {' | '.join(f'{alpha:.2f}' for alpha in made.values())} |",
+    ]
+
+
+def repair_card(resolved: Resolved, made: dict[str, float] | Removal, rows: dict[str, Row], verdict: Verdict) -> str:
     study, sampling, selected = resolved.study, resolved.sampling, len(resolved.selection)
     outcome = "Confirmed" if verdict.verdict == "supported" else "Not confirmed"
     word = diversity_word(resolved)
@@ -36,13 +49,9 @@ def repair_card(resolved: Resolved, alphas: dict[str, float], rows: dict[str, Ro
         "# A blend of an RL checkpoint toward its base",
         "",
         f"RL: `{resolved.sources[RL].name}`. Base: `{resolved.sources[BASE].name}`.",
-        "Each layer's weights are RL + alpha (base - RL):",
+        *_recipe(made),
         "",
-        f"| {' | '.join(alphas)} |",
-        f"|{'---|' * len(alphas)}",
-        f"| {' | '.join(f'{alpha:.2f}' for alpha in alphas.values())} |",
-        "",
-        f"The alphas were chosen on {selected} problems in the format `{resolved.task.format.name}`.",
+        f"It was chosen on {selected} problems in the format `{resolved.task.format.name}`.",
         f"The results are from {study.samples} samples of each of {len(resolved.problems) - selected} others, at "
         f"{sampling_words(sampling.model_dump())},",
         "with 95% bootstrap intervals. No other task was measured.",

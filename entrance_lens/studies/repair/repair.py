@@ -1,7 +1,7 @@
 """Find a blend on some problems, confirm it by sampling on others, and save it only if it holds."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from entrance_lens import folders
 from entrance_lens.analysis.claims.verdicts import Verdict, decide
 from entrance_lens.analysis.constants import ALPHA
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean, share
+from entrance_lens.analysis.windows import paper_windows, thirds
 from entrance_lens.engine.plan import Plan
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import WeightBlend, branches, memory_budget
@@ -21,12 +22,12 @@ from entrance_lens.pool import on_threads
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.probes.interventions.arms import Arm, sampled_arms
 from entrance_lens.probes.layers.metrics import exact
-from entrance_lens.probes.layers.windows import paper_windows, thirds
 from entrance_lens.progress import bar, say
 from entrance_lens.runs import store
 from entrance_lens.runs.store import BASE, RL
 from entrance_lens.studies.repair.card import REPAIR, Row, diversity_word, repair_card
 from entrance_lens.studies.repair.race import Race
+from entrance_lens.studies.repair.removal import Removal, best_removal
 from entrance_lens.studies.repair.search import Search, blend_arm, layers
 from entrance_lens.studies.resolve import Resolved, resolve
 from entrance_lens.studies.running.manifest import study_manifest
@@ -37,10 +38,13 @@ from entrance_lens.tasks.countdown.parser import Reason
 @dataclass(frozen=True)
 class Repair:
     alphas: dict[str, float]
+    """Those of the best blend, by layer."""
     rows: dict[str, Row]
     verdict: Verdict
     card: str
     """All of it, in Markdown."""
+    removal: Removal | None = None
+    """The repair, if it beat that blend."""
 
     @property
     def confirmed(self) -> bool:
@@ -56,21 +60,25 @@ def repair(study: Study) -> Repair:
     select, confirm = resolved.split(resolved.cases())
     if len(confirm) < MIN_PROBLEMS:
         raise InputError(f"A third of the problems select and {MIN_PROBLEMS} must be left to confirm. Give 30 or more.")
-    if study.groups and resolved.task.format.finite:
+    if study.groups and resolved.measuring.is_exact:
         raise InputError("In a finite format every block gets an alpha of its own. Drop --groups.")
     say("\n".join(line for line in resolved.describe() if not line.startswith("probes")))
     base, rl = map(resolved.load, (BASE, RL))
 
     with memory_budget(study.memory), on_threads(study.choose_threads()):
-        if resolved.task.format.finite:
+        if resolved.measuring.is_exact:
             metrics = exact(study.samples)
             search = Search(base, rl, select, metrics, resolved.sampling, measure, study.margin, len(confirm))
             start = search.best_uniform()
             uniform, best = start.alphas, search.improve(start).alphas
         else:
             uniform, best = Race(base, rl, resolved, measure).search()
-        repaired = blend_arm(REPAIR, base, rl, best)
-        arms = [repaired, *_rivals(base, rl, uniform)]
+        blend = blend_arm("the best blend", base, rl, best)
+        removal, removal_wins = best_removal(base, rl, blend, resolved, measure)
+        removed = removal.arm(str(removal), base, rl)
+        winner, runner_up = (removed, blend) if removal_wins else (blend, removed)
+        repaired = replace(winner, kind=REPAIR)
+        arms = [repaired, runner_up, *_rivals(base, rl, uniform)]
         covered, accuracy = _confirm(arms, confirm, resolved, measure)
 
     rows = {
@@ -87,7 +95,8 @@ def repair(study: Study) -> Repair:
         "pass@1 change plus the margin": accuracy[REPAIR] - accuracy["RL"] + study.margin,
     }
     verdict, alphas = decide(contrasts, len(resolved.problems)), dict(zip(layers(rl), best.tolist(), strict=True))
-    result = Repair(alphas, rows, verdict, repair_card(resolved, alphas, rows, verdict))
+    chosen = removal if removal_wins else None
+    result = Repair(alphas, rows, verdict, repair_card(resolved, chosen or alphas, rows, verdict), chosen)
     if result.confirmed:
         _save(repaired, resolved, result, [case.key for case in confirm], out)
     return result

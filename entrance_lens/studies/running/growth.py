@@ -13,9 +13,9 @@ from entrance_lens.studies.resolve import Resolved, resolve
 from entrance_lens.studies.running.manifest import problems_record, prompts_record, study_manifest, texts_digest
 from entrance_lens.studies.study import Study
 
-_MAY_CHANGE = (*CHANGEABLE, "problems", "probes", "own_probes", "weights", "save_residuals")
+_MAY_CHANGE = (*CHANGEABLE, "problems", "probes", "own_probes", "weights")
 """Stored work is keyed by these, so a change to one leaves it right."""
-_FOR_VERDICTS = ("margin", "claims", "control")
+_FOR_VERDICTS = ("margin", "claims", "control", "steps")
 
 
 def resolve_for_folder(study: Study, loaded: Mapping[str, Any], tokenizer: Any) -> Resolved:
@@ -61,11 +61,11 @@ def _without(study: Mapping[str, Any], *keys: str) -> dict[str, Any]:
 
 
 def _without_implied(probes: list[str], stored: list[str], resolved: Resolved) -> list[str]:
-    """A run that was finished without the probe `sharpening` stays finished until that, or a control, is asked for."""
-    if "sharpening" in (*stored, *resolved.given.probes) or resolved.study.control:
-        return probes
-    implied = ("sharpening",) if "access" in stored else ("sharpening", "access")
-    return [name for name in probes if name not in implied or name in resolved.given.probes]
+    """A run that was finished without `sharpening` or `decisive` stays finished until they are asked for by name."""
+    implied = {"decisive"}
+    if "sharpening" not in (*stored, *resolved.given.probes) and not resolved.study.control:
+        implied |= {"sharpening", "access"}
+    return [name for name in probes if name not in implied or name in (*stored, *resolved.given.probes)]
 
 
 def _comparable(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -80,11 +80,12 @@ def _comparable(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping
 
 
 def _with_verdict_settings(stored: dict[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """The margin, the user's claims and a control decide verdicts, and none of this run's tables."""
+    """The margin, the user's claims, a control and the steps decide the report, and none of this run's tables."""
     given = _without(stored.get("given", {}), *_FOR_VERDICTS)
     given |= {key: wanted["given"][key] for key in _FOR_VERDICTS if key in wanted["given"]}
     study = {**stored["study"], "margin": wanted["study"]["margin"]}
-    return _without(stored, "control") | {"study": study} | ({"given": given} if "given" in stored else {})
+    steps = {"steps": wanted["steps"]} if "steps" in stored else {}
+    return _without(stored, "control") | steps | {"study": study} | ({"given": given} if "given" in stored else {})
 
 
 def _what_is_lost(then: Mapping[str, Any], now: Mapping[str, Any], resolved: Resolved, *, finished: bool) -> str | None:

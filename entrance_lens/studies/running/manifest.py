@@ -19,7 +19,19 @@ if TYPE_CHECKING:
 
 ONLY_WHERE = ("out", "memory", *Resources.model_fields)
 """Settings that say where the work is done, and change no result beyond rounding."""
-_NOT_DECIDING = (*ONLY_WHERE, "base", "rl", "control", "device", "device_map", "exclude", "limit", "columns", "claims")
+_NOT_DECIDING = (
+    *ONLY_WHERE,
+    "base",
+    "rl",
+    "control",
+    "device",
+    "device_map",
+    "exclude",
+    "limit",
+    "columns",
+    "claims",
+    "steps",
+)
 """The weights and the problems are fingerprinted instead, and a control has a run of its own."""
 
 
@@ -56,6 +68,7 @@ def study_manifest(resolved: "Resolved") -> dict[str, Any]:
             {"label": label, "name": source.name, "fingerprint": fingerprints[label]}
             for label, source in resolved.sources.items()
         ],
+        "steps": resolved.steps,
         "model": {"parameters": resolved.parameters, "blocks": resolved.last.config.num_hidden_layers},
         "problems": resolved.problem_counts,
         "device": str(resolved.device),

@@ -44,6 +44,8 @@ class Pair:
     decoy: Decoy | None = None
     everywhere: Literal["sharpened", "reordered"] | None = None
     """In place of a layer: how the whole model was trained."""
+    describes: Literal["tokens", "direction"] | None = None
+    """What the probes of the change must find out, beside its place."""
 
     @property
     def rambles(self) -> bool:
@@ -69,6 +71,8 @@ def pairs(seed: int) -> dict[str, Pair]:
         "rescaled": Pair("unembedding", sharper),
         "sharpened": Pair(None, sharper, everywhere="sharpened"),
         "reordered": Pair(None, new_habit, everywhere="reordered"),
+        "fork": Pair(middle, {}, (Role.SECOND_OPENING,), "canonical", describes="tokens"),
+        "rank_one": Pair(late, describes="direction"),
         "null": Pair(None, {"coverage_falls": NOT_SUPPORTED}),
         "preamble": Pair(other_late, {"entrance_beats_midway": NOT_SUPPORTED}, (Role.PREAMBLE,), "family", "think"),
         "retries": Pair(late, dict(elsewhere), (Role.RETRY,), "canonical", "think"),

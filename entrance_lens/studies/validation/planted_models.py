@@ -14,7 +14,8 @@ import torch
 from entrance_lens import folders
 from entrance_lens.analysis.statistics.estimators import label_entropies
 from entrance_lens.analysis.statistics.intervals import UNDEFINED, Estimate, mean, ratio
-from entrance_lens.hooks import ENTRANCE, Role, Tree, WeightBlend, branches, sample, score
+from entrance_lens.engine.low_rank import decompose
+from entrance_lens.hooks import ENTRANCE, Role, Site, Tree, WeightBlend, branches, sample, score
 from entrance_lens.models.checkpoint import Checkpoint, load_checkpoint, save
 from entrance_lens.probes.behaviour.samples import draw_samples
 from entrance_lens.probes.inputs.exact import Case
@@ -112,6 +113,14 @@ class Nursery:
         scores = zip(*(score(model, trees, sampling) for model in models), strict=True)
         return mean([float((plain.logprobs - reworded.logprobs).mean()) for plain, reworded in scores])
 
+    def direction(self, pair: Pair, planted: Checkpoint) -> np.ndarray | None:
+        """That in which a plant of rank one writes to the stream."""
+        if pair.describes != "direction" or not pair.layer:
+            return None
+        site = Site("mlp", int(pair.layer))
+        before, after = (plants.output_matrix(model.network.units[site]) for model in (self._drifted, planted))
+        return decompose(after - before).left[:, 0].numpy()
+
     def _cases(self, pair: Pair) -> list[Case]:
         return [Case(self.task, problem, self.base.codec) for problem in self.problems(pair)]
 
@@ -160,4 +169,5 @@ class Nursery:
         fault = habit if pair.decoy else by_role.get(pair.roles[0], habit)
         steps *= 2 if Role.PREAMBLE in pair.roles else 1  # Few of a trace's tokens carry this fault.
         start = self._with_decoy(pair.decoy) if pair.decoy else self._drifted
-        return plants.plant(start, self._traces, int(pair.layer), pair.roles, fault, self._reach, steps, self.seed)
+        where, rank_one = (int(pair.layer), pair.roles), pair.describes == "direction"
+        return plants.plant(start, self._traces, *where, fault, self._reach, steps, self.seed, rank_one=rank_one)

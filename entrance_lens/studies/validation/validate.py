@@ -15,6 +15,7 @@ from entrance_lens.progress import bar, silenced
 from entrance_lens.runs import retired, store
 from entrance_lens.studies.api import execute
 from entrance_lens.studies.study import Study
+from entrance_lens.studies.validation import descriptions
 from entrance_lens.studies.validation.known_answers import Pair, misses, pairs, ranked_first, shares
 from entrance_lens.studies.validation.planted_models import Nursery, Size
 
@@ -41,7 +42,9 @@ class Outcome:
     misses: list[str]
     decoy_nats: Estimate = UNDEFINED
     shares: dict[str, Estimate] = field(default_factory=dict)
-    """Where there is a decoy, the map's share of the gap for it and for the cause."""
+    """Where there is a decoy, the map's share of the gap for it and for the cause. For a fork, its own shares."""
+    cosines: dict[str, float] = field(default_factory=dict)
+    """For a plant of rank one, with the directions that were found."""
 
 
 def validate(out: Path, *, quick: bool, seeds: range, only: Sequence[str] = ()) -> list[Outcome]:
@@ -94,7 +97,15 @@ def _study(nursery: Nursery, name: str, pair: Pair) -> Outcome:
     nats = nursery.decoy_nats(pair)
     certified = gap.low > 0 and (bool(pair.everywhere) or restored.estimate >= CERTIFIED_SHARE)
     certified &= not pair.decoy or nats.estimate >= pair.decoy.least_nats
-    judged = (ranked_first(pair, run), found, list(pair.expected), misses(pair, run, found), nats, shares(pair, run))
+    missed, parts, cosines = misses(pair, run, found), shares(pair, run), {}
+    if pair.describes == "tokens":
+        missed, parts = [*missed, *descriptions.fork_misses(pair, run)], descriptions.fork_shares(pair, run)
+    if (direction := nursery.direction(pair, planted)) is not None:
+        cosines = descriptions.cosines(run, direction)
+        missed += ["its direction is not recovered"] * (
+            cosines[descriptions.IN_THE_WEIGHTS] < descriptions.LEAST_COSINE
+        )
+    judged = (ranked_first(pair, run), found, list(pair.expected), missed, nats, parts, cosines)
     return Outcome(nursery.seed, name, pair.layer, gap, restored, certified, *judged)
 
 
@@ -102,6 +113,8 @@ def _probes(pair: Pair) -> dict[str, object]:
     """A pair with a decoy puts the sampled map on trial, and no verdict."""
     if pair.everywhere:
         return {"probes": ("likelihood", "blends")}
+    if pair.describes:
+        return {"probes": descriptions.PROBES[pair.describes]}
     if pair.decoy:
         return {"probes": "map", "groups": f"{pair.layer},{pair.decoy.block}"}
     return {"probes": (*PROBES, "trace_attribution") if pair.rambles else PROBES}

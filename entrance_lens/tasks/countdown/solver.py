@@ -48,8 +48,11 @@ class Solved:
 def solve(numbers: Sequence[int], target: int, *, canonical_families: bool = False) -> Solved:
     """Solve a Countdown problem exactly.
 
-    With `canonical_families`, families come from the canonical strings alone, as in the paper, which
-    misses openings that another written order allows.
+    Args:
+        numbers: Two to six, each to be used once.
+        target: The number to make.
+        canonical_families: Take families from the canonical strings alone, as the paper does, which misses openings
+            that another written order allows.
 
     >>> solved = solve([30, 20, 7], 43)
     >>> solved.families, len(solved.canonical), solved.distinct

@@ -30,7 +30,13 @@ _WHOLE = re.compile(r"[-+]?[0-9]{1,30}(\.0{0,2})?")
 
 @dataclass(frozen=True)
 class Puzzle:
-    """One Countdown problem, such as `Puzzle([2, 3, 5, 7], 17)`."""
+    """One Countdown problem, such as `Puzzle([2, 3, 5, 7], 17)`.
+
+    Args:
+        numbers: Two to six, each to be used once.
+        target: The number to make.
+        prompt: Text or messages to use in place of the format's prompt.
+    """
 
     numbers: Sequence[int]
     target: int
@@ -45,7 +51,12 @@ class Puzzle:
 
 
 class Countdown:
-    """Countdown as one format writes it. Its families and solutions are those that the format can write."""
+    """Countdown as one format writes it. Its families and solutions are those that the format can write.
+
+    Args:
+        format: From `load_format`.
+        canonical_families: Take families from canonical strings alone, as the paper does.
+    """
 
     columns: Mapping[str, tuple[str, ...]] = {
         "numbers": ("numbers", "nums", "reward_model.ground_truth.numbers", "ground_truth.numbers", "gts.numbers"),

@@ -20,8 +20,9 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
+from entrance_lens.engine.low_rank import decompose
 from entrance_lens.engine.roles import ROLE_INDEX, has_role
-from entrance_lens.hooks import ENTRANCE, Role, Tree, branches, make_prompt
+from entrance_lens.hooks import ENTRANCE, Role, Site, Tree, branches, make_prompt
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.network.verification import build_network
@@ -108,12 +109,16 @@ def plant(
     reach: float,
     steps: int,
     seed: int,
+    *,
+    rank_one: bool = False,
 ) -> Any:
-    """`reach` is the farthest that the block's weights may move."""
+    """`reach` is the farthest that the block's weights may move. With `rank_one`, only its MLP's output matrix moves,
+    and along one direction."""
     model = copy.deepcopy(drifted.model)
     units = build_network(model).units
-    weights: list[Any] = [weight.requires_grad_() for site in branches([block]) for weight in units[site].parameters()]
-    starts = [weight.detach().clone() for weight in weights]
+    weights: list[Any] = [weight for site in branches([block]) for weight in units[site].parameters()]
+    weights = [output_matrix(units[Site("mlp", block)])] if rank_one else weights
+    starts = [weight.requires_grad_().detach().clone() for weight in weights]
 
     def length(tensors: Iterable[Any]) -> Tensor:
         return torch.stack([tensor.norm() for tensor in tensors]).norm().clamp(min=1e-12)
@@ -126,6 +131,9 @@ def plant(
 
     @torch.no_grad()
     def stay_in_reach(*_: Any) -> None:
+        if rank_one:
+            left, value, right = decompose(weights[0] - starts[0]).top(1)
+            weights[0].copy_(starts[0] + left * value @ right.T)
         moved = length(weight - start for weight, start in zip(weights, starts, strict=True))
         for weight, start in zip(weights, starts, strict=True):
             weight.lerp_(start, (1 - reach / moved).clamp(min=0))
@@ -136,6 +144,10 @@ def plant(
     loss = partial(_imitation, model, drifted.model, traces, roles, fault)
     _descend(optimizer, loss, len(traces.ids), PLANT_BATCH, steps, seed)
     return model.requires_grad_(False)
+
+
+def output_matrix(mlp: Any) -> Tensor:
+    return mlp.module.get_submodule(mlp.output).weight
 
 
 def rescale(drifted: Checkpoint, factor: float) -> Any:

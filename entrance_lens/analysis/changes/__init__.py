@@ -1,0 +1,1 @@
+"""From the tables of the probes that say what changed, to their estimates."""

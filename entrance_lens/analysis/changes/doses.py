@@ -1,0 +1,79 @@
+"""How much of a gap an intervention closes at each dose, and the dose that closes a given share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from entrance_lens.analysis.changes.names import RANDOM
+from entrance_lens.analysis.measures import coverage
+from entrance_lens.analysis.statistics.contrasts import tested
+from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate, mean, ratio, statistic
+from entrance_lens.runs.store import BASE, RL, Run, derived
+
+
+@dataclass(frozen=True)
+class Response:
+    """One outcome of one checkpoint, under interventions that bring it toward the other."""
+
+    changes: pd.DataFrame
+    """[problem, (method, dose)]: the outcome, less the unedited checkpoint's."""
+    gap: pd.Series
+    """The other checkpoint's, less this one's."""
+
+    @property
+    def is_established(self) -> bool:
+        """Whether the gap is, so that shares of it mean something."""
+        return len(self.gap) >= MIN_PROBLEMS and mean(self.gap).excludes_zero
+
+    def doses(self, method: str) -> list[float]:
+        return self.changes[method].columns.tolist()
+
+    def closed(self, method: str, dose: float) -> Estimate:
+        """As a share of the gap if that is established, and otherwise as a change in the outcome."""
+        change = self.changes[method, dose]
+        return ratio(change, self.gap) if self.is_established else mean(change)
+
+    def beats(self, method: str, dose: float, control: str = RANDOM) -> bool:
+        """Whether it clearly closes more of the gap than the control of the same size."""
+        return tested((self.changes[method, dose] - self.changes[control, dose]) * np.sign(self.gap.mean())).above
+
+    def dose_for(self, method: str, share: float, sizes: Sequence[float] | None = None) -> Estimate:
+        """The least dose that closes this share of the gap. It is infinite if none that was tried does.
+
+        With the doses' measured `sizes`, it is such a size, by linear interpolation.
+        """
+        if not self.is_established:
+            return Estimate(math.nan, math.nan, math.nan, len(self.gap))
+        along = np.array([0, *(self.doses(method) if sizes is None else sizes)])
+
+        def crossing(means: np.ndarray) -> np.ndarray:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                closed = means[..., 1:] / means[..., :1]
+                first = (closed >= share).argmax(-1).clip(min=1)
+                before, after = (np.take_along_axis(closed, (first - back)[..., None], -1)[..., 0] for back in (1, 0))
+                short = 0 if sizes is None else (after - share) / (after - before) * (along[first] - along[first - 1])
+                return np.where(after >= share, along[first] - short, np.inf)
+
+        return statistic(np.column_stack([self.gap, 0 * self.gap, self.changes[method]]), crossing)
+
+
+def outcomes(run: Run) -> dict[str, str]:
+    """The column of each outcome: coverage, or pass@k where that is not defined, and pass@1."""
+    first = {"coverage": run.manifest["study"]["unit"]} if coverage.enumerated(run) else {"pass_at_k": "pass_at_k"}
+    return first | {"pass_at_1": "pass_at_1"}
+
+
+@derived
+def levels(run: Run, table: str, column: str) -> pd.DataFrame:
+    """[problem, (edited checkpoint, method, dose)]. The unedited checkpoints are methods under the empty label."""
+    found = run.table(table).pivot(index="problem", columns=["window", "kind", "value"], values=column)
+    return found.dropna().sort_index(axis=1)
+
+
+def response(run: Run, table: str, outcome: str, edited: str = RL) -> Response:
+    found = levels(run, table, outcomes(run)[outcome])
+    own, other = (found["", label, 0.0] for label in (edited, BASE if edited == RL else RL))
+    return Response(found[edited].sub(own, axis=0), other - own)

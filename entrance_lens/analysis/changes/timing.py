@@ -1,0 +1,70 @@
+"""When in training diversity was lost and accuracy was gained, and in which layers."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from entrance_lens.analysis.naming import checkpoint_labels
+from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate, mean, statistic
+from entrance_lens.runs.store import Run, derived
+
+MEASURES = ("diversity", "pass_at_1")
+
+
+def steps(run: Run) -> dict[str, int]:
+    """By label. Where the real ones are not known, checkpoints are numbered in their order."""
+    labels = checkpoint_labels(run)
+    return dict(zip(labels, run.manifest.get("steps") or range(len(labels)), strict=True))
+
+
+def axis_name(run: Run) -> str:
+    return "training step" if run.manifest.get("steps") else "checkpoint number"
+
+
+@derived
+def cells(run: Run, measure: str) -> pd.DataFrame:
+    """[problem, (step, group of layers)]: the part of the gap, base minus that checkpoint."""
+    table = run.table("when")
+    table = table.assign(step=table["checkpoint"].map(steps(run)))
+    order = pd.MultiIndex.from_product([sorted(table["step"].unique()), table["group"].unique()])
+    return table.pivot(index="problem", columns=["step", "group"], values=measure).reindex(columns=order).dropna()
+
+
+def totals(run: Run, measure: str) -> pd.DataFrame:
+    """[problem, step], from the base's step on."""
+    summed = cells(run, measure).T.groupby(level=0).sum().T
+    return summed.reindex(columns=list(steps(run).values()), fill_value=0.0)
+
+
+class Halfway(NamedTuple):
+    """The steps by which half of each final change has come, by linear interpolation between checkpoints."""
+
+    diversity: Estimate
+    pass_at_1: Estimate
+    lag: Estimate
+    """The first minus the second."""
+
+
+def halfway(run: Run) -> Halfway | None:
+    """None unless both final changes are established, and a checkpoint lies between the two ends."""
+    lost, gained = totals(run, "diversity").align(totals(run, "pass_at_1"), join="inner")
+    if (
+        len(lost) < MIN_PROBLEMS
+        or lost.shape[1] < 3
+        or not all(mean(own.iloc[:, -1]).excludes_zero for own in (lost, gained))
+    ):
+        return None
+    along, values = lost.columns.to_numpy(float), np.stack([lost, gained], axis=1)
+
+    def crossings(means: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            done = means / means[..., -1:]
+            first = (done >= 0.5).argmax(-1)
+            before, after = (np.take_along_axis(done, (first - back)[..., None], -1)[..., 0] for back in (1, 0))
+            return along[first] - (after - 0.5) / (after - before) * (along[first] - along[first - 1])
+
+    def combined(*weights: int) -> Estimate:
+        return statistic(values, lambda means: crossings(means) @ weights)
+
+    return Halfway(combined(1, 0), combined(0, 1), combined(1, -1))

@@ -1,0 +1,69 @@
+"""Decisive tokens and forks: which tokens they are, and how many close the gap."""
+
+import numpy as np
+import pandas as pd
+
+from entrance_lens.analysis.changes import doses, names
+from entrance_lens.analysis.statistics.intervals import Estimate, ratio
+from entrance_lens.runs.store import RL, Run
+from entrance_lens.tasks.roles import ENTRANCE, ROLES
+
+TABLE = "cross_sampling"
+RECOVERED = 0.9
+DECISIVE = 0.06
+"""The tokens that are called decisive are those of the dose nearest to this share, which is fixed beforehand."""
+GRID = np.linspace(0, 1, 11)
+
+
+def handed(run: Run, writer: str, method: str) -> dict[float, Estimate]:
+    """By dose, the share of tokens that the other checkpoint did draw."""
+    drawn, tokens = (doses.levels(run, TABLE, column)[writer][method] for column in ("handed", "tokens"))
+    return {dose: ratio(drawn[dose], tokens[dose]) for dose in drawn}
+
+
+def share_needed(run: Run, outcome: str, writer: str, method: str = names.DIVERGENT) -> Estimate:
+    """The share of tokens that recovers 90% of the gap."""
+    sizes = [found.estimate for found in handed(run, writer, method).values()]
+    return doses.response(run, TABLE, outcome, writer).dose_for(method, RECOVERED, sizes)
+
+
+def decisive_dose(run: Run) -> float:
+    return min(run.table("decisive_roles")["dose"].unique(), key=lambda dose: abs(dose - DECISIVE))
+
+
+def decisive_by_role(run: Run, writer: str = RL) -> pd.DataFrame:
+    """[problem, role]: how many of the writer's tokens are decisive."""
+    table = run.table("decisive_roles")
+    return _by_role(table[(table["writer"] == writer) & (table["dose"] == decisive_dose(run))], "tokens")
+
+
+def along_samples(run: Run, writer: str, column: str) -> pd.DataFrame:
+    """[problem, role]: the number of `tokens`, or the `total` of their divergence."""
+    return _by_role(run.table("divergence").query("writer == @writer"), column)
+
+
+def _by_role(rows: pd.DataFrame, column: str) -> pd.DataFrame:
+    table = rows.pivot_table(column, "problem", "role", "sum", fill_value=0)
+    return table[[role.value for role in ROLES if role in table]]
+
+
+def at_the_entrance(by_role: pd.DataFrame) -> Estimate:
+    """The entrance's share of a [problem, role] table."""
+    return ratio(by_role.reindex(columns=list(ENTRANCE), fill_value=0).sum(axis=1), by_role.sum(axis=1))
+
+
+def _forks(run: Run, writer: str, finisher: str) -> pd.DataFrame:
+    return run.table("forks").query("writer == @writer and finisher == @finisher").sort_values("step", kind="stable")
+
+
+def decided_by_role(run: Run, writer: str, finisher: str) -> pd.DataFrame:
+    """[problem, role]: how far tokens of that role raise the chance of ending as the trace did."""
+    cuts = _forks(run, writer, finisher)
+    return _by_role(cuts.assign(rise=cuts.groupby("problem")["same"].diff()).query("step > 0"), "rise")
+
+
+def decided_along(run: Run, writer: str, finisher: str) -> pd.DataFrame:
+    """[problem, share of the trace that is kept]: that chance, interpolated between cuts."""
+    cuts = _forks(run, writer, finisher).groupby("problem")
+    curves = {problem: np.interp(GRID, own["step"] / own["length"], own["same"]) for problem, own in cuts}
+    return pd.DataFrame.from_dict(curves, "index", columns=GRID)

@@ -1,0 +1,1 @@
+"""What changed: which tokens, when, and along which directions. Each description is tested by intervening."""

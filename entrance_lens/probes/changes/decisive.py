@@ -1,0 +1,204 @@
+"""Decisive tokens: where the checkpoints disagree, and how much of the gap those few tokens carry.
+
+1. On the selection problems, both checkpoints read each one's samples. The Jensen-Shannon divergence between the
+   distributions that they would draw from gives thresholds, above which lie 1%, 2% and so on of the tokens.
+2. On the other problems, one checkpoint writes and the other draws only the tokens above a threshold.
+3. Three controls hand over as many tokens: those of the highest entropy, random ones, and the entrance alone.
+
+Cross-samples use the study's random numbers, and the tokens that are handed over are counted as they are drawn.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from entrance_lens.analysis.changes import names
+from entrance_lens.analysis.maps import layer_map
+from entrance_lens.engine.budget import Budget
+from entrance_lens.engine.distribution import entropy, next_token
+from entrance_lens.engine.roles import role_indices
+from entrance_lens.hooks import ENTRANCE, ROLES, Hook, HookTokens, Sampling, Site, logit_mix
+from entrance_lens.models.network.sites import FINAL_NORM, UNEMBEDDING
+from entrance_lens.probes.changes.written import paired, traces_of
+from entrance_lens.probes.inputs.exact import Case, Tables, by_step_and_role
+from entrance_lens.probes.interventions.arms import Arm, sampled_arms
+from entrance_lens.probes.interventions.protocol import unedited
+from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Batch, Cost, Probe
+from entrance_lens.runs.store import BASE, RL, Run
+
+if TYPE_CHECKING:
+    from entrance_lens.studies.planning.forecast import Sizes
+
+SHARES = {True: (0.01, 0.02, 0.05, 0.1, 0.2, 0.4), False: (0.02, 0.06, 0.2)}
+"""Of the tokens, in a finite format and in free text, where a sample costs far more."""
+ROUNDING = 1e-5
+"""Nats. A smaller divergence is none."""
+OTHER = {BASE: RL, RL: BASE}
+
+Rule = Callable[[Tensor, HookTokens], Bool[Tensor, " token"]]
+"""From the writer's logits: which tokens the other checkpoint draws."""
+
+
+def divergence(own: Tensor, theirs: Tensor, sampling: Sampling) -> Float[Tensor, " token"]:
+    """Jensen-Shannon, in nats, from two sets of logits and after temperature and top-p."""
+    ours, others = (next_token(x, _no_roles(x), sampling).probabilities(x.shape[1]) for x in (own, theirs))
+    mixed, first, second = (torch.special.entr(x).sum(-1) for x in ((ours + others) / 2, ours, others))
+    return (mixed - (first + second) / 2).clamp(min=0)
+
+
+def _entropy(logits: Tensor, sampling: Sampling) -> Float[Tensor, " token"]:
+    return entropy(next_token(logits, _no_roles(logits), sampling).logprobs)
+
+
+def _no_roles(logits: Tensor) -> Tensor:
+    return torch.zeros(len(logits), dtype=torch.long, device=logits.device)
+
+
+@torch.no_grad()
+def token_table(batch: Batch, case: Case, writer: str) -> pd.DataFrame:
+    """For each token of the writer's first samples: its step and role, the divergence, and the writer's entropy."""
+    models, budget, tables = (batch.base, batch.rl), Budget(batch.rl), []
+    for part in paired(batch, traces_of(batch, case, writer, batch.traces), FINAL_NORM):
+        found, at_once = [], budget.fit(2 * budget.costs.logit_row)
+        for normed in zip(part.base.split(at_once), part.rl.split(at_once), strict=True):
+            base, rl = (
+                m.network.units[UNEMBEDDING](x.to(m.network.device)).float()
+                for m, x in zip(models, normed, strict=True)
+            )
+            signals = divergence(base, rl, batch.sampling), _entropy(base if writer == BASE else rl, batch.sampling)
+            found.append(torch.stack(signals).cpu())
+        apart, unsure = torch.cat(found, dim=1).numpy()[:, part.nodes]
+        tables.append(pd.DataFrame({"step": part.steps, "role": part.roles, "divergence": apart, "entropy": unsure}))
+    return pd.concat(tables)
+
+
+def thresholds(batch: Batch) -> Tables:
+    """Where few tokens diverge at all, fewer than a `dose` lie above its threshold. The controls get that `share`."""
+    rows = []
+    for writer in OTHER:
+        tokens = pd.concat(token_table(batch, case, writer) for case in batch.cases)
+        for dose in SHARES[batch.is_exact]:
+            least = max(ROUNDING, tokens["divergence"].quantile(1 - dose))
+            share = (tokens["divergence"] > least).mean()
+            unsure = tokens["entropy"].quantile(1 - share)
+            rows.append({"writer": writer, "dose": dose, "divergence": least, "entropy": unsure, "share": share})
+    return {"decisive_fit": pd.DataFrame(rows)}
+
+
+class Handover:
+    """A hook on the logits, which counts each problem's tokens, and those that the donor draws."""
+
+    def __init__(self, rule: Rule, problems: int, device: torch.device) -> None:
+        self.rule = rule
+        self.handed, self.tokens = torch.zeros(2, problems, dtype=torch.long, device=device)
+
+    def __call__(self, own: Tensor, site: Site, tokens: HookTokens) -> Tensor:
+        assert tokens.donor is not None and tokens.samples is not None
+        chosen = self.rule(own, tokens)
+        self.handed.index_add_(0, tokens.prompts, tokens.samples * chosen)
+        self.tokens.index_add_(0, tokens.prompts, tokens.samples)
+        return torch.where(chosen[:, None], tokens.donor, own)
+
+
+def _rules(batch: Batch, least_divergence: float, least_entropy: float, share: float) -> dict[str, Rule]:
+    sampling, lottery = batch.sampling, _lottery(batch)
+
+    def diverges(own: Tensor, tokens: HookTokens) -> Tensor:
+        assert tokens.donor is not None
+        return divergence(own, tokens.donor, sampling) > least_divergence
+
+    return {
+        names.DIVERGENT: diverges,
+        names.HIGH_ENTROPY: lambda own, _: _entropy(own, sampling) > least_entropy,
+        names.RANDOM: lambda _, tokens: lottery(tokens) < share,
+    }
+
+
+def _lottery(batch: Batch) -> Callable[[HookTokens], Tensor]:
+    """A number in [0, 1) for each token, which depends on its problem, position and id alone."""
+
+    def numbers(name: str, count: int) -> np.ndarray:
+        return np.random.default_rng([zlib.crc32(name.encode()), batch.seed]).random(count, np.float32)
+
+    longest = max(len(case.prompt.ids) for case in batch.cases) + batch.sampling.max_new_tokens
+    tables = (
+        np.stack([numbers(case.key, longest) for case in batch.cases]),
+        numbers("", batch.rl.model.config.vocab_size),
+    )
+    by_position, by_id = (torch.as_tensor(table, device=batch.rl.network.device) for table in tables)
+    return lambda tokens: (by_position[tokens.prompts, tokens.positions] + by_id[tokens.ids]) % 1
+
+
+def _sampled(batch: Batch, *arms: Arm) -> pd.DataFrame:
+    return sampled_arms(arms, batch.cases, batch.samples, batch.sampling, batch.seed)["arms"]
+
+
+def _cross_samples(batch: Batch, writer: str, along: dict[str, pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    model, donor = batch.load(writer), batch.load(OTHER[writer])
+    for level in batch.results.table("decisive_fit").query("writer == @writer").itertuples():
+        for method, rule in _rules(batch, level.divergence, level.entropy, level.share).items():
+            counter = Handover(rule, len(batch.cases), model.network.device)
+            arm = Arm(method, writer, level.dose, model, [Hook(counter, UNEMBEDDING, donor=donor)])
+            yield _sampled(batch, arm).assign(handed=counter.handed.tolist(), tokens=counter.tokens.tolist())
+    edits = [logit_mix(donor, 1.0, ENTRANCE)]
+    arm = Arm(names.ENTRANCE_ALONE, writer, 0.0, model, edits, None if batch.is_exact else "entrance", writer)
+    handed = [int(own["role"].isin(role_indices(ENTRANCE)).sum()) for own in along.values()]
+    yield _sampled(batch, arm).assign(handed=handed, tokens=list(map(len, along.values())))
+
+
+def decisive_tokens(batch: Batch) -> Tables:
+    """`divergence` by step and role, `decisive_roles`: the tokens above each threshold, and `cross_sampling`."""
+    by_step, by_role, arms = [], [], [_sampled(batch, *unedited(batch.base, batch.rl)).assign(handed=0, tokens=0)]
+    for writer, levels in batch.results.table("decisive_fit").groupby("writer", sort=False):
+        along = {case.key: token_table(batch, case, writer) for case in batch.cases}
+        for problem, tokens in along.items():
+            keys = {"problem": problem, "writer": writer}
+            by_step.append(
+                by_step_and_role(*(tokens[name].to_numpy() for name in ("step", "role", "divergence"))).assign(**keys)
+            )
+            for level in levels.itertuples():
+                above = (tokens["divergence"] > level.divergence).groupby(tokens["role"]).sum()
+                by_role += [
+                    keys | {"dose": level.dose, "role": ROLES[role].value, "tokens": n} for role, n in above.items()
+                ]
+        arms += _cross_samples(batch, writer, along)
+    return {
+        "divergence": pd.concat(by_step),
+        "decisive_roles": pd.DataFrame(by_role),
+        "cross_sampling": pd.concat(arms),
+    }
+
+
+def _no_gap(run: Run) -> str | None:
+    if any(map(layer_map.is_worth_attributing, layer_map.sampled_gaps(run).values())):
+        return None
+    return "The samples show no gap between the checkpoints, so no tokens are handed over to find the decisive ones."
+
+
+def _cost(size: "Sizes") -> Cost:
+    """Each cross-sample runs both checkpoints, on two problems in three."""
+    arms = 2 * (3 * len(SHARES[size.is_exact]) + 0.5)
+    return Cost(arms * 2 * size.draw * 2 / 3, 4 * (size.prompt + size.traces * size.completion))
+
+
+DECISIVE = Probe(
+    "decisive",
+    decisive_tokens,
+    of="pair",
+    fit=thresholds,
+    unless=_no_gap,
+    tables={
+        "decisive_fit": "writer dose divergence entropy share",
+        "divergence": "problem writer step role tokens total",
+        "decisive_roles": "problem writer dose role tokens",
+        "cross_sampling": "problem kind window value pass_at_1 handed tokens",
+    },
+    requires=(ONE_SET_OF_LAYERS, VERIFIER),
+    cost=_cost,
+)

@@ -1,0 +1,56 @@
+"""When: each checkpoint's gap to the base, in diversity and in pass@1, divided among the layers."""
+
+import pandas as pd
+
+from entrance_lens.analysis.maps import groups
+from entrance_lens.analysis.maps.groups import Group
+from entrance_lens.analysis.maps.sampled_map import CHAIN
+from entrance_lens.probes.layers import metrics
+from entrance_lens.probes.layers.attribution import attribute
+from entrance_lens.probes.layers.sampled_map import MapCell, SampledMap
+from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Batch, Probe
+from entrance_lens.runs.store import BASE, RL
+
+PASSES_OF_TWO_MAPS, SAMPLED_STEPS = 44, 3
+
+
+def when(batch: Batch) -> pd.DataFrame:
+    """Keyed by problem and group of layers, with its part of the gap in `diversity` and `pass_at_1`: base minus this.
+
+    Diversity is coverage, or pass@k where that is not defined. The methods are those of the study's own map.
+    """
+    setting = batch.results.manifest["study"]["groups"] or (groups.EACH_BLOCK if batch.is_exact else groups.THIRDS)
+    chosen = groups.layer_groups(setting, batch.model.network.blocks)
+    table = (_exact if batch.is_exact else _sampled)(batch, chosen)
+    order = {groups.group_name(group): place for place, group in enumerate(chosen)}
+    return table.sort_values("group", key=lambda names: names.map(order), kind="stable")
+
+
+def _exact(batch: Batch, chosen: list[Group]) -> pd.DataFrame:
+    name_of = {block: groups.group_name(group) for group in chosen for block in group or (-1,)}
+    wanted = {"diversity": metrics.coverage(batch.unit, batch.samples), "pass_at_1": metrics.PASS_AT_1}
+    columns = {}
+    for name, metric in wanted.items():
+        cells = attribute(batch.base, batch.model, batch.cases, metric, batch.sampling)["attribution"]
+        columns[name] = cells.assign(group=cells["block"].map(name_of)).groupby(["problem", "group"])["value"].sum()
+    return pd.DataFrame(columns).reset_index()
+
+
+def _sampled(batch: Batch, chosen: list[Group]) -> pd.DataFrame:
+    drawn = batch.results.table("samples")
+    drawn = drawn.assign(checkpoint=drawn["checkpoint"].map({BASE: BASE, batch.checkpoint: RL}))
+    sampler = SampledMap(batch.base, batch.model, batch.samples, batch.sampling, batch.seed)
+    chain = sampler.chain(batch.cases, [MapCell(group, groups.ALL_POSITIONS) for group in chosen], drawn)[CHAIN]
+    steps = chain.groupby("problem")[["pass_at_k" if batch.unit == "entropy" else batch.unit, "pass_at_1"]].diff()
+    return chain[["problem", "group"]].join(steps.set_axis(["diversity", "pass_at_1"], axis=1))[chain["step"] > 0]
+
+
+WHEN = Probe(
+    "when",
+    when,
+    of="against_base",
+    tables={"when": "problem group diversity pass_at_1"},
+    settings=("samples", "groups"),
+    requires=(ONE_SET_OF_LAYERS, VERIFIER),
+    cost=lambda size: size.arms((size.checkpoints - 1) * (PASSES_OF_TWO_MAPS if size.is_exact else SAMPLED_STEPS)),
+)

@@ -1,0 +1,129 @@
+"""The answer that leads a report: what changed, where, whether the paper's claim holds, and the strongest caveat.
+
+It is for a reader who has seen nothing else, so each term is defined where it first appears.
+"""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from entrance_lens.analysis.claims.claims import verdicts
+from entrance_lens.analysis.claims.questions import QUESTIONS, window_names
+from entrance_lens.analysis.maps import groups, layer_map, sampled_map
+from entrance_lens.analysis.maps.layer_map import COVERAGE, PASS_AT_1, PASS_AT_K, LayerMap
+from entrance_lens.analysis.measures import arms, coverage
+from entrance_lens.analysis.naming import diversity_name, entrance_in_words, outcome_name
+from entrance_lens.analysis.statistics.contrasts import tested
+from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, share
+from entrance_lens.report.findings.strongest_caveat import strongest_caveat
+from entrance_lens.runs.store import BASE, RL, Run, is_alone, kind_of
+
+PAPER = '"Locked at the Entrance, Open Inside" (arXiv 2608.29188)'
+UNITS = {"family": "valid ways to begin", "canonical": "solutions", "distinct": "distinct solutions"}
+_CLAIM_IS = {"supported": "holds here", "contradicted": "does not hold here", "inconclusive": "is not settled here"}
+
+
+def answer(run: Run) -> dict[str, str]:
+    """By heading."""
+    if is_alone(run):
+        levels = (f"{name} is {share(values[BASE]):.2f}." for name, values in _measures(run))
+        return {
+            "What it does": " ".join(levels) or "The task has no verifier.",
+            "Caveat": "There is one checkpoint, so nothing is compared.",
+        }
+    if not len(coverage.paired(coverage.sampled(run, "pass", 1))):
+        return {"What changed": "The two checkpoints have no problem in common, so nothing can be compared."}
+    parts = {"What changed": _what_changed(run), "Where": _where(run), "The paper's claim": _late_layers(run)}
+    return {heading: text for heading, text in parts.items() if text} | {"Main caveat": strongest_caveat(run)}
+
+
+def _measures(run: Run) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Each with its definition."""
+    unit, count = run.manifest["study"]["unit"], run.manifest["study"]["samples"]
+    if coverage.verified(run):
+        yield "Accuracy (pass@1, the share of samples that are correct)", coverage.sampled(run, "pass", 1)
+    if coverage.enumerated(run):
+        yield (
+            f"Coverage (the share of a problem's {UNITS[unit]} that {count} samples find)",
+            coverage.sampled(run, unit),
+        )
+    elif coverage.verified(run) and count > 1:
+        yield f"The share of problems that {count} samples solve (pass@{count})", coverage.sampled(run, "pass")
+
+
+def _what_changed(run: Run) -> str:
+    measures = list(_measures(run)) or [
+        ("The variety of first steps (their entropy, in nats)", coverage.sampled(run, "entropy"))
+    ]
+    if coverage.loss(run).status == "barely_solved":
+        return f"{_change(*measures[0])} Too few samples are correct to say whether solutions were lost."
+    return " ".join(_change(name, values, first=not place) for place, (name, values) in enumerate(measures))
+
+
+def _change(name: str, values: pd.DataFrame, *, first: bool = True) -> str:
+    values = coverage.paired(values)
+    test = tested(-coverage.gap(values))
+    if not (change := test.estimate).n:
+        return f"{name} has no value in both checkpoints."
+    clear = change.n >= MIN_PROBLEMS and (test.above or test.below)
+    verb = "goes" if not clear else "rises" if test.above else "falls"
+    before, after = (
+        f"{values[BASE].mean():.2f}{' before RL' * first}",
+        f"{values[RL].mean():.2f}{' after it' * first}",
+    )
+    interval = f" (95% interval, {change.n} problems)" * first
+    return (
+        f"{name} {verb} from {before} to {after}, by {change:+.2f}{interval}{'' if clear else ', which may be chance'}."
+    )
+
+
+def leading_outcome(run: Run) -> str | None:
+    """That of the map which the answer tells: the first with an established gap, or else the first."""
+    maps = layer_map.maps(run) if kind_of(run) == "comparison" and not is_alone(run) else {}
+    mapped = [outcome for outcome in (COVERAGE, PASS_AT_K, PASS_AT_1) if outcome in maps]
+    return next((outcome for outcome in mapped if maps[outcome].is_established), next(iter(mapped), None))
+
+
+def _where(run: Run) -> str:
+    if kind_of(run) == "scored":
+        return "Samples alone cannot say in which layers or tokens. `entrance-lens compare` does, from the weights."
+    if not (outcome := leading_outcome(run)):
+        return run.manifest.get("skipped", {}).get(
+            "map", "This run has no map of these outcomes. The probe `attribution` draws one."
+        )
+    found, name = layer_map.maps(run)[outcome], outcome if outcome == COVERAGE else outcome_name(run, outcome)
+    if not found.is_established:
+        return f"These {len(found.gap)} problems establish no change in {name}, so the map below is only a hint."
+    change, first = f"the {'lost' if found.gap.mean() > 0 else 'gained'} {name}", found.ranked[0]
+    layers = (
+        f"By layer, the largest part, {found.share(first):.0%}, is in {groups.group_name(first)} "
+        f"(the model has {run.manifest['model']['blocks']} blocks), {'not ' * (found.clear_leader is None)}clearly "
+        "ahead of the rest."
+    )
+    return f"{_by_position(run, found, change)} {layers}"
+
+
+def _by_position(run: Run, found: LayerMap, change: str) -> str:
+    if groups.ENTRANCE not in found.by_positions:
+        return f"The samples have no entrance, so {change} is divided by layer alone."
+    through = "in the text up to the end of" if sampled_map.CHAIN in run.tables else "at"
+    return (
+        f"Of {change}, {found.share(positions=groups.ENTRANCE):.0%} arises {through} the entrance "
+        f"({entrance_in_words(run)}), and {found.share(positions=groups.AFTER):.0%} after it."
+    )
+
+
+def _late_layers(run: Run) -> str:
+    if kind_of(run) == "scored":
+        return ""
+    verdict = verdicts(run)["late_layers"]
+    claim = f"The paper {PAPER} says that blending the late layers with the earlier checkpoint undoes the loss."
+    if not verdict.contrasts:
+        return f"{claim} That is not judged here. {verdict.reason}"
+    late, middle, early, *_ = QUESTIONS["late_layers"].effects(run).values()
+    return (
+        f"{claim} That {_CLAIM_IS[verdict.verdict]}: moving the last third ({window_names(run)['late']}) "
+        f"{run.manifest['study']['alpha']:.0%} of the way back changes "
+        f"{diversity_name(run, arms.diversity_measure(run))} by {late:+.2f}, against {middle.estimate:+.2f} for the "
+        f"middle third and {early.estimate:+.2f} for the first."
+    )

@@ -1,0 +1,172 @@
+"""The probes that say what changed, in whole studies."""
+
+import pandas as pd
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from entrance_lens import InputError, Probe, compare, hooks, load_checkpoint
+from entrance_lens.analysis.changes import doses, names, timing, tokens
+from entrance_lens.analysis.measures import coverage
+from entrance_lens.figures import figure_names, figure_table, plot
+from entrance_lens.probes.changes import decisive, directions, entrance_readers, forks, update, written
+from entrance_lens.studies import resolve
+from entrance_lens.studies.study import Study
+
+PROBES = "access,decisive,forks,when,directions,ranks,neurons"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_doses():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(decisive.SHARES, True, (0.05, 1.0))
+        patch.setitem(directions.COUNTS, True, (1, 96))
+        patch.setitem(update.RANKS_TRIED, True, (1, 96))
+        patch.setitem(forks.ENDINGS, True, 4)
+        patch.setattr(entrance_readers, "MOST_LAYERS", 2)
+        yield
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    settings = {"problems": 5, "samples": 8, "probes": PROBES, "save_residuals": True, "figures": False}
+    return compare("organism:base", ["organism:rl-50", "organism:rl"], out=tmp_path_factory.mktemp("run"), **settings)
+
+
+def test_what_is_found_on_the_selection_problems_is_tested_on_the_others(run):
+    problems = run.table("problems")
+    for table in ("cross_sampling", "directions", "entrance_reading", "neurons"):
+        assert set(run.table(table)["problem"]) == set(problems.loc[~problems["selection"], "problem"])
+    assert run.table("neuron_ranking")["n"].iloc[0] == problems["selection"].sum()
+
+
+def test_handing_over_every_divergent_token_gives_the_other_checkpoint(run):
+    assert run.table("decisive_fit").query("dose == 1")["share"].min() > 0.3
+    for writer in ("base", "rl"):
+        found = doses.response(run, tokens.TABLE, "coverage", writer)
+        assert found.gap.any() and found.changes[names.DIVERGENT, 1.0].tolist() == found.gap.tolist()
+        assert tokens.handed(run, writer, names.RANDOM)[0.05].estimate == pytest.approx(0.05, abs=0.05)
+    sampled = coverage.gap(coverage.sampled(run, "family"))
+    assert found.gap.tolist() == sampled[found.gap.index].tolist()
+
+
+def test_all_directions_together_are_the_whole_stream_whichever_basis_they_are(run):
+    found = doses.response(run, "directions", "coverage").changes
+    assert found[names.PATCHED, 96.0].tolist() == pytest.approx(found[names.RANDOM, 96.0].tolist(), abs=1e-4)
+    assert found[names.PATCHED, 96.0].mean() > found[names.RANDOM, 1.0].abs().mean()
+    assert run.table("difference_shares").groupby("problem")["share"].sum().tolist() == pytest.approx([1] * 3, abs=1e-4)
+
+
+def test_the_map_over_training_adds_up_at_each_step(run):
+    exact, totals = coverage.predicted(run, "family"), timing.totals(run, "diversity")
+    assert list(totals) == [0, 50, 300]
+    for step, label in ((50, "rl-1"), (300, "rl")):
+        assert totals[step].mean() == pytest.approx((exact["base"] - exact[label]).mean(), abs=0.01)
+
+
+def test_a_forks_rises_lead_from_its_start_to_certainty(run):
+    starts = (
+        run.table("forks").query("step == 0 and writer == 'base' and finisher == 'rl'").set_index("problem")["same"]
+    )
+    assert (tokens.decided_by_role(run, "base", "rl").sum(axis=1) + starts).tolist() == pytest.approx([1] * 5)
+
+
+def test_paired_activations_are_the_two_checkpoints_streams_on_the_same_tokens(run):
+    block, problem = int(run.table("difference_directions")["block"].iloc[0]), run.table("problems").iloc[0]
+    files = list(run.folder.glob(f"paired/block-{block}/*.safetensors"))
+    assert len(files) == 5
+    firsts = torch.stack([load_file(path)["activations"][0] for path in files])
+    record = hooks.Record(site := hooks.Site("residual", block), positions=-1)
+    models = map(load_checkpoint, ("organism:base", "organism:rl"))
+    pair = [hooks.score(model, [(problem["prompt"], [])], hooks.Sampling(), record=record)[0] for model in models]
+    assert (firsts - torch.cat([own.recorded[site] for own in pair])).abs().amax((1, 2)).min() < 1e-3
+
+
+def test_each_has_a_figure_and_a_finding(run):
+    wanted = {
+        "cross_sampling",
+        "divergence",
+        "forks",
+        "when",
+        "entrance_readers",
+        "directions",
+        "spectrum",
+        "ranks",
+        "neurons",
+    }
+    assert wanted <= set(figure_names(run)) and all(plot(figure_table(run, name)) for name in wanted)
+    findings = " ".join(run.summary["findings"])
+    told = (
+        "decisive tokens",
+        "first trace",
+        "changes before pass@1",
+        "linear probe",
+        "one direction",
+        "bfloat16",
+        "Ranks",
+        "neurons",
+    )
+    assert [words for words in told if words not in findings] == []
+    assert run.summary["changes"]["ranks"]["for_80_percent"]["estimate"] is None  # Five problems establish no gap.
+
+
+def test_long_samples_are_read_in_parts_with_the_same_result(tmp_path, monkeypatch):
+    def divergences(batch):
+        whole = decisive.token_table(batch, batch.cases[0], "base")
+        with monkeypatch.context() as patch, hooks.memory_budget(0.002):
+            patch.setattr(written, "TOKENS_AT_ONCE", 1)
+            in_parts = decisive.token_table(batch, batch.cases[0], "base")
+        pd.testing.assert_frame_equal(in_parts.reset_index(drop=True), whole, atol=1e-4)
+        return [{"problem": batch.cases[0].key, "tokens": len(whole), "most": whole["divergence"].max()}]
+
+    base, rl = (tiny.save(tiny.random_model("llama", seed), tmp_path / str(seed)) for seed in (0, 1))
+    settings = {
+        "problems": 1,
+        "samples": 3,
+        "max_new_tokens": 500,
+        "format": "think",
+        "temperature": 0.1,
+        "figures": False,
+    }
+    found = compare(base, rl, out=tmp_path / "out", probes=[Probe("long", divergences, of="pair")], **settings)
+    assert (
+        found.table("long")["tokens"].item()
+        == found.table("samples").query("checkpoint == 'base'")["tokens"].sum()
+        > 500
+    )
+    assert found.table("long")["most"].item() > 0
+
+
+def test_a_fit_is_kept_until_its_problems_change(tmp_path, capsys):
+    def fit(batch):
+        print("fitted on", len(batch.cases))
+        return [{"temperature": 1.0 + len(batch.cases)}]
+
+    def measure(batch):
+        return batch.outcomes(batch.rl, [hooks.Temperature(batch.results.table("hot_fit")["temperature"].item())])
+
+    def study(problems, fit=fit):
+        settings = {
+            "problems": problems,
+            "samples": 2,
+            "probes": [Probe("hot", measure, of="pair", fit=fit)],
+            "figures": False,
+        }
+        return compare("organism:base", "organism:rl", out=tmp_path, **settings)
+
+    first, second, third = (study(problems).table("hot")["pass_at_1"] for problems in (2, 3, 4))
+    assert capsys.readouterr().out == "fitted on 1\nfitted on 2\n" and first[0] == second[0] > third[0]
+    with pytest.raises(InputError, match="no column 'problem'"):
+        study(4, lambda batch: [{"problem": batch.cases[0].key}])
+
+
+def test_decisive_tokens_are_in_the_default_for_math_alone(tmp_path):
+    (path := tmp_path / "p.jsonl").write_text('{"problem": "What is 6 * 7?", "answer": "42"}')
+    folder = tiny.save(tiny.random_model("llama"), tmp_path / "model")
+
+    def default(**settings):
+        return set(resolve.resolve(Study.parse({"base": folder, "rl": folder, **settings}, "test")).probes)
+
+    assert default(task="math", problems=path) & set(PROBES.split(",")) == {"access", "decisive"}
+    assert "decisive" not in default(problems=1, format="think")
