@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from pydantic import Field
 
+from entrance_lens import progress
 from entrance_lens.errors import InputError
-from entrance_lens.progress import silenced
 from entrance_lens.settings import Settings
 
 RESTARTS = 3
@@ -47,6 +47,8 @@ class Pool:
     gpu: bool
     cleanup: ExitStack
     actors: Sequence[Any] = ()
+    tally: Any = None
+    """An actor that adds up the workers' sampling, for the progress bar."""
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, R]]:
         """In the order in which they finish. A worker that dies is replaced, and its item is done again."""
@@ -62,8 +64,11 @@ class Pool:
             while waiting and idle:
                 actor, item = idle.pop(0), waiting.pop()
                 running[actor.call.remote(function, item)] = actor, item
-            (done,), _ = ray.wait(list(running))
-            actor, item = running.pop(done)
+            finished, _ = ray.wait(list(running), timeout=progress.RELAY_SECONDS)
+            progress.sampled(*ray.get(self.tally.take.remote()))
+            if not finished:
+                continue
+            actor, item = running.pop(done := finished[0])
             idle.append(actor)
             try:
                 yield item, ray.get(done)
@@ -97,15 +102,16 @@ class Pool:
         kind = ray.remote(
             num_cpus=self.threads, num_gpus=int(self.gpu), max_restarts=RESTARTS, max_task_retries=RESTARTS
         )(_Worker)
-        actors = [kind.remote(self.threads, Path.cwd()) for _ in range(workers or room)]
-        for actor in actors:
+        self.tally = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(progress.Tally).remote()
+        actors = [kind.remote(self.threads, Path.cwd(), self.tally) for _ in range(workers or room)]
+        for actor in (*actors, self.tally):
             self.cleanup.callback(ray.kill, actor)
         return actors
 
 
 class _Worker:
-    def __init__(self, threads: int, folder: Path) -> None:
-        self.threads, self.folder = threads, folder
+    def __init__(self, threads: int, folder: Path, tally: Any) -> None:
+        self.threads, self.folder, self.tally = threads, folder, tally
 
     def call(self, function: Callable[[T], R], item: T) -> R:
         import torch
@@ -114,7 +120,7 @@ class _Worker:
             raise InputError(f"A worker cannot see {self.folder}. All nodes must share the file system.")
         os.chdir(self.folder)
         torch.set_num_threads(self.threads)
-        with silenced():
+        with progress.silenced(), progress.relayed(self.tally.sampled.remote):
             return function(item)
 
 

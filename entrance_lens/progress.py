@@ -18,6 +18,7 @@ LOG_SECONDS = 30.0
 """With no terminal, as under Slurm, a stage that is under way writes a line this often."""
 RECENT_SECONDS = 30.0
 """The speed in tokens is that of about so long a time."""
+RELAY_SECONDS = 1.0
 
 T = TypeVar("T")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -84,7 +85,7 @@ class Stage:
 
 
 _silent = ContextVar("silent", default=False)
-_showing: ContextVar[Stage | None] = ContextVar("showing", default=None)
+_showing: ContextVar["Stage | Tally | None"] = ContextVar("showing", default=None)
 
 
 def say(message: str) -> None:
@@ -100,6 +101,41 @@ def silenced() -> Iterator[None]:
         yield
     finally:
         _silent.reset(token)
+
+
+class Tally:
+    """The sampling that is done where no bar shows, until it is taken to one."""
+
+    def __init__(self) -> None:
+        self.tokens, self.samples = 0, 0.0
+
+    def sampled(self, tokens: int, samples: float) -> None:
+        self.tokens, self.samples = self.tokens + tokens, self.samples + samples
+
+    def take(self) -> tuple[int, float]:
+        taken, self.tokens, self.samples = (self.tokens, self.samples), 0, 0.0
+        return taken
+
+
+@contextmanager
+def relayed(send: Callable[[int, float], object]) -> Iterator[None]:
+    """For a worker: the sampling inside it is sent on, at most every second."""
+
+    class Relay(Tally):
+        last = monotonic()
+
+        def sampled(self, tokens: int, samples: float) -> None:
+            super().sampled(tokens, samples)
+            if monotonic() - self.last >= RELAY_SECONDS:
+                self.last = monotonic()
+                send(*self.take())
+
+    token = _showing.set(relay := Relay())
+    try:
+        yield
+    finally:
+        _showing.reset(token)
+        send(*relay.take())
 
 
 def sampled(tokens: int, samples: float) -> None:

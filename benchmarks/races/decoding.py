@@ -41,7 +41,7 @@ def _writer(role_before: Role) -> Callable[..., Run]:
 
     def timed(name: str, edits: Sequence[Edit] = ()) -> Run:
         edits = [*edits, ForcedPrefix(list(map(tuple, written.tolist())))]
-        sampling = SAMPLING.model_copy(update={"max_new_tokens": length})
+        sampling = SAMPLING.model_copy(update={"max_new_tokens": length, "top_p": 1.0})  # Random text would slow top-p.
 
         def work(_: int) -> None:
             sample(subjects.ours(RL), [prompt] * rows, 1, sampling, edits=edits)

@@ -7,6 +7,8 @@ from entrance_lens.report.terms import REASONS
 from entrance_lens.runs.store import Run
 
 EACH_REASON, CHARACTERS = 3, 3000
+WRONG_EXAMPLES = "wrong_examples"
+"""A scored run's samples have no text, so it keeps these in a table of their own."""
 
 
 def both_ends(items: Sequence[Any], limit: int) -> tuple[Sequence[Any], int, Sequence[Any]]:
@@ -23,9 +25,10 @@ def both_ends(items: Sequence[Any], limit: int) -> tuple[Sequence[Any], int, Seq
 def wrong_samples(run: Run) -> list[dict[str, Any]]:
     """For each reason, the commonest first: the first few problems' samples, from the checkpoints in turn."""
     samples, names = run.table("samples"), {entry["label"]: entry["name"] for entry in run.manifest["checkpoints"]}
-    found = []
+    found, texts = [], run.table(WRONG_EXAMPLES) if WRONG_EXAMPLES in run.tables else samples
+    texts = texts if "completion" in texts else texts.iloc[:0]
     for reason, count in samples["reason"].value_counts().items():
-        own = samples[samples["reason"] == reason].drop_duplicates(["checkpoint", "problem"])
+        own = texts[texts["reason"] == reason].drop_duplicates(["checkpoint", "problem"])
         own = own.iloc[own.groupby("checkpoint").cumcount().argsort(kind="stable")].head(EACH_REASON)
         examples = [
             {"checkpoint": names[row["checkpoint"]], "problem": row["problem"], "place": row.get("place")}

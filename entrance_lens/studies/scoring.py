@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from entrance_lens.analysis.measures.answer_rules import by_other_rule
 from entrance_lens.analysis.measures.coverage import POOLED, pooled_solutions
 from entrance_lens.errors import InputError
 from entrance_lens.progress import counted
+from entrance_lens.report.examples import EACH_REASON, WRONG_EXAMPLES
 from entrance_lens.report.findings.answer import answer
 from entrance_lens.report.summaries.scored import summarise_scored
 from entrance_lens.runs import store
@@ -103,7 +104,7 @@ def _score(scoring: Scoring) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     )
     unit = choose_unit(task, scoring.unit, pools=True)
     with judging.Workers(scoring.workers if isinstance(scoring.task, str | None) else 1) as workers:
-        samples = _judge(
+        samples, texts = _judge(
             source, workers, partial(judging.judge_chunk, choice, format), LISTED_CHUNK if lists else OTHER_CHUNK
         )
         seen = set(samples["problem"].unique())
@@ -144,11 +145,16 @@ def _score(scoring: Scoring) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "checkpoints": [{"label": label, "name": name} for name, label in labels.items()],
         "problems": counts,
     }
-    return manifest, tables | {"samples": samples}
+    kept = samples.loc[list(texts), ["checkpoint", "problem", "place", "reason", "answer"]]
+    wrong = kept.assign(completion=pd.array(list(texts.values()), "string")).dropna(subset="reason")
+    return manifest, tables | {"samples": samples, WRONG_EXAMPLES: wrong}
 
 
-def _judge(source: CompletionFiles, workers: judging.Workers, judge: Any, size: int) -> pd.DataFrame:
-    """The texts stay in the user's files; `place` says where."""
+def _judge(
+    source: CompletionFiles, workers: judging.Workers, judge: Any, size: int
+) -> tuple[pd.DataFrame, dict[int, str]]:
+    """The samples, and by row the texts of the first few wrong ones. The rest stay in the user's files."""
+    examples, shown, first_row = dict[int, str](), defaultdict[object, set[Problem]](set), 0
     pending: deque[list[Completion]] = deque()
 
     def work() -> Iterator[list[tuple[Problem, str, bool]]]:
@@ -158,7 +164,20 @@ def _judge(source: CompletionFiles, workers: judging.Workers, judge: Any, size: 
 
     parts = []
     for columns in counted("judging completions", workers.map(judge, work()), lambda columns: len(columns[0])):
-        checkpoints, problems, _, truncated, recorded, places, members, _ = zip(*pending.popleft(), strict=True)
+        checkpoints, problems, _, truncated, recorded, places, members, _ = zip(
+            *(chunk := pending.popleft()), strict=True
+        )
+        for row, (one, reason) in enumerate(
+            zip(chunk, columns[judging.FIELDS.index("reason")], strict=True), first_row
+        ):
+            if (
+                reason
+                and len(own := shown[one.checkpoint, reason, one.recorded]) < EACH_REASON
+                and one.problem not in own
+            ):
+                own.add(one.problem)
+                examples[row] = one.text.encode(errors="replace").decode()
+        first_row += len(chunk)
         keys = {problem: problem.key for problem in set(problems)}
         texts = {"checkpoint": checkpoints, "problem": [keys[problem] for problem in problems], "place": places}
         texts |= dict(zip([*judging.FIELDS, *(f"other_{name}" for name in judging.OTHER_FIELDS)], columns, strict=True))
@@ -173,7 +192,7 @@ def _judge(source: CompletionFiles, workers: judging.Workers, judge: Any, size: 
     for name in ("correct", "other_correct"):
         samples.loc[by_label, name] = samples.loc[by_label, "recorded"].astype(bool)
     samples["reason"] = samples["reason"].mask(by_label, Reason.WRONG_VALUE.value).mask(samples["correct"])
-    return samples
+    return samples, examples
 
 
 def _solutions(

@@ -111,7 +111,7 @@ def test_a_second_run_is_kept_out_of_a_folder_in_use(tmp_path, undisturbed):
     assert_same(tmp_path, undisturbed)
 
 
-def test_two_workers_of_which_one_is_killed(tmp_path, undisturbed):
+def test_two_workers_of_which_one_is_killed(tmp_path, undisturbed, capsys):
     killed, over = [], threading.Event()
 
     def kill_one():
@@ -127,7 +127,7 @@ def test_two_workers_of_which_one_is_killed(tmp_path, undisturbed):
     finally:
         over.set()
         killer.join()
-    assert killed
+    assert killed and "tokens/s" in capsys.readouterr().err
     assert_same(tmp_path, undisturbed)
 
 
