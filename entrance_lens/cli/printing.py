@@ -25,7 +25,8 @@ def print_run(run: "Run") -> None:
     from entrance_lens.figures.added import added
 
     summary = run.summary
-    lines = [*_answer_lines(summary), *_map_lines(run), *_verdict_lines(summary.get("claims", {}))]
+    answer, verdicts = _answer_lines(summary), _verdict_lines(summary.get("claims", {}))
+    lines = [*answer, *_map_lines(run)[: max(3, SCREEN - len(answer) - len(verdicts) - 3)], *verdicts]
     findings = added(run)["findings"] if summary.get("claims") else summary["findings"]
     lines += [""] * bool(lines and findings) + _within(SCREEN - len(lines) - 4, findings)
     print(*lines, "", "Every finding, figure and definition is in the report:", run.report.resolve(), sep="\n")

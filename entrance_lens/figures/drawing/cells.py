@@ -13,9 +13,9 @@ from entrance_lens.figures.drawing import lettering, marks
 COLUMN_SUM, ROW_SUM = "column sum", "row sum"
 ENTRANCE = "entrance"
 """The look of the cells whose columns are framed and named as the entrance."""
-READING = "A slash marks a cell whose interval includes zero, with no correction for the number of cells."
+READING = "A cut corner marks a cell whose interval includes zero, with no correction for the number of cells."
 VISIBLE = 0.1
-"""A cell paler than this share of the darkest gets no slash."""
+"""A cell with no number is not marked either, if it is paler than this share of the darkest."""
 NARROW = 46
 """Characters of small text. In narrower axes, names are shortened."""
 _SHORT = {
@@ -23,6 +23,9 @@ _SHORT = {
     "final norm": "norm",
     "unembedding": "unembed",
     "embedding and readout": "embed, readout",
+    "the prompt": "prompt",
+    "through the entrance": "start",
+    "after the entrance": "after",
 }
 
 
@@ -58,13 +61,13 @@ def cells(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     if scale == "steps":
         ax.set_xticks(edges[0][:: -(-len(edges[0]) * 6 // max(int(width), 1))])
     else:
-        lettering.name_ticks(ax, "x", columns)
+        lettering.name_ticks(ax, "x", [_SHORT.get(name, name) for name in columns] if width < NARROW else columns)
     lettering.name_ticks(ax, "y", [_SHORT.get(name, name) for name in rows] if width < NARROW else rows)
     if scale == "downward":
         ax.set_ylim(len(rows) - 0.5, -0.5)
     left = 1.04 + _margins(ax, table, rows, columns)
     bar = ax.figure.colorbar(mesh, cax=ax.inset_axes((left, 0, 0.035, 1)))
-    bar.set_label(lettering.text(table["quantity"].iloc[0], max(int(2.4 * height), 16)), fontsize=lettering.SMALL)
+    bar.set_label(lettering.text(table["quantity"].iloc[0], max(int(2.4 * height), 24)), fontsize=lettering.SMALL)
     bar.ax.tick_params(labelsize="x-small", pad=1.5, length=2)
 
 
@@ -76,9 +79,12 @@ def _numbers(ax: Axes, cells: pd.DataFrame, limit: float, characters: float, lin
     digits = digits if roomy else max(2, -int(np.floor(np.log10(limit))))
     for cell in cells.dropna(subset="estimate").itertuples():
         colour = "white" if abs(cell.estimate) > 0.55 * limit else marks.BLACK
-        if cell.low <= 0 <= cell.high and abs(cell.estimate) > VISIBLE * limit:
-            ax.plot([cell.left, cell.right], [cell.row - 0.5, cell.row + 0.5], color=colour, linewidth=0.6, alpha=0.6)
-        if (number := round(cell.estimate, digits)) and 1.4 * each > digits + 1 and lines > 0.6:
+        number = round(cell.estimate, digits) if 1.4 * each > digits + 1 and lines > 0.6 else 0
+        if cell.low <= 0 <= cell.high and (number or abs(cell.estimate) > VISIBLE * limit):
+            corner = min(0.3 * (cell.right - cell.left), 3 / characters), min(0.45, 1.3 / lines)
+            xs, ys = [cell.right - corner[0], cell.right], [cell.row + 0.5, cell.row + 0.5 - corner[1]]
+            ax.plot(xs, ys, color=colour, linewidth=0.7)
+        if number:
             shown = f"{number:+.{digits}f}" if roomy else f"{number:.{digits}f}".replace("0.", ".", abs(number) < 1)
             size = "x-small" if roomy else "xx-small"
             ax.text(

@@ -51,7 +51,7 @@ def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width:
         figure.suptitle(lettering.text(title, int(13 * width)), fontsize=lettering.SMALL)
     if note := table.attrs.get("note"):
         figure.supxlabel(lettering.text(note, int(15 * width)), fontsize="x-small", color=marks.GREY)
-    if width < WIDTH or any((own["look"] == "numbered").any() for own in panels):
+    if width < WIDTH or any((own["look"] == "numbered").any() or (own["scale"] == "steps").any() for own in panels):
         _draw_again(axes, panels)
     return axes[0] if len(axes) == 1 else axes
 

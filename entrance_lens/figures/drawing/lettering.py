@@ -1,5 +1,6 @@
 """Fitting text to the room that axes have."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +11,17 @@ from matplotlib.axes import Axes
 from matplotlib.font_manager import FontProperties
 
 SMALL = "small"
+_WITH_INTERVAL = re.compile(r"[-+][0-9.]{1,12} \[[-+0-9.]{1,12}, [-+0-9.]{1,12}\]")
+"""No line breaks inside it."""
 
 
 def text(value: object, width: int = 0) -> str:
     """A dollar sign stays one, whatever matplotlib's settings."""
     plain = "" if pd.isna(value) else str(value)
-    return (textwrap.fill(plain, width, break_long_words=False) if width else plain).replace("$", r"\$")
+    if width:
+        joined = _WITH_INTERVAL.sub(lambda found: found[0].replace(" ", "\0"), plain)
+        plain = textwrap.fill(joined, width, break_long_words=False).replace("\0", " ")
+    return plain.replace("$", r"\$")
 
 
 def name_length(inches: float) -> int:

@@ -28,7 +28,7 @@ def when(run: Run) -> pd.DataFrame:
                 "cell",
                 pd.DataFrame(cells),
                 "x",
-                name,
+                verb,
                 over,
                 panel=name,
                 scale="steps",

@@ -36,7 +36,7 @@ def divergence(run: Run) -> pd.DataFrame:
     last = run.table("divergence")["step"].max() + 1
     width = -(-last // POSITION_BINS)
     for writer, name in PAIR_NAMES.items():
-        style = {"series": f"along {name}'s samples", "look": writer}
+        style = {"series": f"along the samples of {name}", "look": writer}
         total, count = (tokens.along_samples(run, writer, column) for column in ("total", "tokens"))
         decisive = tokens.decisive_by_role(run, writer)
         by_role.append(estimates({role_name(run, r): ratio(total[r], count[r]) for r in total}).assign(**style))

@@ -100,7 +100,8 @@ def _where(run: Run) -> str:
         f"(the model has {run.manifest['model']['blocks']} blocks), {'not ' * (found.clear_leader is None)}clearly "
         "ahead of the rest."
     )
-    return f"{_by_position(run, found, change)} {layers}"
+    over_all = " A share can pass 100%, since other parts may be negative." * (found.share(first).estimate > 1)
+    return f"{_by_position(run, found, change)} {layers}{over_all}"
 
 
 def _by_position(run: Run, found: LayerMap, change: str) -> str:
@@ -117,13 +118,13 @@ def _late_layers(run: Run) -> str:
     if kind_of(run) == "scored":
         return ""
     verdict = verdicts(run)["late_layers"]
-    claim = f"The paper {PAPER} says that blending the late layers with the earlier checkpoint undoes the loss."
+    claim = f"{PAPER} says that blending the late layers with the earlier checkpoint undoes the loss."
     if not verdict.contrasts:
         return f"{claim} That is not judged here. {verdict.reason}"
     late, middle, early, *_ = QUESTIONS["late_layers"].effects(run).values()
     return (
         f"{claim} That {_CLAIM_IS[verdict.verdict]}: moving the last third ({window_names(run)['late']}) "
         f"{run.manifest['study']['alpha']:.0%} of the way back changes "
-        f"{diversity_name(run, arms.diversity_measure(run))} by {late:+.2f}, against {middle.estimate:+.2f} for the "
-        f"middle third and {early.estimate:+.2f} for the first."
+        f"{diversity_name(run, arms.diversity_measure(run))} by {late:+.2f}, against {middle:+.2f} for the "
+        f"middle third and {early:+.2f} for the first."
     )

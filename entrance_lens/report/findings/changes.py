@@ -55,12 +55,14 @@ def _decisive(run: Run) -> Iterator[str]:
                 yield from [f"Decisive tokens: {_unsettled(found, name)}"] if writer == RL else []
                 continue
             needed = _bounded(tokens.share_needed(run, outcome, writer), sizes[max(sizes)].estimate, ".1%")
+            entrance = tokens.handed(run, writer, names.ENTRANCE_ALONE)[0.0].estimate
             yield (
                 f"When {WHO[writer]} writes, {WHO[other]} must draw {needed} of the tokens, the most divergent, to "
                 f"close 90% of the gap in {name} ({len(found.gap)} problems). With {sizes[dose].estimate:.1%} it "
-                f"closes {found.closed(names.DIVERGENT, dose):.0%}; high-entropy tokens close "
-                f"{found.closed(names.HIGH_ENTROPY, dose):.0%}, random ones {found.closed(names.RANDOM, dose):.0%}, "
-                f"and the entrance alone {found.closed(names.ENTRANCE_ALONE, 0.0):.0%}."
+                f"closes {found.closed(names.DIVERGENT, dose):.0%}, against "
+                f"{found.closed(names.HIGH_ENTROPY, dose):.0%} with about as many of high entropy and "
+                f"{found.closed(names.RANDOM, dose):.0%} with random ones. The entrance alone, {entrance:.1%} of the "
+                f"tokens, closes {found.closed(names.ENTRANCE_ALONE, 0.0):.0%}."
             )
     decisive = tokens.decisive_by_role(run)
     if decisive.to_numpy().any():
@@ -125,23 +127,21 @@ def _readers(run: Run) -> Iterator[str]:
     )
 
 
-def _restoring(run: Run, table: str, method: str, things: str, also: str = "") -> str:
-    """What the least dose, the control and the dose for 80% show. `things` has a slot for a number."""
+def _restoring(run: Run, table: str, method: str, doing: str, control: str = names.RANDOM) -> str:
+    """A middling dose beside its control, and the dose that closes 80% of the gap. `doing` has a slot for the dose."""
     outcome = next(iter(doses.outcomes(run)))
     found, name = doses.response(run, table, outcome), as_measured(run, outcome_name(run, outcome))
     if not found.is_established:
         return _unsettled(found, name)
-    tried = found.doses(names.RANDOM)
-    middle, needed = (
-        tried[len(tried) // 2],
-        _bounded(found.dose_for(method, inside.RESTORED), max(found.doses(method)), ".0f"),
-    )
+    tried, most = found.doses(control), max(found.doses(method))
+    middle, needed = tried[len(tried) // 2], found.dose_for(method, inside.RESTORED)
+    clearly = "clearly" if found.beats(method, middle, control) else "not clearly"
+    enough = f"The least number tried that closes 80% is {_bounded(needed, most, '.0f')}."
+    if math.isinf(needed.estimate):
+        enough = f"The most that were tried, {most:.0f}, close {found.closed(method, most):.0%}."
     return (
-        f"{things.format(f'{middle:.0f}')} closes {found.closed(method, middle):.0%} of the gap in {name}, "
-        f"{'clearly' if found.beats(method, middle) else 'not clearly'} more than a random control's "
-        f"{found.closed(names.RANDOM, middle):.0%} ({len(found.gap)} problems). "
-        + (f"Steering in them closes {found.closed(also, middle):.0%}. " if also else "")
-        + f"The least number tried that closes 80% is {needed}."
+        f"{doing.format(f'{middle:.0f}')} closes {found.closed(method, middle):.0%} of the gap in {name}, {clearly} "
+        f"more than a random control's {found.closed(control, middle):.0%} ({len(found.gap)} problems). {enough}"
     )
 
 
@@ -153,8 +153,10 @@ def _directions(run: Run) -> Iterator[str]:
     yield (
         f"After block {first['block']}, one direction holds {held:.0%} of the squared difference between the streams. "
         f"Toward the base, it raises the tokens {first['raises']} and lowers {first['lowers']}. "
-        + _restoring(run, "directions", names.PATCHED, "Patching the top {} directions", names.STEERED)
+        + _restoring(run, "directions", names.PATCHED, "Patching the top {} directions")
     )
+    if doses.response(run, "directions", next(iter(doses.outcomes(run)))).is_established:
+        yield _restoring(run, "directions", names.STEERED, "Steering in the top {}", names.STEERED_AT_RANDOM)
 
 
 def _spectrum(run: Run) -> Iterator[str]:

@@ -48,8 +48,8 @@ def study_jobs(runner: "Runner") -> Iterator[tuple[Probe, Job]]:
         if isinstance(probe.measure, Stages):
             yield from ((probe, job) for job in probe.measure.jobs(runner))
         else:
-            for label in probe.labels(list(resolved.sources) if probe.of == "against_base" else pair):
-                yield from _jobs(runner, probe, label)
+            for subject in probe.labels(list(resolved.sources) if probe.of == "against_base" else pair):
+                yield from _jobs(runner, probe, subject)
 
 
 def _jobs(runner: "Runner", probe: Probe, label: str | None) -> Iterator[tuple[Probe, Job]]:
