@@ -8,13 +8,17 @@ import jaxtyping
 import pytest
 import tiny
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from entrance_lens.figures import catalogue
 from entrance_lens.models.checkpoint import load_checkpoint
+from entrance_lens.probes.changes import decisive, directions, entrance_readers, neurons, update
+from entrance_lens.probes.interventions import protocol
 from entrance_lens.probes.probe import Stages
 from entrance_lens.studies.planning import layer_jobs
 from entrance_lens.studies.planning.measuring import EXACT
+from entrance_lens.studies.repair import removal
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -49,13 +53,16 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def pair_of(tmp_path_factory):
-    """A family's tiny pair, built once. A checkpoint's name is its folder."""
+    """A family's tiny pair, built once for all workers. A checkpoint's name is its folder."""
 
-    @functools.cache
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if os.environ.get("PYTEST_XDIST_WORKER") else own
+
     def folder_of(family):
-        folder = tmp_path_factory.mktemp(family)
-        tiny.build_pair(family, folder)
-        return folder
+        with FileLock(shared / f"{family}.lock"):
+            if not (shared / family / "rl").exists():
+                tiny.build_pair(family, shared / family)
+        return shared / family
 
     @functools.cache
     def load(family, device="cpu", dtype="float32"):
@@ -86,6 +93,19 @@ def coverage_map_alone():
     alone = replace(layer_jobs.EXACT_ATTRIBUTION, measure=Stages(layer_jobs.attribution_jobs))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(EXACT.probes, "attribution", alone)
+        yield
+
+
+@pytest.fixture(scope="module")
+def few_strengths():
+    """Every kind of intervention, at fewer strengths. test_runs and the demo have the whole grids."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("ALPHAS", "LOGIT_MIXES", "HOTTER", "HOTTER_AT_ENTRANCE", "COLDER"):
+            patch.setattr(protocol, name, getattr(protocol, name)[-1:])
+        patch.setattr(removal, "RANKS", (1,))
+        for doses in (decisive.SHARES, directions.COUNTS, update.RANKS_TRIED, neurons.COUNTS):
+            patch.setitem(doses, False, doses[False][:1])
+        patch.setattr(entrance_readers, "MOST_LAYERS", 2)
         yield
 
 

@@ -21,6 +21,8 @@ SCRIPT = """
 import json, sys
 sys.modules.update(dict.fromkeys(["trl", "ray", "nnsight", "transformer_lens"]))
 import entrance_lens.cli
+from entrance_lens.studies.repair import removal, search
+search.ROUNDS, search.BISECTIONS, search.UNIFORM_GRID, removal.RANKS = 1, 0, [0.5], (1,)
 assert entrance_lens.__file__.startswith(sys.argv[1])
 for command in json.loads(sys.argv[2]):
     try:

@@ -30,6 +30,8 @@ interval.
 
 
 def is_corrected(name, path):
+    if path[0] in ("attribution", "trace_attribution") and path[-1] in ("low", "high") and path[2] != "total":
+        return True  # The release resampled these in another order of the problems than its other measures.
     if path[0] not in ("claims", "coverage_loss"):
         return False
     return any(str(key).startswith(("rule", "reason", *JUDGED_ANEW.get(name, ()))) for key in path)

@@ -1,4 +1,4 @@
-"""The engine against itself: what edits, a high length limit and the choice of step cost. Rows have forced tokens."""
+"""The engine against itself: what edits, a high length limit and the choice of step cost."""
 
 import dataclasses
 import os
@@ -13,14 +13,14 @@ from entrance_lens import hooks
 from entrance_lens.analysis.maps.groups import holds
 from entrance_lens.engine.edits import Edit
 from entrance_lens.engine.sampling.step_choice import VARIABLE
-from entrance_lens.hooks import ENTRANCE, ROLES, ForcedPrefix, Gates, ModuleSwap, Role, Sampling, branches, sample
+from entrance_lens.hooks import ENTRANCE, ROLES, Gates, ModuleSwap, Role, Sampling, branches, sample
 from entrance_lens.tasks.countdown.generator import held_out
 from races import subjects
-from races.sampling import SAMPLING, endless
+from races.sampling import endless
 from races.subjects import BASE, RL
 from races.track import Result, Run, race
 
-ENTRANCE_TOKENS = 8
+ENTRANCE_CHARACTERS, PROMPTS = 32, 4
 
 
 def _size() -> tuple[int, int]:
@@ -29,22 +29,20 @@ def _size() -> tuple[int, int]:
 
 
 def _writer(role_before: Role) -> Callable[..., Run]:
-    prompt, _ = endless()
-    rows, length = _size()
-    written = np.random.default_rng(0).integers(1000, 20_000, (rows, length))
-    entrance = np.mean([len(prompt.codec.decode(row[:ENTRANCE_TOKENS].tolist())) for row in written])
+    """As in a map, each prompt has many samples. They are hot, so that they part at once and share nothing."""
+    (prompt, _), (rows, length) = endless(), _size()
     prompt = dataclasses.replace(
         prompt,
-        role_after=lambda text: Role.OTHER if len(text) > entrance else role_before,
-        is_settled=lambda text: len(text) > entrance,
+        role_after=lambda text: Role.OTHER if len(text) > ENTRANCE_CHARACTERS else role_before,
+        is_settled=lambda text: len(text) > ENTRANCE_CHARACTERS,
     )
+    prompts = [dataclasses.replace(prompt, key=str(number)) for number in range(PROMPTS)]
 
     def timed(name: str, edits: Sequence[Edit] = ()) -> Run:
-        edits = [*edits, ForcedPrefix(list(map(tuple, written.tolist())))]
-        sampling = SAMPLING.model_copy(update={"max_new_tokens": length, "top_p": 1.0})  # Random text would slow top-p.
-
         def work(_: int) -> None:
-            sample(subjects.ours(RL), [prompt] * rows, 1, sampling, edits=edits)
+            sample(
+                subjects.ours(RL), prompts, rows // PROMPTS, Sampling(temperature=3, max_new_tokens=length), edits=edits
+            )
 
         if subjects.device() != "cpu" or os.environ.get(VARIABLE) == "compiled":
             work(0)  # Compiles.
@@ -64,9 +62,9 @@ def edited() -> dict[str, Result]:
     plain = at_entrance("no edit")
     runs = {"swapped_sampling": at_entrance("swap", [ModuleSwap(base, branches(thirds[2]), [Role.PROMPT, *ENTRANCE])])}
 
-    chosen = torch.rand(_size()[0], 3, len(ROLES), generator=torch.manual_seed(0)) < 0.5
+    chosen = torch.rand(PROMPTS, 3, len(ROLES), generator=torch.manual_seed(0)) < 0.5
     gates = chosen[:, [next(n for n, third in enumerate(thirds) if holds(third, site.block)) for site in sites]].float()
-    runs["map_step_mixed"] = in_text("each row its own gates", [Gates(base, sites, gates)])
+    runs["map_step_mixed"] = in_text("each prompt its own gates", [Gates(base, sites, gates)])
     gates[:, :, ROLES.index(Role.OTHER)] = torch.tensor([float(holds(thirds[1], site.block)) for site in sites])
     runs["map_step"] = in_text("alike after the entrance", [Gates(base, sites, gates)])
     return {name: Result(run, [plain], _speeds(run, plain)) for name, run in runs.items()}

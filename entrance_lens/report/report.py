@@ -41,7 +41,7 @@ def _leading_figures(run: Run) -> list[str]:
     """The first of these that the run has goes under the answer."""
     outcome = leading_outcome(run)
     exact = {"coverage": ["attribution"], "pass_at_1": ["accuracy_attribution"]}
-    return [f"map_{outcome}", *exact.get(outcome or "", []), "coverage"]
+    return [f"map_{outcome}", *exact.get(outcome or "", []), "attribution", "coverage"]
 
 
 def write_report(run: Run, *, figures: bool = True) -> None:

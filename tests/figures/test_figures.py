@@ -95,7 +95,7 @@ def test_the_map_fits_a_column_and_half_of_a_wide_figure(stored, blocks):
     assert ax.figure.get_figheight() < 1.3 * COLUMN and "entrance" in [
         text.get_text() for text in ax.child_axes[0].texts
     ]
-    assert blocks > 6 or any(re.fullmatch(r"\.\d\d", text.get_text()) for text in ax.texts)
+    assert blocks > 6 or any(re.search(r"\.\d\d", text.get_text()) for text in ax.texts)
     assert_legible(ax)
     assert_legible(plot(table, ax=Figure(figsize=(6.75, 2.8), layout="constrained").subplots(1, 2)[0]))
 

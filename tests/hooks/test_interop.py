@@ -88,8 +88,8 @@ def test_recorded_activations_are_those_of_the_bridges_own_cache(pair_of, family
 
 
 def test_a_hook_name_that_is_no_site_is_refused(pair_of):
-    with pytest.raises(InputError, match=r"No site is called 'blocks\.0\.attn\.hook_pattern'"):
-        as_site("blocks.0.attn.hook_pattern")
+    with pytest.raises(InputError, match=r"No site is called 'blocks\.0\.attn\.hook_q'"):
+        as_site("blocks.0.attn.hook_q")
     with pytest.raises(InputError, match="includes the positions"):
         score(pair_of("gpt2").rl, pair_of("gpt2").trees, SAMPLING, record=Record("hook_embed"))
 

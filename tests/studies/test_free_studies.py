@@ -21,6 +21,7 @@ from entrance_lens.studies.repair.repair import repair
 from entrance_lens.studies.study import Study
 from entrance_lens.tasks.countdown.generator import held_out
 
+pytestmark = pytest.mark.usefixtures("few_strengths")
 PAPER = Path(__file__).parents[2] / "studies" / "paper"
 THINK = ("organism:think-base", "organism:think-rl")
 CHAT = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
@@ -40,7 +41,7 @@ def test_the_think_organism_gets_every_contrast_and_only_the_best_blend_gets_eve
     assert all(claim["contrasts"] for claim in run.summary["claims"].values())
     at_alpha = {(window, 0.5) for window in ("early", "middle", "late", "paper", "all")}
     blends = arms.measured(run, "family")
-    assert len(set(blends["blend"])) == 20
+    assert len(set(blends["blend"])) == 10
     assert set(arms.complete(run, blends)["blend"]) == at_alpha | {arms.best_blend(run)}
     assert list(arms.complete(run, blends)["prompt"]) == [arms.best_prompt(run)]
     assert arms.measured(run, "family")["rl", "", 0.0].tolist() == coverage.sampled(run, "family")["rl"].tolist()

@@ -14,6 +14,7 @@ from entrance_lens import InputError, compare, run_study
 from entrance_lens.cli import main
 from entrance_lens.report.methods_text import command
 
+pytestmark = pytest.mark.usefixtures("few_strengths")
 pytestmark = pytest.mark.usefixtures("no_figures")
 PAIR = ("organism:think-base", "organism:think-rl")
 STUDY = {"problems": 3, "samples": 8, "max_new_tokens": 48, "top_p": 0.95, "device": "cpu"}

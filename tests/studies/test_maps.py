@@ -16,6 +16,7 @@ from entrance_lens.studies import api, resolve
 from entrance_lens.studies.planning import map_jobs
 from entrance_lens.studies.study import Study
 
+pytestmark = pytest.mark.usefixtures("few_strengths")
 STORED = Path(__file__).parents[1] / "fixtures" / "run-v1-free"
 THINK = ("organism:think-base", "organism:think-rl")
 AS_STORED = {"problems": 3, "samples": 6, "traces": 3, "attribute": "coverage", "unit": "family", "device": "cpu"}

@@ -18,6 +18,7 @@ from entrance_lens.studies.planning.measuring import EXACT, SAMPLED
 from entrance_lens.studies.planning.probe_choice import PROBES
 from entrance_lens.tasks.own.paths import Paths
 
+pytestmark = pytest.mark.usefixtures("few_strengths")
 PATHS = ("organism:paths-base", "organism:paths-rl")
 OWN = """
 import entrance_lens as el

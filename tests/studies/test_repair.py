@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -12,11 +13,14 @@ from entrance_lens.studies.repair import search
 from entrance_lens.studies.repair.repair import repair
 from entrance_lens.studies.study import Study
 
+pytestmark = pytest.mark.usefixtures("few_strengths")
+
 
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
     monkeypatch.setattr(search, "ROUNDS", 2)
     monkeypatch.setattr(search, "BISECTIONS", 1)
+    monkeypatch.setattr(search, "UNIFORM_GRID", search.UNIFORM_GRID[1::2])
 
 
 def study(out, base="organism:base", **settings):
@@ -51,6 +55,20 @@ def test_plain_generate_reproduces_a_saved_repair(tmp_path):
     reported = result.rows["repair"].coverage
     assert result.rows["RL"].coverage.estimate < found
     assert reported.low < found < reported.high
+
+
+def test_a_removal_that_beats_the_blend_is_the_repair(tmp_path, monkeypatch):
+    def little(self):
+        return replace(self.unedited, alphas=self.unedited.alphas + 0.01)
+
+    monkeypatch.setattr(search.Search, "best_uniform", little)
+    monkeypatch.setattr(search.Search, "improve", lambda self, start: start)
+    result = repair(study(out := tmp_path / "repaired", problems=30, samples=16, margin=1.0))
+    assert result.removal == (1, 1.0) and "top 1 singular direction removed" in result.card
+    assert result.rows["the best blend"].repair_leads_by.low > 0
+    saved, rl = (transformers.AutoModelForCausalLM.from_pretrained(own) for own in (out, ORGANISM / "rl"))
+    change = saved.model.layers[5].mlp.up_proj.weight - rl.model.layers[5].mlp.up_proj.weight
+    assert torch.linalg.matrix_rank(change, rtol=1e-3) == 1
 
 
 def test_nothing_is_saved_when_nothing_is_confirmed(tmp_path):

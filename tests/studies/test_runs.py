@@ -183,17 +183,6 @@ def test_models_that_barely_solve_get_an_entropy_map_and_names_stay_text(tmp_pat
     assert "<script>$" not in run.report.read_text()
 
 
-@pytest.mark.parametrize("attribute", ["entropy", "coverage"])
-def test_the_think_format_runs_every_probe(llama, tmp_path, no_figures, attribute):
-    settings = {"problems": 2, "samples": 2, "max_new_tokens": 24, "format": "think", "attribute": attribute}
-    settings["probes"] = "all"
-    run = compare(llama.base.name, llama.rl.name, out=tmp_path, **settings)
-    assert run.manifest["study"]["unit"] == "canonical"
-    assert run.summary["attribution"]["metric"] == "entropy"
-    assert run.summary["attribution"]["converged"]
-    assert {"forced_samples", "lens", "sweeps", "staircase", "direct"} <= set(run.tables)
-
-
 def test_every_claim_has_a_verdict_that_follows_from_its_interval_and_a_figure(organism_run):
     claims, page = organism_run.summary["claims"], organism_run.report.read_text()
     assert list(claims) == list(CLAIMS)
@@ -236,6 +225,7 @@ def test_one_number_has_one_label_and_one_interval(organism_run):
 
 def test_arms_that_must_coincide_do(organism_run):
     table = arms.measured(organism_run, "family")
+    assert len(set(table["blend"])) == 20
     exact = coverage.predicted(organism_run, "family")
     for arm, label in ((("rl", "", 0.0), "rl"), (("base", "", 0.0), "base"), (("blend", "all", 1.0), "base")):
         assert table[arm].tolist() == pytest.approx(exact[label].tolist(), abs=1e-4)
@@ -246,29 +236,6 @@ def test_arms_that_must_coincide_do(organism_run):
     accuracy = arms.measured(organism_run, "pass_at_1")
     halfway = (accuracy["rl", "", 0.0] + accuracy["base", "", 0.0]) / 2
     assert accuracy["pooled", "", 0.5].tolist() == pytest.approx(halfway.tolist(), abs=1e-5)
-
-
-@pytest.mark.parametrize("style", ["expression", "free"])
-def test_a_format_in_natural_language_gets_prompt_arms_and_every_figure(llama, tmp_path, monkeypatch, style):
-    """The free style is pointed at the tiny model's own answers, so that its sampled arms have correct samples."""
-    rows = [json.dumps({"numbers": problem.numbers, "target": problem.target}) for problem in tiny.PROBLEMS]
-    (tmp_path / "p.jsonl").write_text("\n".join(rows))
-    lead_in = 'lead_in = " Try:"' if style == "free" else ""
-    (tmp_path / "f.toml").write_text(
-        f'style = "{style}"\nprompt = "{tiny.FORMAT.prompt}"\nstop = "\\n"\n'
-        f'diversity_prompts = ["Vary.", "Be odd."]\n{lead_in}'
-    )
-    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
-    settings = {"samples": 24, "max_new_tokens": 14, "probes": "controls,prompts", "device": "cpu"}
-    files = {"problems": tmp_path / "p.jsonl", "format": tmp_path / "f.toml", "out": tmp_path / "out"}
-    run = compare(llama.base.name, llama.rl.name, **files, **settings)
-    accuracy = arms.measured(run, "pass_at_1")
-    assert not accuracy["prompt", "prompt 1", 0.0].equals(accuracy["rl", "", 0.0])
-    assert run.summary["claims"]["prompting_fails"]["n"] == 2
-    assert 'id="prompts"' in run.report.read_text()
-    assert "base_logits" in arms.kinds(run)
-    if style == "free":
-        assert accuracy["rl", "", 0.0].tolist() == pytest.approx(coverage.sampled(run, "pass", 1)["rl"].tolist())
 
 
 def test_runs_from_several_seeds_are_shown_one_by_one_with_a_t_interval(tmp_path, no_figures):

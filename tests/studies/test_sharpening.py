@@ -17,6 +17,8 @@ from entrance_lens.studies import api
 from entrance_lens.training.control import distil, sharpen
 from entrance_lens.training.control.settings import Sharpening
 
+pytestmark = pytest.mark.usefixtures("few_strengths")
+
 
 def cases_of(model, format, count):
     task = load_task("countdown", format)

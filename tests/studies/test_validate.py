@@ -11,7 +11,7 @@ from entrance_lens.studies.validation import known_answers, validate
 
 
 @pytest.fixture(scope="module")
-def validated(tmp_path_factory, coverage_map_alone):
+def validated(tmp_path_factory, coverage_map_alone, few_strengths):
     out = tmp_path_factory.mktemp("validate")
     return out, validate.validate(out, quick=True, seeds=range(1))
 

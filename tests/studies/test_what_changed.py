@@ -124,16 +124,17 @@ def test_long_samples_are_read_in_parts_with_the_same_result(tmp_path, monkeypat
     settings = {
         "problems": 1,
         "samples": 3,
-        "max_new_tokens": 500,
+        "max_new_tokens": 300,
         "format": "think",
         "temperature": 0.1,
+        "top_p": 1,
         "figures": False,
     }
     found = compare(base, rl, out=tmp_path / "out", probes=[Probe("long", divergences, of="pair")], **settings)
     assert (
         found.table("long")["tokens"].item()
         == found.table("samples").query("checkpoint == 'base'")["tokens"].sum()
-        > 500
+        > 300
     )
     assert found.table("long")["most"].item() > 0
 

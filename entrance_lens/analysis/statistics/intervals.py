@@ -76,8 +76,9 @@ def mean(values: ArrayLike) -> Estimate:
 
 def in_order(values: ArrayLike) -> np.ndarray:
     """Values by problem are sorted by it. Resamples go by place, and one measure must have one interval."""
-    by_problem = isinstance(values, pd.Series) and values.index.name == "problem"
-    return np.asarray(pd.Series(values).sort_index() if by_problem else values, dtype=float)
+    if isinstance(values, pd.Series) and values.index.name == "problem":
+        return np.asarray(values.array, dtype=float)[np.argsort(values.index.to_numpy(object), kind="stable")]
+    return np.asarray(values, dtype=float)
 
 
 def share(values: ArrayLike) -> Estimate:

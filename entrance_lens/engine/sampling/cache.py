@@ -14,6 +14,8 @@ from entrance_lens.models.network.attention import Heads
 
 GROWTH = 1.5
 """Memory for pages is taken as it is needed, this many times as much at once."""
+LEAST_LOGIT = -60.0
+"""Below the top one, since `exp` is slow where it underflows. A hidden key's weight is then far below rounding."""
 
 
 class PromptCache:
@@ -33,8 +35,8 @@ class PromptCache:
 class PagedCache:
     """Attention for the newest token of every live prefix, in one call, however their lengths differ.
 
-    A prefix attends to its prompt and to each of its pages apart. Those results are then weighed by their shares of the
-    whole softmax. So no keys are gathered, and the only padding is the rest of a prefix's last page.
+    A prefix attends to its prompt and to each of its pages apart, with one softmax over them all. So no
+    keys are gathered, and the only padding is the rest of a prefix's last page.
     """
 
     def __init__(self, prompts: PromptCache, most_pages: int) -> None:
@@ -46,6 +48,7 @@ class PagedCache:
         table = self.table
         copies = table.advance(parents)
         self._width = min(PAGE, int(table.lengths.max()))
+        self._one_page_each = len(table.readers) == len(parents)
         sources, destinations = self._tensors(*copies)
         for owner in self.stored:
             pool = self._pool(owner, self.stored[owner])[..., : self._width, :]
@@ -74,11 +77,11 @@ class PagedCache:
 
         query = heads.query.unflatten(1, (keys.shape[1], -1))
         in_prompt, in_page = self._visible(heads)
-        of_prompt, prompt_mass = _softmax(heads.logits(self._by_prompt(query, prompt_keys.mT), in_prompt))
-        of_page, page_mass = _softmax(heads.logits(query.index_select(0, self._reader) @ keys.mT, in_page))
-        prompt_share, page_share = self._shares(prompt_mass, page_mass)
-        from_prompt = self._by_prompt((of_prompt * prompt_share).to(values.dtype), prompt_values)
-        from_pages = self._sum_by_prefix((of_page * page_share).to(values.dtype) @ values)
+        for_prompt = heads.logits(self._by_prompt(query, prompt_keys.mT), in_prompt)
+        for_pages = heads.logits(query.index_select(0, self._reader) @ keys.mT, in_page)
+        of_prompt, of_pages = self._softmax(for_prompt, for_pages)
+        from_prompt = self._by_prompt(of_prompt.to(values.dtype), prompt_values)
+        from_pages = self._sum_by_prefix(of_pages.to(values.dtype) @ values)
         return (from_prompt + from_pages).to(values.dtype).flatten(1, 2)
 
     def _pool(self, owner: Hashable, like: Tensor) -> Tensor:
@@ -92,15 +95,24 @@ class PagedCache:
                 self.stored[owner][:, : held.shape[1]] = held
         return self.stored[owner]
 
-    def _shares(self, of_prompt: Tensor, of_page: Tensor) -> tuple[Tensor, Tensor]:
-        """The softmax, within each prefix, of the log masses of its prompt and its pages."""
-        top = of_prompt.scatter_reduce(0, self._reader.view(-1, 1, 1, 1).expand_as(of_page), of_page, "amax")
-        of_prompt, of_page = (of_prompt - top).exp_(), (of_page - top.index_select(0, self._reader)).exp_()
-        total = of_prompt + self._sum_by_prefix(of_page)
-        return of_prompt / total, of_page / total.index_select(0, self._reader)
+    def _softmax(self, for_prompt: Tensor, for_pages: Tensor) -> tuple[Tensor, Tensor]:
+        """Within each prefix, over its prompt and all of its pages together."""
+        if self._one_page_each:
+            weights = torch.cat([for_prompt, for_pages.index_select(0, self._by_prefix)], dim=-1).softmax(-1)
+            of_prompt, of_pages = weights.split([for_prompt.shape[-1], self._width], dim=-1)
+            return of_prompt, of_pages.index_select(0, self._reader)
+        tops = for_pages.amax(-1, keepdim=True)
+        readers = self._reader.view(-1, 1, 1, 1).expand_as(tops)
+        top = for_prompt.amax(-1, keepdim=True).scatter_reduce_(0, readers, tops, "amax")
+        of_prompt = for_prompt.sub_(top).clamp_(min=LEAST_LOGIT).exp_()
+        of_pages = for_pages.sub_(top.index_select(0, self._reader)).clamp_(min=LEAST_LOGIT).exp_()
+        total = of_prompt.sum(-1, keepdim=True) + self._sum_by_prefix(of_pages.sum(-1, keepdim=True))
+        return of_prompt.div_(total), of_pages.div_(total.index_select(0, self._reader))
 
     def _sum_by_prefix(self, of_pages: Float[Tensor, "page *rest"]) -> Float[Tensor, "prefix *rest"]:
         """In float32, and in a fixed order, which `index_add` does not have on a GPU."""
+        if self._one_page_each:
+            return of_pages.index_select(0, self._by_prefix).float()
         summed = embedding_bag(self._by_prefix, of_pages.flatten(1).float(), self._offsets, mode="sum")
         return summed.unflatten(1, of_pages.shape[1:])
 
@@ -108,6 +120,8 @@ class PagedCache:
         self, rows: Float[Tensor, "prefix kv_head group inner"], matrices: Float[Tensor, "prompt kv_head inner outer"]
     ) -> Float[Tensor, "prefix kv_head group outer"]:
         """Each prefix's rows times its own prompt's matrices."""
+        if len(matrices) == 1:
+            return (rows.transpose(0, 1).flatten(1, 2) @ matrices[0]).unflatten(1, (len(rows), -1)).transpose(0, 1)
         seated = rows.new_zeros(len(matrices), rows.shape[1], self._seats, *rows.shape[2:])
         seated[self._prompt, :, self._seat] = rows
         return (seated.flatten(2, 3) @ matrices).unflatten(2, (self._seats, -1))[self._prompt, :, self._seat]
@@ -124,9 +138,3 @@ class PagedCache:
 
     def _tensors(self, *columns: np.ndarray) -> Tensor:
         return torch.as_tensor(np.stack(columns), device=self.prompts.forest.device)
-
-
-def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights, and the log of the sum that they were divided by."""
-    weights = logits.softmax(-1)
-    return weights, logits.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log_()

@@ -12,7 +12,7 @@ from entrance_lens.analysis.claims.questions import QUESTIONS, window_names
 from entrance_lens.analysis.maps import groups, layer_map, sampled_map
 from entrance_lens.analysis.maps.layer_map import COVERAGE, PASS_AT_1, PASS_AT_K, LayerMap
 from entrance_lens.analysis.measures import arms, coverage
-from entrance_lens.analysis.naming import diversity_name, entrance_in_words, outcome_name
+from entrance_lens.analysis.naming import diversity_name, entrance_in_words, metric_name, outcome_name
 from entrance_lens.analysis.statistics.contrasts import tested
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, share
 from entrance_lens.report.findings.strongest_caveat import strongest_caveat
@@ -87,7 +87,13 @@ def leading_outcome(run: Run) -> str | None:
 def _where(run: Run) -> str:
     if kind_of(run) == "scored":
         return "Samples alone cannot say in which layers or tokens. `entrance-lens compare` does, from the weights."
-    if not (outcome := leading_outcome(run)):
+    if (
+        not (outcome := leading_outcome(run))
+        and "attribution" in run.tables
+        and "map" not in run.manifest.get("skipped", {})
+    ):
+        return f"The map below is of {metric_name(run)}, and does not say where solutions were lost."
+    if not outcome:
         return run.manifest.get("skipped", {}).get(
             "map", "This run has no map of these outcomes. The probe `attribution` draws one."
         )

@@ -9,7 +9,10 @@ from entrance_lens.analysis.statistics.intervals import Estimate, mean, ratio
 from entrance_lens.runs.store import BASE, RL, Run
 from entrance_lens.studies.validation.known_answers import Pair
 
-PROBES = {"tokens": ("attribution", "decisive", "forks"), "direction": ("attribution", "spectrum", "directions")}
+PROBES = {
+    "tokens": ("attribution", "weights", "decisive", "forks"),
+    "direction": ("attribution", "weights", "spectrum", "directions"),
+}
 LEAST_COSINE = 0.9
 AT_THE_FORK, AT_THE_ENTRANCE, BY_THE_ENTRANCE = "decisive at the fork", "at the entrance", "closed by the entrance"
 IN_THE_WEIGHTS, IN_THE_STREAM = "cosine in the weights", "in the stream"

@@ -1,0 +1,48 @@
+"""Whole studies of a tiny pair, in formats that it was not made for."""
+
+import json
+
+import pytest
+import tiny
+
+from entrance_lens import compare
+from entrance_lens.analysis.measures import arms, coverage
+from entrance_lens.report import report
+
+pytestmark = pytest.mark.usefixtures("few_strengths")
+
+
+@pytest.mark.parametrize("attribute", ["entropy", "coverage"])
+def test_the_think_format_runs_every_probe(llama, tmp_path, no_figures, attribute):
+    settings = {"problems": 2, "samples": 2, "max_new_tokens": 24, "format": "think", "attribute": attribute}
+    settings["probes"] = "all"
+    run = compare(llama.base.name, llama.rl.name, out=tmp_path, **settings)
+    assert run.manifest["study"]["unit"] == "canonical"
+    assert run.summary["attribution"]["metric"] == "entropy"
+    assert run.summary["attribution"]["converged"]
+    assert {"forced_samples", "lens", "sweeps", "staircase", "direct", "forks", "when", "ranks", "neurons"} <= set(
+        run.tables
+    )
+
+
+@pytest.mark.parametrize("style", ["expression", "free"])
+def test_a_format_in_natural_language_gets_prompt_arms_and_every_figure(llama, tmp_path, monkeypatch, style):
+    """The free style is pointed at the tiny model's own answers, so that its sampled arms have correct samples."""
+    rows = [json.dumps({"numbers": problem.numbers, "target": problem.target}) for problem in tiny.PROBLEMS]
+    (tmp_path / "p.jsonl").write_text("\n".join(rows))
+    lead_in = 'lead_in = " Try:"' if style == "free" else ""
+    (tmp_path / "f.toml").write_text(
+        f'style = "{style}"\nprompt = "{tiny.FORMAT.prompt}"\nstop = "\\n"\n'
+        f'diversity_prompts = ["Vary.", "Be odd."]\n{lead_in}'
+    )
+    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
+    settings = {"samples": 24, "max_new_tokens": 14, "probes": "controls,prompts", "device": "cpu"}
+    files = {"problems": tmp_path / "p.jsonl", "format": tmp_path / "f.toml", "out": tmp_path / "out"}
+    run = compare(llama.base.name, llama.rl.name, **files, **settings)
+    accuracy = arms.measured(run, "pass_at_1")
+    assert not accuracy["prompt", "prompt 1", 0.0].equals(accuracy["rl", "", 0.0])
+    assert run.summary["claims"]["prompting_fails"]["n"] == 2
+    assert 'id="prompts"' in run.report.read_text()
+    assert "base_logits" in arms.kinds(run)
+    if style == "free":
+        assert accuracy["rl", "", 0.0].tolist() == pytest.approx(coverage.sampled(run, "pass", 1)["rl"].tolist())
