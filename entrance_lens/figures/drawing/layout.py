@@ -142,7 +142,7 @@ def _draw(ax: Axes, panel: pd.DataFrame, order: Sequence[str]) -> None:
     across, up = {"row": (first["quantity"], ""), "cell": (first["over"], "")}.get(
         first["mark"], first[["over", "quantity"]]
     )
-    ax.set_xlabel(lettering.text(across, max(int(1.1 * width), 20)), fontsize=lettering.SMALL)
+    ax.set_xlabel(lettering.text(across, max(int(width), 18)), fontsize=lettering.SMALL)
     ax.set_ylabel(lettering.text(up, max(int(1.7 * height), 18)), fontsize=lettering.SMALL)
     with_margins = (panel["series"] == cells.ROW_SUM).any()
     title = lettering.text(first["panel"], max(int((1.6 if with_margins else 1.1) * width), 18))

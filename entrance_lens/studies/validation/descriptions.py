@@ -30,8 +30,8 @@ def fork_shares(pair: Pair, run: Run) -> dict[str, Estimate]:
 
 def fork_misses(pair: Pair, run: Run) -> Iterator[str]:
     found, response = fork_shares(pair, run), doses.response(run, tokens.TABLE, "coverage")
-    if not found[AT_THE_FORK].low > 0.5:
-        yield "most of the decisive tokens are not shown to be the fork's"
+    if (commonest := tokens.decisive_by_role(run).sum().idxmax()) != pair.roles[0]:
+        yield f"the commonest role of the decisive tokens is {commonest}"
     if not found[BY_THE_ENTRANCE].high < 0.5:
         yield "the entrance is not ruled out"
     if not response.beats(names.DIVERGENT, tokens.decisive_dose(run)):

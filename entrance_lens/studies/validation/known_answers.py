@@ -72,7 +72,7 @@ def pairs(seed: int) -> dict[str, Pair]:
         "sharpened": Pair(None, sharper, everywhere="sharpened"),
         "reordered": Pair(None, new_habit, everywhere="reordered"),
         "fork": Pair(middle, {}, (Role.SECOND_OPENING,), "canonical", describes="tokens"),
-        "rank_one": Pair(late, describes="direction"),
+        "rank_one": Pair("5", {}, (Role.FIRST_OPERATOR,), describes="direction"),
         "null": Pair(None, {"coverage_falls": NOT_SUPPORTED}),
         "preamble": Pair(other_late, {"entrance_beats_midway": NOT_SUPPORTED}, (Role.PREAMBLE,), "family", "think"),
         "retries": Pair(late, dict(elsewhere), (Role.RETRY,), "canonical", "think"),

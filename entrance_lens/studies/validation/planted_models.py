@@ -15,7 +15,7 @@ from entrance_lens import folders
 from entrance_lens.analysis.statistics.estimators import label_entropies
 from entrance_lens.analysis.statistics.intervals import UNDEFINED, Estimate, mean, ratio
 from entrance_lens.engine.low_rank import decompose
-from entrance_lens.hooks import ENTRANCE, Role, Site, Tree, WeightBlend, branches, sample, score
+from entrance_lens.hooks import ENTRANCE, Role, Tree, WeightBlend, branches, sample, score
 from entrance_lens.models.checkpoint import Checkpoint, load_checkpoint, save
 from entrance_lens.probes.behaviour.samples import draw_samples
 from entrance_lens.probes.inputs.exact import Case
@@ -117,8 +117,9 @@ class Nursery:
         """That in which a plant of rank one writes to the stream."""
         if pair.describes != "direction" or not pair.layer:
             return None
-        site = Site("mlp", int(pair.layer))
-        before, after = (plants.output_matrix(model.network.units[site]) for model in (self._drifted, planted))
+        before, after = (
+            plants.output_projection(own.network, int(pair.layer)).weight for own in (self._drifted, planted)
+        )
         return decompose(after - before).left[:, 0].numpy()
 
     def _cases(self, pair: Pair) -> list[Case]:
@@ -163,11 +164,12 @@ class Nursery:
         by_role = {
             Role.COMPUTED: faults.blur,
             Role.PREAMBLE: faults.fixed_plan(self.base.codec),
+            Role.FIRST_OPERATOR: faults.favour(self.base.codec, "+"),
             Role.RETRY: faults.favour(self.base.codec, "+"),
         }
         habit, steps = faults.habit(self.base.codec), self.size.plant_steps
         fault = habit if pair.decoy else by_role.get(pair.roles[0], habit)
         steps *= 2 if Role.PREAMBLE in pair.roles else 1  # Few of a trace's tokens carry this fault.
         start = self._with_decoy(pair.decoy) if pair.decoy else self._drifted
-        where, rank_one = (int(pair.layer), pair.roles), pair.describes == "direction"
-        return plants.plant(start, self._traces, *where, fault, self._reach, steps, self.seed, rank_one=rank_one)
+        plant, effort = (plants.plant_rank_one, 2) if pair.describes == "direction" else (plants.plant, 1)
+        return plant(start, self._traces, int(pair.layer), pair.roles, fault, self._reach, effort * steps, self.seed)

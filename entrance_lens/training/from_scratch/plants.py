@@ -20,11 +20,11 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from entrance_lens.engine.low_rank import decompose
 from entrance_lens.engine.roles import ROLE_INDEX, has_role
 from entrance_lens.hooks import ENTRANCE, Role, Site, Tree, branches, make_prompt
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.codec import Codec
+from entrance_lens.models.network.parts import Network
 from entrance_lens.models.network.verification import build_network
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.probes.inputs.traces import Trace
@@ -36,7 +36,7 @@ from entrance_lens.training.from_scratch.muon import MuonWithAdamW
 from entrance_lens.training.from_scratch.rambling import doodle
 
 DRIFT_RATE, DRIFT_BATCH = 1.8e-3, 48
-PLANT_BATCH = 32
+PLANT_BATCH, RANK_ONE_RATE = 32, 0.03
 PLANT_STRIDE = 0.06
 """The length of a gradient step, as a share of how far the block may move."""
 TRACES_PER_PROBLEM = 3
@@ -109,16 +109,12 @@ def plant(
     reach: float,
     steps: int,
     seed: int,
-    *,
-    rank_one: bool = False,
 ) -> Any:
-    """`reach` is the farthest that the block's weights may move. With `rank_one`, only its MLP's output matrix moves,
-    and along one direction."""
+    """`reach` is the farthest that the block's weights may move."""
     model = copy.deepcopy(drifted.model)
     units = build_network(model).units
-    weights: list[Any] = [weight for site in branches([block]) for weight in units[site].parameters()]
-    weights = [output_matrix(units[Site("mlp", block)])] if rank_one else weights
-    starts = [weight.requires_grad_().detach().clone() for weight in weights]
+    weights: list[Any] = [weight.requires_grad_() for site in branches([block]) for weight in units[site].parameters()]
+    starts = [weight.detach().clone() for weight in weights]
 
     def length(tensors: Iterable[Any]) -> Tensor:
         return torch.stack([tensor.norm() for tensor in tensors]).norm().clamp(min=1e-12)
@@ -131,9 +127,6 @@ def plant(
 
     @torch.no_grad()
     def stay_in_reach(*_: Any) -> None:
-        if rank_one:
-            left, value, right = decompose(weights[0] - starts[0]).top(1)
-            weights[0].copy_(starts[0] + left * value @ right.T)
         moved = length(weight - start for weight, start in zip(weights, starts, strict=True))
         for weight, start in zip(weights, starts, strict=True):
             weight.lerp_(start, (1 - reach / moved).clamp(min=0))
@@ -146,8 +139,36 @@ def plant(
     return model.requires_grad_(False)
 
 
-def output_matrix(mlp: Any) -> Tensor:
-    return mlp.module.get_submodule(mlp.output).weight
+def plant_rank_one(
+    drifted: Checkpoint,
+    traces: Traces,
+    block: int,
+    roles: Sequence[Role],
+    fault: Fault,
+    reach: float,
+    steps: int,
+    seed: int,
+) -> Any:
+    """As `plant`, but only the MLP's output matrix moves: it reads one pattern of neurons, and writes one way."""
+    model = copy.deepcopy(drifted.model)
+    projection = output_projection(build_network(model), block)
+    writes = torch.zeros(projection.out_features, requires_grad=True)
+    reads = (0.05 * torch.randn(projection.in_features, generator=torch.Generator().manual_seed(seed))).requires_grad_()
+
+    def change() -> Tensor:
+        return torch.outer(writes, reads) * (reach / (writes.norm() * reads.norm()).clamp(min=reach))
+
+    adding = projection.register_forward_hook(lambda _, given, output: output + given[0] @ change().T)
+    loss = partial(_imitation, model, drifted.model, traces, roles, fault)
+    _descend(torch.optim.Adam([writes, reads], RANK_ONE_RATE), loss, len(traces.ids), PLANT_BATCH, steps, seed)
+    adding.remove()
+    projection.weight.add_(change().detach())
+    return model
+
+
+def output_projection(network: Network, block: int) -> Any:
+    mlp: Any = network.units[Site("mlp", block)]
+    return mlp.module.get_submodule(mlp.output)
 
 
 def rescale(drifted: Checkpoint, factor: float) -> Any:
