@@ -3,18 +3,18 @@ WORKERS ?= 2
 TOKENIZER ?= HuggingFaceTB/SmolLM2-135M
 FIGURES := demo/figures/attribution demo/figures/frontier remedies/figures/methods_frontier \
 	remedies/figures/methods_layers remedies/figures/reliability thickets/figures/votes thickets/figures/votes_over_training \
-	real-pair-large/figures/map_coverage
+	real-pair-large/figures/map_coverage changes/figures/cross_sampling
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 # Modules are compiled at their first import. Unless that is kept, every new process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
-# glibc would hand each freed tensor back to the system, and the tests would spend their time on page faults.
+# glibc would hand each freed tensor back to the system, and tiny models would spend their time on page faults.
 KEEP_FREED_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456
 
 .PHONY: demo test bench compiled gpu lint unit figures
 
 demo: .venv/.installed
-	@$(BIN)/entrance-lens demo $(DEMO)
+	@$(KEEP_FREED_MEMORY) $(BIN)/entrance-lens demo $(DEMO)
 
 test: .venv/.installed-dev
 	@$(MAKE) --no-print-directory --jobs 2 lint unit
@@ -43,11 +43,13 @@ lint: .venv/.installed-dev
 unit: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(KEEP_FREED_MEMORY) $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-# The three studies take three hours or more on two cores. Once they are in runs/, only their reports are made again.
+# The studies take three hours or more on two cores. Once they are in runs/, only their reports are made again.
 figures: demo .venv/.installed-dev
 	$(BIN)/entrance-lens run studies/remedies.toml --workers $(WORKERS)
 	$(BIN)/entrance-lens run studies/thickets.toml --workers $(WORKERS)
 	$(BIN)/entrance-lens run studies/real-pair-large.toml --workers $(WORKERS)
+	$(BIN)/entrance-lens compare organism:base organism:rl-50 organism:rl-150 organism:rl --out runs/changes \
+	  --probes decisive,forks,when,directions,ranks,neurons
 	cp $(FIGURES:%=runs/%.png) figures/
 
 $(BIN)/python:

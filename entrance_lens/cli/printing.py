@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from entrance_lens.analysis.naming import layer_name, outcome_name, words
+from entrance_lens.analysis.naming import as_measured, layer_name, outcome_name, words
 from entrance_lens.analysis.statistics.intervals import Estimate
 from entrance_lens.tasks.countdown.parser import UNGRADED
 from entrance_lens.tasks.task import UNITS
@@ -66,7 +66,8 @@ def _map_lines(run: "Run") -> list[str]:
     ]
     return [
         "",
-        f"The layers with the largest parts of the gap in {outcome_name(run, outcome)}, base minus RL",
+        f"The layers with the largest parts of the gap in {as_measured(run, outcome_name(run, outcome))}, base minus "
+        "RL",
         *_table(rows),
     ]
 
@@ -98,7 +99,7 @@ def print_scored(summary: dict[str, Any]) -> None:
     names = {"pass_at_1": "pass@1", "pass_at_n": f"pass@{count}"} | {
         f"{u}_coverage": f"{u} coverage@{count}" for u in UNITS
     }
-    shown = [name for name in MEASURES_SHOWN if name in entries[0]["measures"]]
+    shown = [name for name in MEASURES_SHOWN if name in entries[0]["measures"]][: 1 if count == 1 else None]
     rows = [["", *(entry["name"] for entry in entries)]]
     rows += [
         [
@@ -116,7 +117,10 @@ def print_scored(summary: dict[str, Any]) -> None:
     ]
     notes = [line for note in summary["notes"] for line in _fill(note, "- ")]
     claims = {name: claim for name, claim in summary["claims"].items() if name == "coverage_falls"}
-    table = _table(rows if len(entries) <= 3 else [list(column) for column in zip(*rows[:4], strict=True)])
+    table = _table(rows)
+    if len(entries) > 3:  # Each then gets a row: of three measures, and of its counts.
+        kept = [*rows[: 1 + min(3, len(shown))], *rows[1 + len(shown) :]]
+        table = _table([list(column) for column in zip(*kept, strict=True)])
     print(*_answer_lines(summary), *_verdict_lines(claims), "", *table, "", *notes, sep="\n")
     print("--json has every measure. --out writes a report, with examples of the samples that count as wrong.")
 

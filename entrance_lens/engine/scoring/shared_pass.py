@@ -23,6 +23,8 @@ from entrance_lens.models.network.attention import Heads
 from entrance_lens.models.network.parts import Positions
 from entrance_lens.models.network.sites import Site, stream_after
 
+LAYOUTS_KEPT = 2
+
 
 class Unedited(Pass):
     """Keeps the keys of every block, and the stream wherever one of these plans joins it or a donor reads it."""
@@ -30,6 +32,8 @@ class Unedited(Pass):
     def __init__(self, plans: Sequence[Plan], forest: Forest) -> None:
         self.forest = forest
         self.heads: dict[tuple[Any, Site], tuple[Tensor, Tensor]] = {}
+        self.tiles: dict[bytes, Tiles] = {}
+        """The last few that were laid out, by the nodes that they copy. A sweep's variants often change the same."""
         joins = {stream_after(plan.last_unedited) for plan in plans if plan.last_unedited >= -1}
         read = {stream_after(site.block - 1) for plan in plans for site in plan.swaps if site.block is not None}
         checkpoint, wanted = plans[0].checkpoint, any(not plan.changes_weights for plan in plans)
@@ -87,6 +91,13 @@ class Fan(Pass):
 
     @cached_property
     def _tiles(self) -> Tiles:
+        known, key = self.unedited.tiles, self.changed.tobytes()
+        known[key] = known.pop(key, None) or self._lay_out()
+        if len(known) > LAYOUTS_KEPT:
+            del known[next(iter(known))]
+        return known[key]
+
+    def _lay_out(self) -> Tiles:
         """The keys are the forest's nodes, and then the copies."""
         forest, count = self.unedited.forest, len(self.nodes)
         node, variant = np.r_[: len(forest), self.nodes], np.r_[np.full(len(forest), -1), self.variants]

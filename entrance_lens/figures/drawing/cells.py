@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Polygon, Rectangle
 
 from entrance_lens.figures.drawing import lettering, marks
 
 COLUMN_SUM, ROW_SUM = "column sum", "row sum"
 ENTRANCE = "entrance"
 """The look of the cells whose columns are framed and named as the entrance."""
-READING = "A cut corner marks a cell whose interval includes zero, with no correction for the number of cells."
+READING = "A grey corner marks a cell whose interval includes zero, with no correction for the number of cells."
+KEY = "grey corner: the interval includes zero"
 VISIBLE = 0.1
 """A cell with no number is not marked either, if it is paler than this share of the darkest."""
 NARROW = 46
@@ -78,12 +79,15 @@ def _numbers(ax: Axes, cells: pd.DataFrame, limit: float, characters: float, lin
     roomy = each > digits + 3 and lines > 0.85
     digits = digits if roomy else max(2, -int(np.floor(np.log10(limit))))
     for cell in cells.dropna(subset="estimate").itertuples():
-        colour = "white" if abs(cell.estimate) > 0.55 * limit else marks.BLACK
+        is_dark = (abs(cell.estimate) > 0.55 * limit) != (cell.scale == "positive")
+        colour = "white" if is_dark else marks.BLACK
         number = round(cell.estimate, digits) if 1.4 * each > digits + 1 and lines > 0.6 else 0
         if cell.low <= 0 <= cell.high and (number or abs(cell.estimate) > VISIBLE * limit):
-            corner = min(0.3 * (cell.right - cell.left), 3 / characters), min(0.45, 1.3 / lines)
-            xs, ys = [cell.right - corner[0], cell.right], [cell.row + 0.5, cell.row + 0.5 - corner[1]]
-            ax.plot(xs, ys, color=colour, linewidth=0.7)
+            corner = min(0.3 * (cell.right - cell.left), 1.6 / characters), min(0.4, 0.7 / lines)
+            left, top = cell.right - corner[0], cell.row + 0.5
+            ax.add_patch(
+                Polygon([(left, top), (cell.right, top), (cell.right, top - corner[1])], color="0.45", linewidth=0)
+            )
         if number:
             shown = f"{number:+.{digits}f}" if roomy else f"{number:.{digits}f}".replace("0.", ".", abs(number) < 1)
             size = "x-small" if roomy else "xx-small"

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Polygon
 
 from entrance_lens.errors import InputError
 from entrance_lens.figures.drawing import cells, lettering, marks
@@ -49,7 +50,8 @@ def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width:
         figure.set_figheight(figure.get_figheight() + 0.17 * (math.ceil(len(entries) / columns) - 1))
     if title:
         figure.suptitle(lettering.text(title, int(13 * width)), fontsize=lettering.SMALL)
-    if note := table.attrs.get("note"):
+    has_corners = any(isinstance(patch, Polygon) for own in axes for patch in own.patches)
+    if note := "; ".join(filter(None, [table.attrs.get("note"), cells.KEY * has_corners])):
         figure.supxlabel(lettering.text(note, int(15 * width)), fontsize="x-small", color=marks.GREY)
     if width < WIDTH or any((own["look"] == "numbered").any() or (own["scale"] == "steps").any() for own in panels):
         _draw_again(axes, panels)

@@ -42,6 +42,8 @@ def name_ticks(ax: Axes, axis: str, names: Sequence[object]) -> None:
     each, longest = width / count, max(len(word) for label in labels for word in label.split() or [""])
     if axis == "y":
         labels, step = [text(label, 34) if height > 2.2 * count else text(label) for label in labels], count / height
+        if 1 < step <= 1.5:
+            step, options = 1, {"fontsize": "x-small" if step < 1.2 else "xx-small"}
     elif longest < 1.15 * each:
         labels, step = [text(label, max(int(each) - 1, longest)) for label in labels], 1
         options = {"fontsize": "x-small"} if longest > each - 1 else {}

@@ -55,25 +55,28 @@ def _what_changed(run: Run) -> str:
     measures = list(_measures(run)) or [
         ("The variety of first steps (their entropy, in nats)", coverage.sampled(run, "entropy"))
     ]
+    base, *_, rl = (entry["name"] for entry in run.manifest["checkpoints"])
+    ends = (f" in '{base}'", f" in '{rl}'") if kind_of(run) == "scored" else (" before RL", " after it")
+    first, others = _change(*measures[0], ends), [_change(name, values) for name, values in measures[1:]]
+    if run.manifest["study"]["samples"] == 1:
+        return f"{first} One sample a problem cannot show whether solutions were lost."
     if coverage.loss(run).status == "barely_solved":
-        return f"{_change(*measures[0])} Too few samples are correct to say whether solutions were lost."
-    return " ".join(_change(name, values, first=not place) for place, (name, values) in enumerate(measures))
+        return f"{first} Too few samples are correct to say whether solutions were lost."
+    return " ".join([first, *others])
 
 
-def _change(name: str, values: pd.DataFrame, *, first: bool = True) -> str:
+def _change(name: str, values: pd.DataFrame, ends: tuple[str, str] = ("", "")) -> str:
+    """The first sentence has `ends`, which name the two checkpoints, and also says what the brackets are."""
     values = coverage.paired(values)
     test = tested(-coverage.gap(values))
     if not (change := test.estimate).n:
         return f"{name} has no value in both checkpoints."
     clear = change.n >= MIN_PROBLEMS and (test.above or test.below)
     verb = "goes" if not clear else "rises" if test.above else "falls"
-    before, after = (
-        f"{values[BASE].mean():.2f}{' before RL' * first}",
-        f"{values[RL].mean():.2f}{' after it' * first}",
-    )
-    interval = f" (95% interval, {change.n} problems)" * first
+    brackets = f" (95% interval, {change.n} problems)" if any(ends) else ""
     return (
-        f"{name} {verb} from {before} to {after}, by {change:+.2f}{interval}{'' if clear else ', which may be chance'}."
+        f"{name} {verb} from {values[BASE].mean():.2f}{ends[0]} to {values[RL].mean():.2f}{ends[1]}, by "
+        f"{change:+.2f}{brackets}{'' if clear else ', which may be chance'}."
     )
 
 
@@ -86,7 +89,7 @@ def leading_outcome(run: Run) -> str | None:
 
 def _where(run: Run) -> str:
     if kind_of(run) == "scored":
-        return "Samples alone cannot say in which layers or tokens. `entrance-lens compare` does, from the weights."
+        return "Samples alone cannot say in which layers or tokens. The command compare does, from the weights."
     if (
         not (outcome := leading_outcome(run))
         and "attribution" in run.tables
@@ -95,7 +98,7 @@ def _where(run: Run) -> str:
         return f"The map below is of {metric_name(run)}, and does not say where solutions were lost."
     if not outcome:
         return run.manifest.get("skipped", {}).get(
-            "map", "This run has no map of these outcomes. The probe `attribution` draws one."
+            "map", "This run has no map of these outcomes. The probe 'attribution' draws one."
         )
     found, name = layer_map.maps(run)[outcome], outcome if outcome == COVERAGE else outcome_name(run, outcome)
     if not found.is_established:

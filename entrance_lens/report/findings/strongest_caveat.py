@@ -58,4 +58,4 @@ def _on_meaning(run: Run) -> Iterator[str]:
                 f"{-lead.estimate:.2f} more."
             )
     if not control:
-        yield "Any model that is only made more confident, with no reward, also looks late. --control tests for that."
+        yield "Making a model more confident, with no reward at all, can give the same map. Add --control to test that."
