@@ -12,7 +12,7 @@ from entrance_lens.analysis.claims.claims import whole_solution_unit, wording
 from entrance_lens.analysis.maps.groups import group_name
 from entrance_lens.analysis.measures import arms, coverage, entrances, families, sharpening
 from entrance_lens.analysis.statistics.contrasts import tested
-from entrance_lens.analysis.statistics.intervals import Estimate, mean, share
+from entrance_lens.analysis.statistics.intervals import Estimate, share
 from entrance_lens.analysis.windows import paper_windows, thirds
 from entrance_lens.runs.store import BASE, Run
 
@@ -42,7 +42,7 @@ def window_names(run: Run) -> dict[str, str]:
 
 
 def _means(values: Mapping[str, pd.Series]) -> Effects:
-    return {name: mean(own) for name, own in values.items()}
+    return {name: tested(own).estimate for name, own in values.items()}
 
 
 def _coverage_change(run: Run) -> Effects:

@@ -30,6 +30,7 @@ LIVE_SHARE = 0.5
 """Of the rows that start together, about so many are still going, on average."""
 USUAL_LENGTH = 1000
 NOTABLE_SHARE = 0.03
+NEED_A_GAP = ("attribution", "decisive")
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Forecast:
             lines.append(
                 f"to save {saved:.0%} of it, leave {' and '.join(costly)} out of --probes; they can be added later"
             )
+        if skippable := [name for name in notable if name in NEED_A_GAP]:
+            lines.append(f"it takes less if the samples show no gap, which {' and '.join(skippable)} would look into")
         return lines
 
 
