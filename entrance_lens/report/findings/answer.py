@@ -20,6 +20,8 @@ from entrance_lens.runs.store import BASE, RL, Run, is_alone, kind_of
 
 PAPER = '"Locked at the Entrance, Open Inside" (arXiv 2608.29188)'
 UNITS = {"family": "valid ways to begin", "canonical": "solutions", "distinct": "distinct solutions"}
+SMALL = 0.05
+"""A smaller effect gets a third decimal."""
 _CLAIM_IS = {"supported": "holds here", "contradicted": "does not hold here", "inconclusive": "is not settled here"}
 
 
@@ -131,9 +133,12 @@ def _late_layers(run: Run) -> str:
     if not verdict.contrasts:
         return f"{claim} That is not judged here. {verdict.reason}"
     late, middle, early, *_ = QUESTIONS["late_layers"].effects(run).values()
+    from_late, from_middle, from_early = (
+        format(own, "+.3f" if abs(late.estimate) < SMALL else "+.2f") for own in (late, middle, early)
+    )
     return (
         f"{claim} That {_CLAIM_IS[verdict.verdict]}: moving the last third ({window_names(run)['late']}) "
         f"{run.manifest['study']['alpha']:.0%} of the way back changes "
-        f"{diversity_name(run, arms.diversity_measure(run))} by {late:+.2f}, against {middle:+.2f} for the "
-        f"middle third and {early:+.2f} for the first."
+        f"{diversity_name(run, arms.diversity_measure(run))} by {from_late}, against {from_middle} for the "
+        f"middle third and {from_early} for the first."
     )
