@@ -92,7 +92,7 @@ class Fan(Pass):
     @cached_property
     def _tiles(self) -> Tiles:
         known, key = self.unedited.tiles, self.changed.tobytes()
-        known[key] = known.pop(key, None) or self._lay_out()
+        known[key] = known.pop(key) if key in known else self._lay_out()
         if len(known) > LAYOUTS_KEPT:
             del known[next(iter(known))]
         return known[key]
