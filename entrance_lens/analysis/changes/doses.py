@@ -10,7 +10,7 @@ import pandas as pd
 from entrance_lens.analysis.changes.names import RANDOM
 from entrance_lens.analysis.measures import coverage
 from entrance_lens.analysis.statistics.contrasts import tested
-from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate, mean, ratio, statistic
+from entrance_lens.analysis.statistics.intervals import Estimate, mean, ratio, shows_a_change, statistic
 from entrance_lens.runs.store import BASE, RL, Run, derived
 
 
@@ -26,7 +26,7 @@ class Response:
     @property
     def is_established(self) -> bool:
         """Whether the gap is, so that shares of it mean something."""
-        return len(self.gap) >= MIN_PROBLEMS and mean(self.gap).excludes_zero
+        return shows_a_change(self.gap)
 
     def doses(self, method: str) -> list[float]:
         return self.changes[method].columns.tolist()

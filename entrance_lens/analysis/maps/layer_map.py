@@ -10,7 +10,14 @@ import pandas as pd
 from entrance_lens.analysis.maps import attribution, groups, sampled_map
 from entrance_lens.analysis.maps.groups import OUTSIDE, Group
 from entrance_lens.analysis.measures import coverage
-from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate, allowing_for_unseen, mean, ratio
+from entrance_lens.analysis.statistics.intervals import (
+    MIN_PROBLEMS,
+    Estimate,
+    allowing_for_unseen,
+    mean,
+    ratio,
+    shows_a_change,
+)
 from entrance_lens.runs.store import Run, derived
 from entrance_lens.tasks.roles import ENTRANCE, Role
 
@@ -64,7 +71,7 @@ class LayerMap:
     @property
     def is_established(self) -> bool:
         """Whether the gap is, so that shares of it mean something."""
-        return len(self.gap) >= MIN_PROBLEMS and mean(self.gap).excludes_zero
+        return shows_a_change(self.gap)
 
     @property
     def ranked(self) -> list[Group]:

@@ -74,6 +74,11 @@ def mean(values: ArrayLike) -> Estimate:
     return _interval(values.mean(), _resampled_means(values), len(values), acceleration)
 
 
+def shows_a_change(differences: pd.Series) -> bool:
+    """Whether there are enough problems to conclude anything, and the interval of their mean leaves out zero."""
+    return len(differences) >= MIN_PROBLEMS and mean(differences).excludes_zero
+
+
 def in_order(values: ArrayLike) -> np.ndarray:
     """Values by problem are sorted by it. Resamples go by place, and one measure must have one interval."""
     if isinstance(values, pd.Series) and values.index.name == "problem":
