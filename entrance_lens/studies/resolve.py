@@ -39,7 +39,7 @@ from entrance_lens.tasks.format import Sampling, load_format
 from entrance_lens.tasks.task import Enumerable, Problem, Task
 
 PROBLEMS_PER_UNIT = {"small": 16, "large": 2, "gpu": 16}
-SAMPLES_PER_UNIT = 128
+SAMPLES_PER_UNIT = 256
 """With fewer rows at once, a CPU spends its time reading a large model's weights."""
 SAMPLES_PER_GPU_UNIT = 4096
 """The batch drains at the end of each unit, so a unit should be many times what runs at once."""
@@ -93,7 +93,7 @@ class Resolved:
         if self.device.type != "cpu":
             return max(PROBLEMS_PER_UNIT["gpu"], SAMPLES_PER_GPU_UNIT // self.study.samples)
         if size == "large" and not self.measuring.is_exact:
-            return max(PROBLEMS_PER_UNIT[size], min(SAMPLES_PER_UNIT // self.study.samples, PROBLEMS_PER_UNIT["gpu"]))
+            return max(PROBLEMS_PER_UNIT[size], SAMPLES_PER_UNIT // self.study.samples)
         return PROBLEMS_PER_UNIT[size]
 
     @property

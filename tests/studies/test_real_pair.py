@@ -2,7 +2,6 @@ import json
 from pathlib import Path
 
 from entrance_lens import load_format
-from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS
 from entrance_lens.models.sources.adapters import base_name
 from entrance_lens.studies.api import study_from_file
 
@@ -20,7 +19,7 @@ def test_the_adapters_are_small_and_stack_in_any_clone():
         assert Path(base_name(folder)) == (PAIR / "base").resolve()
 
 
-def test_the_study_file_names_the_pair_and_has_enough_problems_to_conclude_from():
+def test_the_study_file_names_the_pair_and_has_enough_problems_for_every_verdict():
     study = study_from_file(STUDIES / "real-pair.toml", None)
     assert [Path(name).resolve() for name in (study.base, *study.rl)] == [(PAIR / n).resolve() for n in ("base", "rl")]
-    assert study.problems >= MIN_PROBLEMS and not load_format(study.format).finite
+    assert study.problems >= 30 and not load_format(study.format).finite

@@ -36,7 +36,7 @@ from entrance_lens.probes.inputs.positions import PAST_ENTRANCE, UP_TO_ENTRANCE,
 from entrance_lens.runs.store import BASE, RL
 from entrance_lens.tasks.judging import chunks
 
-SAMPLES_FOR_A_BATCH = 256
+SAMPLES_FOR_A_BATCH = {"cpu": 128, "gpu": 256}
 """Fewer than this lose more by a small batch than they gain by running one module a site."""
 SAMPLES_AT_ONCE = 4096
 """Samples are judged and dropped in batches of about this many, since a map draws a dozen times the study's."""
@@ -140,7 +140,8 @@ class SampledMap:
         alike = defaultdict(list)
         for place, cells in enumerate(models):
             alike[frozenset(c.blocks for c in cells if PAST_ENTRANCE in _ROLES_AT[c.positions])].append(place)
-        apart = [places for places in alike.values() if len(places) * self.samples >= SAMPLES_FOR_A_BATCH]
+        enough = SAMPLES_FOR_A_BATCH["cpu" if self.rl.network.device.type == "cpu" else "gpu"]
+        apart = [places for places in alike.values() if len(places) * self.samples >= enough]
         mixed = sorted(set(range(len(models))).difference(*apart))
         for places in (*apart, mixed):
             yield from chunks(places, max(1, SAMPLES_AT_ONCE // self.samples))
