@@ -1,6 +1,8 @@
 PYTHON ?= python3
 WORKERS ?= 2
 TOKENIZER ?= HuggingFaceTB/SmolLM2-135M
+INFLATE ?= ../shared/inflate.py
+PROBLEMS ?= 30
 FIGURES := demo/figures/attribution demo/figures/frontier remedies/figures/methods_frontier \
 	remedies/figures/methods_layers remedies/figures/reliability thickets/figures/votes thickets/figures/votes_over_training \
 	real-pair-large/figures/map_coverage changes/figures/cross_sampling
@@ -26,6 +28,7 @@ compiled: .venv/.installed-dev
 	JAXTYPING_DISABLE=1 $(BIN)/pytest -q -m compiled
 
 # With random weights of Qwen2.5's shapes. TOKENIZER may be a folder, for a machine that is offline.
+# Then a whole study at the cost of a 3B pair. Its target is for PROBLEMS=150.
 gpu: .venv/.installed-dev
 	$(BIN)/pytest -q -m gpu
 	for shape in 1.5b 7b; do \
@@ -33,6 +36,7 @@ gpu: .venv/.installed-dev
 	  $(BIN)/python benchmarks/engine.py edited_sampling compiled_step --device cuda --dtype bfloat16 \
 	    --pair build/$$shape/base build/$$shape/rl --out build/bench-$$shape.json || exit 1; \
 	done
+	$(if $(wildcard $(INFLATE)),$(BIN)/python benchmarks/inflated_study.py $(INFLATE) --problems $(PROBLEMS),@echo "No whole study is timed, since $(INFLATE) is absent.")
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
