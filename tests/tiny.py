@@ -125,7 +125,7 @@ def _fit(model, tokenizer, texts, steps, rate):
     """The rate ends at zero. Otherwise the last steps' noise, which differs by processor, decides what is learnt."""
     rows = [torch.tensor(ids) for ids in tokenizer(texts)["input_ids"]]
     labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
-    optimizer = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.9, 0.95))
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 2 * (1 - step / steps)))
     for _ in range(steps):
         batch = labels[torch.randperm(len(labels))[:12]]

@@ -3,6 +3,7 @@
 import base64
 import warnings
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +36,18 @@ class Drawn:
 
 
 def write_page(path: Path, template: str, **content: Any) -> None:
+    folders.write_text(path, _templates().get_template(template).render(content))
+
+
+@cache
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined
     )
     templates.filters["words"] = words
     templates.filters["interval"] = lambda values, spec="": format(Estimate.of(values), spec)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
-    folders.write_text(path, templates.get_template(template).render(content))
+    return templates
 
 
 def save_figure(table: pd.DataFrame, stem: Path) -> Drawn:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
 import pandas as pd
-import pyarrow
+import pyarrow.parquet
 
 from entrance_lens import folders
 from entrance_lens.errors import InputError
@@ -225,7 +225,8 @@ def joined(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
 
 def read_table(path: Path) -> pd.DataFrame:
     try:
-        return pd.read_parquet(path)
+        with pyarrow.parquet.ParquetFile(path) as file:  # `read_parquet` would set up a whole data set for each.
+            return file.read(use_threads=False).to_pandas(use_threads=False)
     except (OSError, pyarrow.ArrowException):
         raise InputError(f"{path} is missing or damaged. Restore it, or run the study in a new folder.") from None
 

@@ -26,11 +26,11 @@ from entrance_lens.own import code_fingerprint, own_value
 from entrance_lens.pool import require_ray
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.probes.layers.metrics import Metric
+from entrance_lens.probes.measuring import Measuring, measuring_for
 from entrance_lens.probes.probe import Probe
 from entrance_lens.report.additions import check_names
 from entrance_lens.runs.store import BASE, RL, labels_for
 from entrance_lens.studies.elsewhere.reading import GivenSamples, read_samples
-from entrance_lens.studies.planning.measuring import Measuring, measuring_for
 from entrance_lens.studies.planning.probe_choice import PROBES, choose_probes, is_own
 from entrance_lens.studies.problems import choose_problems, with_min_solutions
 from entrance_lens.studies.study import Study, choose_unit
@@ -39,7 +39,7 @@ from entrance_lens.tasks.format import Sampling, load_format
 from entrance_lens.tasks.task import Enumerable, Problem, Task
 
 PROBLEMS_PER_UNIT = {"small": 16, "large": 2, "gpu": 16}
-SAMPLES_PER_UNIT = 256
+SAMPLES_PER_UNIT, MOST_PROBLEMS_PER_UNIT = 256, 32
 """With fewer rows at once, a CPU spends its time reading a large model's weights."""
 SAMPLES_PER_GPU_UNIT = 4096
 """The batch drains at the end of each unit, so a unit should be many times what runs at once."""
@@ -93,7 +93,7 @@ class Resolved:
         if self.device.type != "cpu":
             return max(PROBLEMS_PER_UNIT["gpu"], SAMPLES_PER_GPU_UNIT // self.study.samples)
         if size == "large" and not self.measuring.is_exact:
-            return max(PROBLEMS_PER_UNIT[size], SAMPLES_PER_UNIT // self.study.samples)
+            return max(PROBLEMS_PER_UNIT[size], min(SAMPLES_PER_UNIT // self.study.samples, MOST_PROBLEMS_PER_UNIT))
         return PROBLEMS_PER_UNIT[size]
 
     @property

@@ -161,7 +161,8 @@ def test_each_cell_agrees_with_its_exact_shapley_value(organism):
 def test_a_thousand_tokens_that_differ_by_many_nats_and_decide_nothing_get_exactly_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("entrance_lens.tasks.format.END_TOKENS", ())
     (endless := tiny.byte_tokenizer()).eos_token = None
-    folders = (tiny.save(tiny.random_model("llama", n, eos_token_id=None), tmp_path / str(n), endless) for n in (0, 1))
+    models = (tiny.random_model("llama", seed, eos_token_id=None, num_hidden_layers=1) for seed in (0, 1))
+    folders = (tiny.save(model, tmp_path / str(number), endless) for number, model in enumerate(models))
     base, rl = (load_checkpoint(folder, device="cpu") for folder in folders)
     task = TextTask(load_format("plain").model_copy(update={"stop": ""}), entrance="^[^a-f]*([a-f])")
     case = Case(task, TextProblem("Write."), rl.codec)
@@ -172,6 +173,6 @@ def test_a_thousand_tokens_that_differ_by_many_nats_and_decide_nothing_get_exact
         own, other = (score(model, [tree], Sampling(max_new_tokens=1000))[0].logprobs for model in (base, rl))
     assert drawn["tokens"].min() == 1000 and own - other > 10
 
-    found = steps(as_run(sampler.chain([case], cells_of([(0, 1, 2), OUTSIDE]), drawn)), "entropy")
+    found = steps(as_run(sampler.chain([case], cells_of([(0,), OUTSIDE]), drawn)), "entropy")
     assert found.query("positions == 'after'")["value"].tolist() == [0, 0]
     assert found.query("positions == 'entrance'")["value"].any()

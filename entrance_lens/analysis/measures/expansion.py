@@ -1,5 +1,6 @@
 """Whether training found new solutions or sharpened old ones, and how far the trade of entropy for accuracy can go."""
 
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -39,19 +40,21 @@ def gained_and_lost(base: pd.DataFrame, trained: pd.DataFrame, units: pd.Series 
     keys = ["problem"] if units is None else ["problem", "family"]
     problems = base.groupby("problem").size().index.intersection(trained["problem"].unique())
 
-    def found(samples: pd.DataFrame, half: int | None = None) -> pd.MultiIndex:
-        own = samples if half is None else samples[samples["sample"] % 2 == half]
-        return pd.MultiIndex.from_frame(own.loc[own["correct"], keys].dropna().astype(object)).unique()
+    def found_in_halves(samples: pd.DataFrame) -> list[set[tuple]]:
+        right = samples.loc[samples["correct"], ["sample", *keys]].dropna()
+        rows, halves = right[keys].to_numpy(object), right["sample"].to_numpy() % 2
+        return [set(map(tuple, rows[halves == half])) for half in (0, 1)]
 
-    def only(one: pd.MultiIndex, other: pd.MultiIndex) -> pd.Series:
-        counts = one[~one.isin(other)].get_level_values("problem").value_counts().reindex(problems, fill_value=0)
-        return counts / (1 if units is None else units.reindex(problems))
+    def only(one: set[tuple], other: set[tuple]) -> pd.Series:
+        counts = Counter(problem for problem, *_ in one - other)
+        found = pd.Series([counts[problem] for problem in problems], problems, float)
+        return found if units is None else found / units.reindex(problems)
 
-    even, odd, after = found(base, 0), found(base, 1), found(trained, 1)
+    (even, odd), (after_even, after) = found_in_halves(base), found_in_halves(trained)
     return pd.DataFrame(
         {
-            "gained": only(found(trained), found(base)),
-            "lost": only(found(base), found(trained)),
+            "gained": only(after_even | after, even | odd),
+            "lost": only(even | odd, after_even | after),
             "gained_beyond_chance": only(after, even) - only(odd, even),
             "lost_beyond_chance": only(even, after) - only(even, odd),
         }
