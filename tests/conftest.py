@@ -15,9 +15,10 @@ from entrance_lens.figures import catalogue
 from entrance_lens.models.checkpoint import load_checkpoint
 from entrance_lens.probes.changes import decisive, directions, entrance_readers, neurons, update
 from entrance_lens.probes.interventions import protocol
+from entrance_lens.probes.measuring import EXACT
 from entrance_lens.probes.probe import Stages
 from entrance_lens.studies.planning import layer_jobs
-from entrance_lens.studies.planning.measuring import EXACT
+from entrance_lens.studies.planning.built_in import BUILT_IN
 from entrance_lens.studies.repair import removal
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -92,7 +93,7 @@ def coverage_map_alone():
     """Without the exact map of pass@1, which takes as long again and has tests of its own."""
     alone = replace(layer_jobs.EXACT_ATTRIBUTION, measure=Stages(layer_jobs.attribution_jobs))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(EXACT.probes, "attribution", alone)
+        patch.setitem(BUILT_IN[EXACT], "attribution", alone)
         yield
 
 

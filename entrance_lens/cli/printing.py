@@ -52,9 +52,9 @@ def _map_lines(run: "Run") -> list[str]:
     from entrance_lens.analysis.maps.groups import group_name
     from entrance_lens.report.findings.answer import leading_outcome
 
-    if not run.summary.get("map") or not (outcome := leading_outcome(run)):
+    if not (maps := run.summary.get("map")) or not (outcome := leading_outcome(run)):
         return []
-    groups = run.summary["map"][outcome]["intervals"]["groups"]
+    groups = maps[outcome]["intervals"]["groups"]
     largest = sorted(groups, key=lambda group: -abs(group["estimate"]))[:3]
     rows = [
         [

@@ -100,6 +100,8 @@ class Cost(NamedTuple):
 
     sampled: float = 0.0
     scored: float = 0.0
+    needs_a_gap: bool = False
+    """Whether a study spares itself this where the samples show no gap."""
 
 
 class Requirement(NamedTuple):

@@ -211,7 +211,7 @@ class Study(StudyFile):
 def choose_unit(task: Task, asked: str | None, *, pools: bool = False) -> str:
     """With `pools`, a task that only names its solutions has coverage too: of those that the samples find."""
     if isinstance(task, Enumerable) or (pools and task.traits.names_solutions):
-        return asked or ("family" if task.format.finite else "canonical")
+        return asked or task.format.default_unit
     if asked:
         raise InputError("This task lists no solutions, so it has no coverage. Drop --unit.")
     return "entropy"

@@ -205,6 +205,11 @@ class Format(Settings):
         """Whether the correct completions can be listed, so that their probability is an exact sum."""
         return self.style != "free"
 
+    @property
+    def default_unit(self) -> str:
+        """What coverage counts. Free text may give up its first opening, so its families say less."""
+        return "family" if self.finite else "canonical"
+
 
 def _filled(text: str, slots: Mapping[str, str]) -> str:
     return re.sub(r"\{(\w+)\}", lambda slot: slots.get(slot[1], slot[0]), text)

@@ -14,7 +14,7 @@ from entrance_lens.models.checkpoint import find
 from entrance_lens.models.defaults import default_task
 from entrance_lens.own import code_fingerprint
 from entrance_lens.studies.planning import timing
-from entrance_lens.studies.planning.measuring import EXACT, SAMPLED
+from entrance_lens.studies.planning.built_in import BUILT_IN
 from entrance_lens.studies.planning.probe_choice import PROBES
 from entrance_lens.tasks.own.paths import Paths
 
@@ -41,7 +41,7 @@ def command(*words):
 
 
 def test_every_listed_name_is_a_probe_with_a_cost():
-    offered = [*EXACT.probes.values(), *SAMPLED.probes.values()]
+    offered = [probe for probes in BUILT_IN.values() for probe in probes.values()]
     assert {probe.name for probe in offered} == set(PROBES) and all(probe.cost for probe in offered)
 
 
@@ -265,6 +265,7 @@ def test_a_recipe_trains_a_model_on_paths_from_scratch(tmp_path):
 @pytest.mark.parametrize("family", ["olmo3", "gemma2", "gpt2"])
 def test_a_forecast_times_a_shallower_twin_of_any_family_and_leaves_the_random_state(pair_of, family, monkeypatch):
     monkeypatch.setattr(timing, "BLOCK_PARAMETERS", 1)
+    monkeypatch.setattr(timing, "CPU_WORK", 2e6)
     pair, state = pair_of(family), torch.get_rng_state()
     found = el.forecast(pair.base.name, pair.rl.name, format="direct", problems=2, probes="samples", dtype="bfloat16")
     assert list(found.by_probe) == ["samples"]

@@ -10,6 +10,7 @@ import pandas as pd
 from entrance_lens.analysis.changes.names import RANDOM
 from entrance_lens.analysis.measures import coverage
 from entrance_lens.analysis.statistics.contrasts import tested
+from entrance_lens.analysis.statistics.estimators import first_reaching
 from entrance_lens.analysis.statistics.intervals import Estimate, mean, ratio, shows_a_change, statistic
 from entrance_lens.runs.store import BASE, RL, Run, derived
 
@@ -52,18 +53,20 @@ class Response:
         def crossing(means: np.ndarray) -> np.ndarray:
             with np.errstate(divide="ignore", invalid="ignore"):
                 closed = means[..., 1:] / means[..., :1]
-                first = (closed >= share).argmax(-1).clip(min=1)
-                before, after = (np.take_along_axis(closed, (first - back)[..., None], -1)[..., 0] for back in (1, 0))
-                short = 0 if sizes is None else (after - share) / (after - before) * (along[first] - along[first - 1])
-                return np.where(after >= share, along[first] - short, np.inf)
+            return first_reaching(closed, share, along, interpolate=sizes is not None)
 
         return statistic(np.column_stack([self.gap, 0 * self.gap, self.changes[method]]), crossing)
 
 
+def diversity(run: Run) -> str:
+    """The outcome that stands for it: coverage, or pass@k where that is not defined."""
+    return "coverage" if coverage.enumerated(run) else "pass_at_k"
+
+
 def outcomes(run: Run) -> dict[str, str]:
-    """The column of each outcome: coverage, or pass@k where that is not defined, and pass@1."""
-    first = {"coverage": run.manifest["study"]["unit"]} if coverage.enumerated(run) else {"pass_at_k": "pass_at_k"}
-    return first | {"pass_at_1": "pass_at_1"}
+    """The columns of `diversity` and of pass@1."""
+    unit = run.manifest["study"]["unit"]
+    return {outcome: unit if outcome == "coverage" else outcome for outcome in (diversity(run), "pass_at_1")}
 
 
 @derived

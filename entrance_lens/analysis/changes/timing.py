@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis.naming import checkpoint_labels
+from entrance_lens.analysis.statistics.estimators import first_reaching
 from entrance_lens.analysis.statistics.intervals import Estimate, shows_a_change, statistic
 from entrance_lens.runs.store import Run, derived
 
@@ -53,14 +54,8 @@ def halfway(run: Run) -> Halfway | None:
         return None
     along, values = lost.columns.to_numpy(float), np.stack([lost, gained], axis=1)
 
-    def crossings(means: np.ndarray) -> np.ndarray:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            done = means / means[..., -1:]
-            first = (done >= 0.5).argmax(-1)
-            before, after = (np.take_along_axis(done, (first - back)[..., None], -1)[..., 0] for back in (1, 0))
-            return along[first] - (after - 0.5) / (after - before) * (along[first] - along[first - 1])
-
     def combined(*weights: int) -> Estimate:
-        return statistic(values, lambda means: crossings(means) @ weights)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return statistic(values, lambda means: first_reaching(means / means[..., -1:], 0.5, along) @ weights)
 
     return Halfway(combined(1, 0), combined(0, 1), combined(1, -1))

@@ -21,10 +21,10 @@ def handed(run: Run, writer: str, method: str) -> dict[float, Estimate]:
     return {dose: ratio(drawn[dose], tokens[dose]) for dose in drawn}
 
 
-def share_needed(run: Run, outcome: str, writer: str, method: str = names.DIVERGENT) -> Estimate:
-    """The share of tokens that recovers 90% of the gap."""
-    sizes = [found.estimate for found in handed(run, writer, method).values()]
-    return doses.response(run, TABLE, outcome, writer).dose_for(method, RECOVERED, sizes)
+def share_needed(run: Run, outcome: str, writer: str) -> Estimate:
+    """The share of the most divergent tokens that recovers 90% of the gap."""
+    sizes = [found.estimate for found in handed(run, writer, names.DIVERGENT).values()]
+    return doses.response(run, TABLE, outcome, writer).dose_for(names.DIVERGENT, RECOVERED, sizes)
 
 
 def decisive_dose(run: Run) -> float:

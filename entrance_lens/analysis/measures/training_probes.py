@@ -1,6 +1,5 @@
 """A comparison's entries on expansion, the entropy law, calibration and votes, where its tables allow them."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +7,7 @@ import pandas as pd
 
 from entrance_lens.analysis.measures import calibration, coverage, expansion, votes
 from entrance_lens.analysis.naming import checkpoint_labels
-from entrance_lens.analysis.statistics.intervals import Estimate, mean, means_by, ratio, share
+from entrance_lens.analysis.statistics.intervals import Estimate, as_bounded, mean, means_by, ratio, share
 from entrance_lens.runs.store import BASE, RL, Run, derived
 
 
@@ -66,17 +65,6 @@ def _votes(run: Run) -> dict[str, Any]:
     }
 
 
-def crossover_text(value: Estimate, samples: int) -> str:
-    """
-    >>> crossover_text(Estimate(12, 5, math.inf, 100), 64)
-    '12 [5, over 64]'
-    """
-    k, low, high = (
-        f"{x:.0f}" if math.isfinite(x) else f"over {samples}" for x in (value.estimate, value.low, value.high)
-    )
-    return f"{k} [{low}, {high}]" if value.n > 1 else k
-
-
 def sentences(run: Run) -> Iterator[str]:
     found, n = entries(run), run.manifest["study"]["samples"]
 
@@ -87,7 +75,7 @@ def sentences(run: Run) -> Iterator[str]:
         return Estimate.of(value)
 
     if "crossover" in found and coverage.loss(run).status != "barely_solved" and of("crossover").n:
-        yield f"The base's pass@k is level with RL's or ahead from k = {crossover_text(of('crossover'), n)}."
+        yield f"The base's pass@k is level with RL's or ahead from k = {as_bounded(of('crossover'), n, '.0f')}."
         for kind in (kind for kind in ("problems", "families") if f"{kind}_found" in found):
             gained, lost, net_gain, net_loss = (of(f"{kind}_found", name) for name in found[f"{kind}_found"])
             yield (

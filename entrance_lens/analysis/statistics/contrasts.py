@@ -42,6 +42,16 @@ class Tested:
     def below(self) -> bool:
         return self.estimate.high < 0 and self.p_value <= LEVEL
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether it is above or below zero, on enough problems to say so."""
+        return self.estimate.n >= MIN_PROBLEMS and (self.above or self.below)
+
+    @property
+    def verb(self) -> str:
+        """For a sentence that goes on "from one value to another"."""
+        return "goes" if not self.is_clear else "rises" if self.above else "falls"
+
 
 def tested(values: ArrayLike) -> Tested:
     """Of one value for each problem. Those with no value are left out."""

@@ -96,3 +96,16 @@ def shapley_weights(coalitions: Sequence[tuple[bool, ...]]) -> np.ndarray:
         return (1 if chosen[player] else -1) / (players * math.comb(players - 1, sum(chosen) - chosen[player]))
 
     return np.array([[weight(chosen, player) for chosen in coalitions] for player in range(players)])
+
+
+def first_reaching(curves: np.ndarray, level: float, along: np.ndarray, *, interpolate: bool = True) -> np.ndarray:
+    """Where each of these [..., point] curves, which start below the level, first reaches it. Infinite if never.
+
+    >>> first_reaching(np.array([[0, 0.4, 0.8], [0, 0.1, 0.2]]), 0.6, along=np.array([0, 10, 20])).round(6).tolist()
+    [15.0, inf]
+    """
+    first = (curves >= level).argmax(-1).clip(min=1)
+    before, after = (np.take_along_axis(curves, (first - back)[..., None], -1)[..., 0] for back in (1, 0))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        short = (after - level) / (after - before) * (along[first] - along[first - 1]) if interpolate else 0
+    return np.where(after >= level, along[first] - short, np.inf)

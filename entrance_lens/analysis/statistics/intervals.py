@@ -62,6 +62,18 @@ class Estimate:
 UNDEFINED = Estimate(math.nan, math.nan, math.nan, 0)
 
 
+def as_bounded(found: Estimate, most: float, spec: str) -> str:
+    """As text, for a search that stopped at `most`. A value that is not finite lies somewhere beyond that.
+
+    >>> as_bounded(Estimate(12, 5, math.inf, 100), 64, ".0f")
+    '12 [5, over 64]'
+    """
+    estimate, low, high = (
+        f"{x:{spec}}" if math.isfinite(x) else f"over {most:{spec}}" for x in (found.estimate, found.low, found.high)
+    )
+    return f"{estimate} [{low}, {high}]" if math.isfinite(found.low) else estimate
+
+
 def mean(values: ArrayLike) -> Estimate:
     """The mean over problems. Those with no value are left out, and `n` says how many remain."""
     values = in_order(values)

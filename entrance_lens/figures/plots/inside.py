@@ -97,7 +97,8 @@ def spectrum(run: Run) -> pd.DataFrame:
 
 
 def ranks(run: Run) -> pd.DataFrame:
-    diversity, column = next(iter(doses.outcomes(run).items()))
+    diversity = doses.diversity(run)
+    column = doses.outcomes(run)[diversity]
     x, y = (doses.levels(run, "ranks", own) for own in ("pass_at_1", column))
     lines = {
         (RL, names.TOP): ("RL, top k removed", "stress"),

@@ -44,14 +44,13 @@ def sample_table(cases: Sequence[Case], groups: Sequence[Sequence[Trace]]) -> pd
     traces = [trace for own in groups for trace in own]
     table = judge_samples(cases, groups).assign(**_by_first_answer(traces))
     table["ids"] = [trace.ids for trace in traces]
-    return table if cases[0].task.format.finite else table.assign(entrance_step=_entrance_steps(traces))
+    return table.assign(entrance_step=_entrance_steps(traces)) if traces[0].needs_hindsight else table
 
 
 def entropy_table(
     cases: Sequence[Case], groups: Sequence[Sequence[Sample]], traces: Sequence[Sequence[Trace]]
 ) -> pd.DataFrame:
-    if not cases[0].task.format.finite:
-        groups = [list(map(_in_hindsight, *pair)) for pair in zip(groups, traces, strict=True)]
+    groups = [list(map(Trace.with_true_roles, *pair)) for pair in zip(traces, groups, strict=True)]
     return stack(cases, [_entropy(group) for group in groups])
 
 
@@ -94,10 +93,6 @@ def _by_first_answer(traces: Sequence[Trace]) -> dict[str, Any]:
 
 def _entrance_steps(traces: Sequence[Trace]) -> Any:
     return pd.array([trace.spans[0].start if trace.spans else None for trace in traces], "Int64")
-
-
-def _in_hindsight(one: Sample, trace: Trace) -> Sample:
-    return dataclasses.replace(one, roles=np.array([ROLE_INDEX[role] for role in trace.roles]))
 
 
 def judge_samples(cases: Sequence[Case], groups: Sequence[Sequence[Sample | Trace]]) -> pd.DataFrame:

@@ -43,6 +43,7 @@ OTHER = {BASE: RL, RL: BASE}
 
 Rule = Callable[[Tensor, HookTokens], Bool[Tensor, " token"]]
 """From the writer's logits: which tokens the other checkpoint draws."""
+Lottery = Callable[[HookTokens], Float[Tensor, " token"]]
 
 
 def divergence(own: Tensor, theirs: Tensor, sampling: Sampling) -> Float[Tensor, " token"]:
@@ -106,9 +107,9 @@ class Handover:
         return torch.where(chosen[:, None], tokens.donor, own)
 
 
-def _rules(batch: Batch, least_divergence: float, least_entropy: float, share: float) -> dict[str, Rule]:
-    sampling, lottery = batch.sampling, _lottery(batch)
-
+def _rules(
+    sampling: Sampling, least_divergence: float, least_entropy: float, share: float, lottery: Lottery
+) -> dict[str, Rule]:
     def diverges(own: Tensor, tokens: HookTokens) -> Tensor:
         assert tokens.donor is not None
         return divergence(own, tokens.donor, sampling) > least_divergence
@@ -120,7 +121,7 @@ def _rules(batch: Batch, least_divergence: float, least_entropy: float, share: f
     }
 
 
-def _lottery(batch: Batch) -> Callable[[HookTokens], Tensor]:
+def _lottery(batch: Batch) -> Lottery:
     """A number in [0, 1) for each token, which depends on its problem, position and id alone."""
 
     def numbers(name: str, count: int) -> np.ndarray:
@@ -140,9 +141,9 @@ def _sampled(batch: Batch, *arms: Arm) -> pd.DataFrame:
 
 
 def _cross_samples(batch: Batch, writer: str, along: dict[str, pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    model, donor = batch.load(writer), batch.load(OTHER[writer])
+    model, donor, lottery = batch.load(writer), batch.load(OTHER[writer]), _lottery(batch)
     for level in batch.results.table("decisive_fit").query("writer == @writer").itertuples():
-        for method, rule in _rules(batch, level.divergence, level.entropy, level.share).items():
+        for method, rule in _rules(batch.sampling, level.divergence, level.entropy, level.share, lottery).items():
             counter = Handover(rule, len(batch.cases), model.network.device)
             arm = Arm(method, writer, level.dose, model, [Hook(counter, UNEMBEDDING, donor=donor)])
             yield _sampled(batch, arm).assign(handed=counter.handed.tolist(), tokens=counter.tokens.tolist())
@@ -184,7 +185,7 @@ def _no_gap(run: Run) -> str | None:
 def _cost(size: "Sizes") -> Cost:
     """Each cross-sample runs both checkpoints, on two problems in three."""
     arms = 2 * (3 * len(SHARES[size.is_exact]) + 0.5)
-    return Cost(arms * 2 * size.draw * 2 / 3, 4 * (size.prompt + size.traces * size.completion))
+    return Cost(arms * 2 * size.draw * 2 / 3, 4 * (size.prompt + size.traces * size.completion), needs_a_gap=True)
 
 
 DECISIVE = Probe(

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from entrance_lens.hooks import ActivationPatch, Hook, Site
 from entrance_lens.models.network.sites import FINAL_NORM
 from entrance_lens.probes.changes import entrance_readers
 from entrance_lens.probes.changes.leading import TRACES, leading_block
-from entrance_lens.probes.changes.written import WRITTEN, Paired, paired, traces_of
+from entrance_lens.probes.changes.written import WRITTEN, paired, traces_of
 from entrance_lens.probes.inputs.exact import Tables
 from entrance_lens.probes.interventions.arms import Arm
 from entrance_lens.probes.interventions.protocol import unedited
@@ -34,8 +35,11 @@ COUNTS = {True: (1, 2, 4, 8, 16, 32, 64), False: (1, 8, 64)}
 TOKENS_NAMED = 5
 
 
-def _streams(batch: Batch, block: int) -> Iterator[Paired]:
-    """With `save_residuals`, each part is also written as [token, 2, d_model], the base first: a crosscoder's input."""
+def _differences(batch: Batch, block: int) -> Iterator[Float[Tensor, "token d_model"]]:
+    """The base's stream less RL's, along some samples at a time.
+
+    With `save_residuals`, the two are also written as [token, 2, d_model], the base first: a crosscoder's input.
+    """
     folder = batch.results.folder / "paired" / f"block-{block}"
     for case in batch.cases:
         traces = [trace for label in (BASE, RL) for trace in traces_of(batch, case, label, TRACES)]
@@ -49,7 +53,7 @@ def _streams(batch: Batch, block: int) -> Iterator[Paired]:
                         "rl": batch.rl.name,
                     }
                     save_file({"activations": torch.stack([part.base, part.rl], dim=1)}, path, metadata)
-            yield part
+            yield (part.base.float() - part.rl.float())[part.nodes]
 
 
 @torch.no_grad()
@@ -57,13 +61,10 @@ def find_directions(batch: Batch) -> Tables:
     """`difference_directions`, the largest first. Each points from RL toward the base, on average."""
     block, width = leading_block(batch, ["attention", "mlp"]), batch.rl.model.config.hidden_size
     moments, total, tokens = torch.zeros(width, width, dtype=torch.float64), torch.zeros(width, dtype=torch.float64), 0
-    for part in _streams(batch, block):
-        difference = (part.base.float() - part.rl.float())[part.nodes]
-        moments, total, tokens = (
-            moments + difference.T @ difference,
-            total + difference.sum(0),
-            tokens + len(difference),
-        )
+    for difference in _differences(batch, block):
+        moments += difference.T @ difference
+        total += difference.sum(0)
+        tokens += len(difference)
     values, vectors = torch.linalg.eigh(moments)
     rows = []
     for rank in range(1, min(width, max(COUNTS[batch.is_exact])) + 1):
@@ -108,8 +109,7 @@ def try_directions(batch: Batch) -> Tables:
     vectors, shares = torch.tensor(np.stack(found["vector"])), []
     for case in batch.cases:
         along, whole = torch.zeros(len(vectors)), 0.0
-        for part in _streams(replace(batch, cases=[case]), int(found["block"].iloc[0])):
-            difference = (part.base.float() - part.rl.float())[part.nodes]
+        for difference in _differences(replace(batch, cases=[case]), int(found["block"].iloc[0])):
             along, whole = along + (difference @ vectors.T).square().sum(0), whole + float(difference.square().sum())
         shares.append(pd.DataFrame({"problem": case.key, "rank": found["rank"], "share": (along / whole).numpy()}))
     arms = [*unedited(batch.base, batch.rl), *_arms(batch, found)]

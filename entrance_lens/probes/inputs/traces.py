@@ -1,13 +1,17 @@
-"""A completion in free text, with its openings mapped to tokens."""
+"""A completion, with its openings mapped to tokens. In free text its roles are known only in hindsight."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
+
 from entrance_lens.engine.packing.tree import Passage
-from entrance_lens.hooks import Role
+from entrance_lens.engine.roles import role_indices
+from entrance_lens.engine.sampling.draws import Sample
+from entrance_lens.hooks import ROLES, Role, Tree
 from entrance_lens.probes.inputs.exact import Case
 
 
@@ -48,9 +52,20 @@ class Trace:
             spans.append(Span(start, bisect_right(ends, end), opening.label, lead, operand, tail))
         return spans
 
+    @property
+    def needs_hindsight(self) -> bool:
+        """Whether a token's role depends on what follows it, so that the sampler could not know it."""
+        return not self.case.task.format.finite
+
+    def with_true_roles(self, drawn: Sample) -> Sample:
+        """The sample of which this is the trace."""
+        return replace(drawn, roles=np.array(role_indices(self.roles))) if self.needs_hindsight else drawn
+
     @cached_property
     def roles(self) -> tuple[Role, ...]:
-        """Each token's, in hindsight. A completion with no entrance is all preamble."""
+        """Each token's. Free text with no entrance is all preamble."""
+        if not self.needs_hindsight:
+            return tuple(ROLES[role] for role in Tree(self.case.prompt, [self.ids]).step_roles[0])
         first = self.spans[0].start if self.spans else len(self.ids)
         roles = [Role.PREAMBLE] * first + [Role.OTHER] * (len(self.ids) - first)
         for number, span in enumerate(self.spans):

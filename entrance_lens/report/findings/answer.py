@@ -14,7 +14,7 @@ from entrance_lens.analysis.maps.layer_map import COVERAGE, PASS_AT_1, PASS_AT_K
 from entrance_lens.analysis.measures import arms, coverage
 from entrance_lens.analysis.naming import diversity_name, entrance_in_words, metric_name, outcome_name
 from entrance_lens.analysis.statistics.contrasts import tested
-from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, share
+from entrance_lens.analysis.statistics.intervals import share
 from entrance_lens.report.findings.strongest_caveat import strongest_caveat
 from entrance_lens.runs.store import BASE, RL, Run, is_alone, kind_of
 
@@ -73,12 +73,10 @@ def _change(name: str, values: pd.DataFrame, ends: tuple[str, str] = ("", "")) -
     test = tested(-coverage.gap(values))
     if not (change := test.estimate).n:
         return f"{name} has no value in both checkpoints."
-    clear = change.n >= MIN_PROBLEMS and (test.above or test.below)
-    verb = "goes" if not clear else "rises" if test.above else "falls"
     brackets = f" (95% interval, {change.n} problems)" if any(ends) else ""
     return (
-        f"{name} {verb} from {values[BASE].mean():.2f}{ends[0]} to {values[RL].mean():.2f}{ends[1]}, by "
-        f"{change:+.2f}{brackets}{'' if clear else ', which may be chance'}."
+        f"{name} {test.verb} from {values[BASE].mean():.2f}{ends[0]} to {values[RL].mean():.2f}{ends[1]}, by "
+        f"{change:+.2f}{brackets}{'' if test.is_clear else ', which may be chance'}."
     )
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from entrance_lens.analysis.changes import doses, inside, names, timing, tokens
 from entrance_lens.analysis.changes.doses import Response
 from entrance_lens.analysis.naming import as_measured, outcome_name, role_name
-from entrance_lens.analysis.statistics.intervals import Estimate, mean, ratio, share
+from entrance_lens.analysis.statistics.intervals import as_bounded, mean, ratio, share
 from entrance_lens.runs.store import BASE, RL, Run
 
 WHO = {BASE: "the base", RL: "RL"}
@@ -30,14 +30,6 @@ def change_findings(run: Run) -> Iterator[str]:
             yield from sentences(run)
 
 
-def _bounded(found: Estimate, most: float, spec: str) -> str:
-    """An estimate whose ends may lie beyond the largest dose that was tried."""
-    estimate, low, high = (
-        f"over {most:{spec}}" if math.isinf(x) else f"{x:{spec}}" for x in (found.estimate, found.low, found.high)
-    )
-    return estimate if math.isinf(found.low) else f"{estimate} [{low}, {high}]"
-
-
 def _unsettled(found: Response, name: str) -> str:
     return (
         f"On these {len(found.gap)} problems the gap in {name}, {mean(found.gap):+.3f}, is not established, so no "
@@ -54,7 +46,7 @@ def _decisive(run: Run) -> Iterator[str]:
             if not found.is_established:
                 yield from [f"Decisive tokens: {_unsettled(found, name)}"] if writer == RL else []
                 continue
-            needed = _bounded(tokens.share_needed(run, outcome, writer), sizes[max(sizes)].estimate, ".1%")
+            needed = as_bounded(tokens.share_needed(run, outcome, writer), sizes[max(sizes)].estimate, ".1%")
             entrance = tokens.handed(run, writer, names.ENTRANCE_ALONE)[0.0].estimate
             yield (
                 f"When {WHO[writer]} writes, {WHO[other]} must draw {needed} of the tokens, the most divergent, to "
@@ -88,7 +80,7 @@ def _forks(run: Run) -> Iterator[str]:
 
 
 def _when(run: Run) -> Iterator[str]:
-    name, axis = outcome_name(run, next(iter(doses.outcomes(run)))), timing.axis_name(run)
+    name, axis = outcome_name(run, doses.diversity(run)), timing.axis_name(run)
     if not (found := timing.halfway(run)):
         yield (
             f"To say whether {name} changes before pass@1 takes a checkpoint between the two ends, and a clear change "
@@ -129,14 +121,14 @@ def _readers(run: Run) -> Iterator[str]:
 
 def _restoring(run: Run, table: str, method: str, doing: str, control: str = names.RANDOM) -> str:
     """A middling dose beside its control, and the dose that closes 80% of the gap. `doing` has a slot for the dose."""
-    outcome = next(iter(doses.outcomes(run)))
+    outcome = doses.diversity(run)
     found, name = doses.response(run, table, outcome), as_measured(run, outcome_name(run, outcome))
     if not found.is_established:
         return _unsettled(found, name)
     tried, most = found.doses(control), max(found.doses(method))
     middle, needed = tried[len(tried) // 2], found.dose_for(method, inside.RESTORED)
     clearly = "clearly" if found.beats(method, middle, control) else "not clearly"
-    enough = f"The least number tried that closes 80% is {_bounded(needed, most, '.0f')}."
+    enough = f"The least number tried that closes 80% is {as_bounded(needed, most, '.0f')}."
     if math.isinf(needed.estimate):
         enough = f"The most that were tried, {most:.0f}, close {found.closed(method, most):.0%}."
     return (
@@ -155,7 +147,7 @@ def _directions(run: Run) -> Iterator[str]:
         f"Toward the base, it raises the tokens {first['raises']} and lowers {first['lowers']}. "
         + _restoring(run, "directions", names.PATCHED, "Patching the top {} directions")
     )
-    if doses.response(run, "directions", next(iter(doses.outcomes(run)))).is_established:
+    if doses.response(run, "directions", doses.diversity(run)).is_established:
         yield _restoring(run, "directions", names.STEERED, "Steering in the top {}", names.STEERED_AT_RANDOM)
 
 

@@ -16,6 +16,7 @@ from entrance_lens.analysis.measures import (
     training_probes,
 )
 from entrance_lens.analysis.naming import coverage_name
+from entrance_lens.analysis.statistics.contrasts import tested
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean, ratio, share, shows_a_change
 from entrance_lens.report.findings.by_block import checks_on_the_map, main_map
 from entrance_lens.report.findings.by_group import layer_findings
@@ -58,14 +59,13 @@ def findings_alone(run: Run) -> list[str]:
 
 def _change(name: str, values: pd.DataFrame) -> str:
     values = coverage.paired(values)
-    change = mean(-coverage.gap(values))
-    if not change.n:
+    test = tested(-coverage.gap(values))
+    if not (change := test.estimate).n:
         return f"{name[0].upper()}{name[1:]} is not defined: no problem has a value in both checkpoints."
-    clear = change.n >= MIN_PROBLEMS and change.excludes_zero
-    verb = "goes" if not clear else "rises" if change.estimate > 0 else "falls"
     return (
-        f"{name[0].upper()}{name[1:]} {verb} from {values[BASE].mean():.3f} in the base to {values[RL].mean():.3f} "
-        f"after RL, a change of {change:+.3f}{'' if clear else ', which these problems do not establish'}."
+        f"{name[0].upper()}{name[1:]} {test.verb} from {values[BASE].mean():.3f} in the base to "
+        f"{values[RL].mean():.3f} after RL, a change of "
+        f"{change:+.3f}{'' if test.is_clear else ', which these problems do not establish'}."
     )
 
 

@@ -22,7 +22,7 @@ def summarise_changes(run: Run) -> dict[str, Any]:
         found["spectrum"] = inside.update_of(run.table("spectrum"))
     for table, method in (("directions", names.PATCHED), ("ranks", names.TOP), ("neurons", names.TOP)):
         if table in run.tables:
-            response = doses.response(run, table, next(iter(doses.outcomes(run))))
+            response = doses.response(run, table, doses.diversity(run))
             found[table] = {
                 "gap": vars(mean(response.gap)),
                 "for_80_percent": vars(response.dose_for(method, inside.RESTORED)),

@@ -19,6 +19,7 @@ from entrance_lens.probes.interventions.arms import Arm, scored_arms
 from entrance_lens.probes.layers import metrics
 from entrance_lens.runs.store import BASE, RL
 from entrance_lens.studies.experiments.experiment import Experiment
+from entrance_lens.studies.planning.built_in import BUILT_IN
 from entrance_lens.studies.resolve import Resolved, resolve
 from entrance_lens.studies.study import Study
 from entrance_lens.tasks.task import Enumerable
@@ -88,7 +89,7 @@ def _mapped(model: Checkpoint, cases: Sequence[Case], resolved: Resolved, experi
         counts = sorted({min(experiment.votes, default=experiment.samples), experiment.samples})
         return (
             members(model, cases, resolved.sampling, resolved.unit, counts)
-            if "members" in resolved.measuring.probes
+            if "members" in BUILT_IN[resolved.measuring]
             else {}
         )
     if experiment.votes:

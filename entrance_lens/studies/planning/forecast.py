@@ -30,7 +30,6 @@ LIVE_SHARE = 0.5
 """Of the rows that start together, about so many are still going, on average."""
 USUAL_LENGTH = 1000
 NOTABLE_SHARE = 0.03
-NEED_A_GAP = ("attribution", "decisive")
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,8 @@ class Forecast:
     """Seconds, the most first."""
     rows_at_once: Mapping[int, int] = field(default_factory=dict)
     """How many samples the working memory holds, by their length in tokens."""
+    need_a_gap: tuple[str, ...] = ()
+    """The probes that do less if the samples show no gap."""
 
     def __str__(self) -> str:
         more = (self.peak_bytes + self.blend_bytes) / 1e9
@@ -71,7 +72,7 @@ class Forecast:
             lines.append(
                 f"to save {saved:.0%} of it, leave {' and '.join(costly)} out of --probes; they can be added later"
             )
-        if skippable := [name for name in notable if name in NEED_A_GAP]:
+        if skippable := [name for name in notable if name in self.need_a_gap]:
             lines.append(f"it takes less if the samples show no gap, which {' and '.join(skippable)} would look into")
         return lines
 
@@ -150,7 +151,7 @@ def forecast(resolved: Resolved) -> Forecast:
         for name, own in known.items()
     }
     return Forecast(
-        len(resolved.problems) * sum(map(sum, known.values())),
+        len(resolved.problems) * sum(own.sampled + own.scored for own in known.values()),
         peak,
         blends,
         sum(by_probe.values()) + REPORT_SECONDS,
@@ -158,6 +159,7 @@ def forecast(resolved: Resolved) -> Forecast:
         tuple(name for name, probe in resolved.probes.items() if not probe.cost),
         dict(sorted(by_probe.items(), key=lambda item: -item[1])),
         at_once,
+        tuple(name for name, own in known.items() if own.needs_a_gap),
     )
 
 

@@ -1,11 +1,10 @@
-"""The probes that teacher-force a metric under swaps of layers, and the choice of that metric."""
+"""The probes that teacher-force a metric under swaps of layers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from entrance_lens.analysis.maps import attribution
-from entrance_lens.analysis.measures import coverage
 from entrance_lens.hooks import Role
 from entrance_lens.probes.inputs.exact import Case, Tables
 from entrance_lens.probes.layers import metrics
@@ -13,7 +12,6 @@ from entrance_lens.probes.layers.attribution import Cell, attribute, swap_cells
 from entrance_lens.probes.layers.shapley import shapley
 from entrance_lens.probes.layers.sweeps import interventions, sweep, sweep_heads
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, Cost, Probe, Stages
-from entrance_lens.runs.store import BASE, RL, Run
 from entrance_lens.studies.running.job import Job
 
 if TYPE_CHECKING:
@@ -28,28 +26,6 @@ ATTRIBUTION_TABLES = {
     "attribution_gap": GAP_COLUMNS,
     "cell_swaps": "problem layer role effect reached",
 }
-_WHO = {BASE: "the base", RL: "the RL checkpoint"}
-
-
-def exact_metric(runner: "Runner") -> str | None:
-    """Coverage, if some was lost."""
-    asked = runner.resolved.study.attribute
-    lost = asked == "coverage" or (asked == "auto" and coverage.loss(runner.results()).status == "shown")
-    return "coverage" if lost else "entropy"
-
-
-def sampled_metric(runner: "Runner") -> str | None:
-    if runner.resolved.study.attribute == "auto" and (silent := without_entrance(runner.results())):
-        runner.skip("entropy", f"No sample of {silent} has an entrance, so entrance entropy is not attributed.")
-        return None
-    return "entropy"
-
-
-def without_entrance(run: Run) -> str:
-    """The checkpoints that wrote no entrance at all, in words."""
-    samples = run.table("samples")
-    opens = samples["entrance"].notna().groupby(samples["checkpoint"]).any()
-    return " or ".join(who for label, who in _WHO.items() if not opens[label])
 
 
 def metric_depends(kind: str, samples: int) -> dict[str, object]:

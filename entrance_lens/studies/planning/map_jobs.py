@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from entrance_lens.analysis.maps import groups, layer_map, sampled_map
 from entrance_lens.probes.inputs.exact import Case, Tables
+from entrance_lens.probes.layers.metric_choice import without_entrance
 from entrance_lens.probes.layers.sampled_map import MapCell, SampledMap
 from entrance_lens.probes.probe import Cost
 from entrance_lens.runs.store import Run
 from entrance_lens.studies.planning import layer_jobs
-from entrance_lens.studies.planning.layer_jobs import layer_probe, without_entrance
+from entrance_lens.studies.planning.layer_jobs import layer_probe
 from entrance_lens.studies.running.job import Job
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ def _sampled_tokens(size: "Sizes") -> float:
 
 def _cost_of_both(size: "Sizes") -> Cost:
     samples_a_map = size.maps_outcomes and "trace_attribution" not in size.probes
-    return Cost(_sampled_tokens(size) * samples_a_map, layer_jobs.attribution_tokens(size))
+    return Cost(_sampled_tokens(size) * samples_a_map, layer_jobs.attribution_tokens(size), samples_a_map)
 
 
 SAMPLED_ATTRIBUTION = layer_probe("attribution", _both_maps, layer_jobs.ATTRIBUTION_TABLES | _TABLES, _cost_of_both)

@@ -31,12 +31,13 @@ def choose_probes(
     `thickets` says which of the checkpoints are thickets, in training order. `grouped` says whether the study
     chooses the map's groups. The user's own probes come last.
     """
-    from entrance_lens.studies.planning.measuring import EXACT, SAMPLED, measuring_for
+    from entrance_lens.probes.measuring import measuring_for
+    from entrance_lens.studies.planning.built_in import BUILT_IN
 
     measuring, own = measuring_for(task.format), [own_value(one, Probe) for one in given if is_own(one)]
-    _check_own(own, [*EXACT.probes.values(), *SAMPLED.probes.values()])
-    offered = {**measuring.probes, **{probe.name: probe for probe in own}}
-    unfit = {name: (SAMPLED if measuring is EXACT else EXACT).needs for name in PROBES if name not in offered}
+    _check_own(own, [probe for probes in BUILT_IN.values() for probe in probes.values()])
+    offered = {**BUILT_IN[measuring], **{probe.name: probe for probe in own}}
+    unfit = {name: other.needs for other, probes in BUILT_IN.items() for name in probes if name not in offered}
     unfit |= {name: lack for name, probe in offered.items() if (lack := probe.lacks(task, thickets))}
     if grouped:
         unfit.setdefault("trace_attribution", "a group for each block, so it takes no --groups or --split")

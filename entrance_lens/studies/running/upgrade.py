@@ -15,8 +15,8 @@ from entrance_lens.progress import say
 from entrance_lens.runs import parts
 from entrance_lens.runs.store import Run
 from entrance_lens.runs.work import LEDGER, Work
+from entrance_lens.studies.planning.built_in import BUILT_IN
 from entrance_lens.studies.planning.layer_jobs import metric_depends
-from entrance_lens.studies.planning.measuring import EXACT
 from entrance_lens.studies.running.manifest import work_of
 from entrance_lens.tasks.catalogue import was_read_otherwise
 
@@ -63,12 +63,12 @@ def _adopted(run: Run, runner: "Runner") -> Iterator[Adopted]:
             yield work_of(run.manifest, "samples", label, reads_trees=False, samples=study["samples"]), tables
     if was_read_otherwise(study):  # All other probes rest on the entrance.
         return
-    for probe in (probe for probe in measuring.probes.values() if not isinstance(probe.measure, Stages)):
+    for probe in (probe for probe in BUILT_IN[measuring].values() if not isinstance(probe.measure, Stages)):
         depends = {key: study.get(key) for key in probe.settings}
         for of in probe.labels(list(study["weights"])):
             if tables := _rows(run, probe.tables, of):
                 yield work_of(run.manifest, probe.name, of, reads_trees=probe.reads_trees, **depends), tables
-    if measuring is EXACT:
+    if measuring.is_exact:
         for job, depends, tables in (*_of_the_metric(run), *_of_arms(run)):
             yield work_of(run.manifest, job, None, reads_trees=True, **depends), tables
 

@@ -19,7 +19,7 @@ import transformers
 from entrance_lens import folders
 from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.errors import InputError
-from entrance_lens.hooks import Sampling, sample
+from entrance_lens.hooks import sample
 from entrance_lens.models import checkpoint
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.codec import Codec
@@ -28,9 +28,8 @@ from entrance_lens.models.devices import choose_device, choose_dtype
 from entrance_lens.models.pair import check_pair
 from entrance_lens.models.sources.reading import quiet
 from entrance_lens.models.sources.source import Source
-from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.probes.interventions.arms import Arm, sampled_arms, scored_arms
-from entrance_lens.probes.layers import metrics
+from entrance_lens.probes.interventions.arms import Arm
+from entrance_lens.probes.measuring import measuring_for
 from entrance_lens.progress import bar, say
 from entrance_lens.runs import store
 from entrance_lens.settings import read_text
@@ -179,15 +178,9 @@ class _Control:
             prompts = [case.prompt for case in self.measured]
             groups = sample(model, prompts, ENTROPY_SAMPLES, sampling, seed=self.settings.seed)
             return np.array([np.concatenate([one.entropies for one in own]).mean() for own in groups])
-        return _coverage(model, self.measured, self.samples, sampling, self.settings.seed)
-
-
-def _coverage(model: Checkpoint, cases: Sequence[Case], samples: int, sampling: Sampling, seed: int) -> np.ndarray:
-    """In the unit that a study of this format takes by default."""
-    arms = [Arm.named("measured", model)]
-    if cases[0].task.format.finite:
-        return scored_arms(arms, cases, metrics.exact(samples), sampling)["family"].to_numpy()
-    return sampled_arms(arms, cases, samples, sampling, seed)["arms"]["canonical"].dropna().to_numpy()
+        task, arms = self.setting.task, [Arm.named("measured", model)]
+        found = measuring_for(task.format).measure_arms(arms, self.measured, self.samples, sampling, self.settings.seed)
+        return found["arms"][task.format.default_unit].dropna().to_numpy()
 
 
 def _crossing(is_past: Callable[[float], bool]) -> float:

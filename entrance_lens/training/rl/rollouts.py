@@ -31,8 +31,7 @@ class Rollout:
 
     @classmethod
     def drawn(cls, case: Case, one: Sample) -> "Rollout":
-        finite = case.task.format.finite
-        roles = tuple(ROLES[role] for role in one.roles) if finite else Trace(case, one.ids, one.truncated).roles
+        roles = tuple(ROLES[role] for role in Trace(case, one.ids, one.truncated).with_true_roles(one).roles)
         judgement = verdict(case.task, case.problem, one.text, one.truncated)
         return cls(
             case, Passage(one.ids, roles), one.text, judgement, one.logprobs.tolist(), float(one.entropies.mean())
@@ -41,9 +40,7 @@ class Rollout:
     @classmethod
     def given(cls, case: Case, ids: tuple[int, ...], truncated: bool = False) -> "Rollout":
         trace = Trace(case, ids, truncated)
-        finite = case.task.format.finite
-        roles = tuple(ROLES[role] for role in Tree(case.prompt, [ids]).step_roles[0]) if finite else trace.roles
-        return cls(case, Passage(ids, roles), trace.text, verdict(case.task, case.problem, trace.text, truncated))
+        return cls(case, Passage(ids, trace.roles), trace.text, verdict(case.task, case.problem, trace.text, truncated))
 
 
 def draw(policy: Checkpoint, cases: Sequence[Case], count: int, sampling: Sampling, seed: int) -> list[list[Rollout]]:
