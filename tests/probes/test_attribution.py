@@ -10,7 +10,7 @@ from entrance_lens import load_checkpoint
 from entrance_lens.analysis.windows import sliding_windows
 from entrance_lens.hooks import ModuleSwap, Role, branches
 from entrance_lens.probes.layers import attribution, metrics
-from entrance_lens.probes.layers.attribution import Cell, attribute, swap_cells
+from entrance_lens.probes.layers.attribution import Cell, attribute, attribute_each, swap_cells
 from entrance_lens.probes.layers.sweeps import interventions, sweep
 
 COVERAGE = metrics.coverage("family", 16)
@@ -24,6 +24,15 @@ def test_cells_sum_to_the_gap_within_two_percent(pair, metric):
     total = cells.groupby("problem", sort=False)["value"].sum().to_numpy()
     assert np.abs(base - rl).mean() > 0.01
     assert np.abs(total - (base - rl)).mean() < 0.02 * np.abs(base - rl).mean()
+
+
+def test_maps_that_share_their_forward_passes_equal_those_made_alone(llama):
+    wanted = [COVERAGE, metrics.PASS_AT_1]
+    together = attribute_each(llama.base, llama.rl, llama.cases, wanted, SAMPLING)
+    for metric, tables in zip(wanted, together, strict=True):
+        alone = attribute(llama.base, llama.rl, llama.cases, metric, SAMPLING)
+        assert all(tables[name].equals(table) for name, table in alone.items())
+    assert not together[0]["attribution"].equals(together[1]["attribution"])
 
 
 def test_predicted_coverage_equals_the_formula_on_plain_probabilities(llama):

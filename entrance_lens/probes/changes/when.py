@@ -6,12 +6,12 @@ from entrance_lens.analysis.maps import groups
 from entrance_lens.analysis.maps.groups import Group
 from entrance_lens.analysis.maps.sampled_map import CHAIN
 from entrance_lens.probes.layers import metrics
-from entrance_lens.probes.layers.attribution import attribute
+from entrance_lens.probes.layers.attribution import attribute_each
 from entrance_lens.probes.layers.sampled_map import MapCell, SampledMap
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Batch, Probe
 from entrance_lens.runs.store import BASE, RL
 
-PASSES_OF_TWO_MAPS, SAMPLED_STEPS = 44, 3
+PASSES_OF_TWO_MAPS, SAMPLED_STEPS = 34, 3
 
 
 def when(batch: Batch) -> pd.DataFrame:
@@ -29,9 +29,9 @@ def when(batch: Batch) -> pd.DataFrame:
 def _exact(batch: Batch, chosen: list[Group]) -> pd.DataFrame:
     name_of = {block: groups.group_name(group) for group in chosen for block in group or (-1,)}
     wanted = {"diversity": metrics.coverage(batch.unit, batch.samples), "pass_at_1": metrics.PASS_AT_1}
-    columns = {}
-    for name, metric in wanted.items():
-        cells = attribute(batch.base, batch.model, batch.cases, metric, batch.sampling)["attribution"]
+    maps, columns = attribute_each(batch.base, batch.model, batch.cases, list(wanted.values()), batch.sampling), {}
+    for name, tables in zip(wanted, maps, strict=True):
+        cells = tables["attribution"]
         columns[name] = cells.assign(group=cells["block"].map(name_of)).groupby(["problem", "group"])["value"].sum()
     return pd.DataFrame(columns).reset_index()
 

@@ -34,28 +34,53 @@ def attribute(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: M
     Top-p has no gradient, so it is left out. Parts outside the blocks have block -1. Gaps that are too small to
     attribute get the first steps only.
     """
-    sampling, sites = without_top_p(sampling), list(rl.network.units)
+    return attribute_each(base, rl, cases, [metric], sampling)[0]
+
+
+def attribute_each(
+    base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metrics: Sequence[Metric], sampling: Sampling
+) -> list[Tables]:
+    """As `attribute`, for metrics that read the same trees. Their first steps share the forward passes."""
+    sampling, shares = without_top_p(sampling), list(_rule(FIRST_STEPS))
+    levels = np.tile(shares, len(cases))[:, None]
+    found = gate_gradients(base, rl, [case for case in cases for _ in shares], levels, metrics, sampling)
+    first = [[dict(zip(shares, own, strict=True)) for own in np.split(of_metric, len(cases))] for of_metric in found]
+    return [_integrate(base, rl, cases, metric, sampling, own) for metric, own in zip(metrics, first, strict=True)]
+
+
+def _integrate(
+    base: Checkpoint,
+    rl: Checkpoint,
+    cases: Sequence[Case],
+    metric: Metric,
+    sampling: Sampling,
+    gradients: list[dict[float, np.ndarray]],
+) -> Tables:
+    """`gradients` has each case's at the first steps, by the level of the gates. Any further ones are added to it."""
+    sites = list(rl.network.units)
     at_base, at_rl = (measure(checkpoint, cases, metric, sampling, [[]])[0] for checkpoint in (base, rl))
     gap = at_base - at_rl
     size = np.abs(gap).mean()
     allowed = allowed_error(size) if size >= TOO_SMALL else np.inf
 
     steps = np.full(len(cases), FIRST_STEPS)
-    gradients: list[dict[float, np.ndarray]] = [{} for _ in cases]
-    cells = np.zeros((len(cases), len(sites), len(ROLES)))
-    pending = np.arange(len(cases))
-    while len(pending):
+
+    def integral(index: int) -> np.ndarray:
+        return np.sum([weight * gradients[index][share] for share, weight in _rule(int(steps[index])).items()], axis=0)
+
+    while True:
+        cells = np.stack([integral(index) for index in range(len(cases))])
+        error = np.abs(cells.sum(axis=(1, 2)) - gap)
+        # Only the problems that miss the target get more steps, and only while the mean misses it.
+        pending = np.flatnonzero((error > allowed) & (steps < MAX_STEPS) & (error.mean() > allowed))
+        if not len(pending):
+            break
+        steps[pending] *= 2
         jobs = [(i, share) for i in pending.tolist() for share in _rule(int(steps[i])) if share not in gradients[i]]
         levels = np.array([[share] for _, share in jobs])
         (found,) = gate_gradients(base, rl, [cases[i] for i, _ in jobs], levels, [metric], sampling)
         for (index, share), gradient in zip(jobs, found, strict=True):
             gradients[index][share] = gradient
-        for index in pending.tolist():
-            cells[index] = sum(weight * gradients[index][share] for share, weight in _rule(int(steps[index])).items())
-        error = np.abs(cells.sum(axis=(1, 2)) - gap)
-        # Only the problems that miss the target get more steps, and only while the mean misses it.
-        pending = np.flatnonzero((error > allowed) & (steps < MAX_STEPS) & (error.mean() > allowed))
-        steps[pending] *= 2
 
     rows = [
         [

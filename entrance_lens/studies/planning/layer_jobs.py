@@ -5,10 +5,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from entrance_lens.analysis.maps import attribution
-from entrance_lens.hooks import Role
+from entrance_lens.hooks import Role, Sampling
+from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case, Tables
 from entrance_lens.probes.layers import metrics
-from entrance_lens.probes.layers.attribution import Cell, attribute, swap_cells
+from entrance_lens.probes.layers.attribution import Cell, attribute, attribute_each, swap_cells
 from entrance_lens.probes.layers.shapley import shapley
 from entrance_lens.probes.layers.sweeps import interventions, sweep, sweep_heads
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, Cost, Probe, Stages
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 GRADIENT_PASSES = 22
 """Five nodes, each forward and backward through both checkpoints' modules, and the two ends."""
+BACKWARD_PASSES = 12
+"""What a second metric on the same trees adds."""
 MAP_COLUMNS, GAP_COLUMNS = "problem part block role value", "problem base rl attributed steps"
 ATTRIBUTION_TABLES = {
     "attribution": MAP_COLUMNS,
@@ -51,8 +54,8 @@ def metric_job(runner: "Runner", title: str, name: str, probe: Callable[..., Tab
     yield runner.job_of_pair(title, name, measure, **depends)
 
 
-def attribution_jobs(runner: "Runner") -> Iterator[Job]:
-    yield from metric_job(runner, "attribution", "attribution", attribute)
+def attribution_jobs(runner: "Runner", integrate: Callable[..., Tables] = attribute) -> Iterator[Job]:
+    yield from metric_job(runner, "attribution", "attribution", integrate)
     if "attribution" in (run := runner.results()).tables and len(top := attribution.top_cells(run)):
         named = top[["layer", "role"]].to_numpy().tolist()
         swap = partial(swap_cells, cells=[Cell(layer, Role(role)) for layer, role in named])
@@ -60,17 +63,32 @@ def attribution_jobs(runner: "Runner") -> Iterator[Job]:
 
 
 def _exact_maps(runner: "Runner") -> Iterator[Job]:
+    """Where one process makes both maps from the same trees, that of pass@1 is made along with the first."""
+    made_ahead: dict[tuple[Case, ...], Tables] = {}
+
+    def with_accuracy(
+        base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: metrics.Metric, sampling: Sampling
+    ) -> Tables:
+        if metric.tree(cases[0]) is not metrics.PASS_AT_1.tree(cases[0]):
+            return attribute(base, rl, cases, metric, sampling)
+        tables, made_ahead[tuple(cases)] = attribute_each(base, rl, cases, [metric, metrics.PASS_AT_1], sampling)
+        return tables
+
     def accuracy_map(cases: Sequence[Case]) -> Tables:
-        tables = attribute(*runner.pair, cases, metrics.PASS_AT_1, runner.resolved.sampling)
+        ready = made_ahead.pop(tuple(cases), None)
+        tables = ready or attribute(*runner.pair, cases, metrics.PASS_AT_1, runner.resolved.sampling)
         return {f"accuracy_{name}": table for name, table in tables.items()}
 
-    yield from attribution_jobs(runner)
     if runner.resolved.study.attribute == "entropy":
-        return
-    if runner.results().table("samples")["correct"].any():
-        yield runner.job_of_pair("attribution of pass@1", "accuracy_attribution", accuracy_map)
-    else:
+        yield from attribution_jobs(runner)
+    elif not runner.results().table("samples")["correct"].any():
+        yield from attribution_jobs(runner)
         runner.skip("map", "No sample is correct, so pass@1 is not attributed.")
+    else:
+        accuracy = runner.job_of_pair("attribution of pass@1", "accuracy_attribution", accuracy_map)
+        apart = runner.resolved.given.uses_ray or runner.shelf.finished(accuracy.work)
+        yield from attribution_jobs(runner, attribute if apart else with_accuracy)
+        yield accuracy
 
 
 def _sweeps(runner: "Runner") -> Iterator[Job]:
@@ -93,7 +111,7 @@ EXACT_ATTRIBUTION = layer_probe(
     "attribution",
     _exact_maps,
     ATTRIBUTION_TABLES | {"accuracy_attribution": MAP_COLUMNS, "accuracy_attribution_gap": GAP_COLUMNS},
-    lambda size: Cost(scored=attribution_tokens(size) + GRADIENT_PASSES * size.solutions * size.maps_outcomes),
+    lambda size: Cost(scored=attribution_tokens(size) + BACKWARD_PASSES * size.solutions * size.maps_outcomes),
 )
 SWEEPS = layer_probe(
     "sweeps",
