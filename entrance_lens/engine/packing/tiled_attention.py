@@ -13,6 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from entrance_lens.models.network.attention import Heads, attend
 
 MIN_TILE = 32
+KEY_MULTIPLE = 16
+"""A tile's keys are padded to this. On a CPU, PyTorch's kernel takes up to twice as long where some are left over."""
 
 
 def tiled(count: int, depth: int) -> Int[np.ndarray, "tile query"]:
@@ -42,6 +44,8 @@ class Tiles:
         device: torch.device,
     ) -> "Tiles":
         """`at_query` and `at_key` are positions in their own sequences."""
+        padding = (0, -keys.shape[1] % KEY_MULTIPLE)
+        keys, visible, at_key = (np.pad(x, [(0, 0)] * (x.ndim - 1) + [padding]) for x in (keys, visible, at_key))
         distances = at_query[:, :, None].astype(np.int32) - at_key[:, None, :].astype(np.int32)
         moved = partial(torch.as_tensor, device=device)
         return cls(moved(keys), moved(visible), moved(distances), moved(at_key), depth)
