@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from entrance_lens import InputError, compare, open_run, run_study
 from entrance_lens.analysis.claims.claims import CLAIMS
+from entrance_lens.analysis.claims.verdicts import decide
 from entrance_lens.analysis.measures import arms, coverage, families
 from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.cli.printing import print_run
@@ -221,6 +222,22 @@ def test_one_number_has_one_label_and_one_interval(organism_run):
     for name in ("frontier", "temperature", "logit_mix", "splices", "pooled"):
         assert figure_table(organism_run, name)["quantity"].iloc[0] == "predicted family coverage@32"
     assert "free reasoning" not in organism_run.report.read_text()
+
+
+def test_a_verdict_and_its_figure_have_one_interval_where_most_problems_do_not_change(organism_run, monkeypatch):
+    whole = arms.change
+
+    def on_five_problems(run, measure):
+        change = whole(run, measure).copy()
+        change.iloc[5:] = 0.0
+        return change
+
+    monkeypatch.setattr(arms, "change", on_five_problems)
+    restored = next(iter(CLAIMS["late_layers"].contrasts(organism_run).values()))
+    judged = decide({"restored": restored}, len(restored)).contrasts["restored"]
+    drawn = figure_table(organism_run, "late_layers").query("x == 'late third'").iloc[0]
+    assert (drawn["low"], drawn["high"]) == pytest.approx((judged.low, judged.high), abs=1e-5)
+    assert judged.low < mean(restored).low - 1e-3
 
 
 def test_arms_that_must_coincide_do(organism_run):

@@ -11,7 +11,7 @@ import pandas as pd
 from entrance_lens.analysis.claims.claims import whole_solution_unit, wording
 from entrance_lens.analysis.maps.groups import group_name
 from entrance_lens.analysis.measures import arms, coverage, entrances, families, sharpening
-from entrance_lens.analysis.statistics.contrasts import tested
+from entrance_lens.analysis.statistics.contrasts import paired_change
 from entrance_lens.analysis.statistics.intervals import Estimate, share
 from entrance_lens.analysis.windows import paper_windows, thirds
 from entrance_lens.runs.store import BASE, Run
@@ -42,12 +42,12 @@ def window_names(run: Run) -> dict[str, str]:
 
 
 def _means(values: Mapping[str, pd.Series]) -> Effects:
-    return {name: tested(own).estimate for name, own in values.items()}
+    return {name: paired_change(own) for name, own in values.items()}
 
 
 def _coverage_change(run: Run) -> Effects:
     name = "predicted coverage" if coverage.is_exact(run) else "coverage"
-    return {f"change in {name}": tested(-coverage.judged_gap(run)).estimate}
+    return {f"change in {name}": paired_change(-coverage.judged_gap(run))}
 
 
 def _starting_or_finishing(run: Run) -> Effects:

@@ -55,16 +55,22 @@ class Tested:
 
 def tested(values: ArrayLike) -> Tested:
     """Of one value for each problem. Those with no value are left out."""
+    values = _present(values)
+    return Tested(paired_change(values), sign_flip(values))
+
+
+def _present(values: ArrayLike) -> np.ndarray:
     values = in_order(values)
-    values = values[~np.isnan(values)]
-    return Tested(_allowing_for_ties(values), sign_flip(values))
+    return values[~np.isnan(values)]
 
 
-def _allowing_for_ties(values: np.ndarray) -> Estimate:
-    """Where most problems have one value, unseen ones may differ from it as much as the others do.
+def paired_change(values: ArrayLike) -> Estimate:
+    """The mean with the interval that a verdict gives it, which the verdict's figure must show too.
 
-    If none does, Clopper and Pearson's bound says how many may, and each is taken to differ by 1, as a share can.
+    Where most problems have one value, unseen ones may differ from it as much as the others do. If none does, Clopper
+    and Pearson's bound says how many may, and each is taken to differ by 1, as a share can.
     """
+    values = _present(values)
     found = mean(values)
     if found.n < 2:
         return found

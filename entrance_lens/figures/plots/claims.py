@@ -4,6 +4,7 @@ import pandas as pd
 
 from entrance_lens.analysis.measures import coverage, families
 from entrance_lens.analysis.naming import UNIT_NAMES, as_measured, coverage_name, settings_line
+from entrance_lens.analysis.statistics.contrasts import paired_change
 from entrance_lens.analysis.statistics.intervals import means_by, share
 from entrance_lens.figures.panels import Plot, by_checkpoint, checkpoint_names, estimates, figure, panel
 from entrance_lens.runs.store import RL, Run
@@ -21,7 +22,7 @@ def always_solved(run: Run) -> pd.DataFrame:
 
 
 def split(run: Run) -> pd.DataFrame:
-    parts, rates = estimates(dict(families.loss_split(run).items())), families.low_access(run)
+    parts, rates = estimates(dict(families.loss_split(run).items()), paired_change), families.low_access(run)
     name = coverage_name(run, None if "crossed_samples" in run.tables else "family")
     panels = [panel("row", parts, "name", f"gap in {as_measured(run, name)}", panel="The loss, by factor")]
     if len(rates):
