@@ -17,8 +17,8 @@ from entrance_lens.analysis.statistics.intervals import (
     MIN_PROBLEMS,
     Estimate,
     allowing_for_unseen,
-    in_order,
     mean,
+    present,
 )
 
 LEVEL = 0.025
@@ -55,13 +55,8 @@ class Tested:
 
 def tested(values: ArrayLike) -> Tested:
     """Of one value for each problem. Those with no value are left out."""
-    values = _present(values)
+    values = present(values)
     return Tested(paired_change(values), sign_flip(values))
-
-
-def _present(values: ArrayLike) -> np.ndarray:
-    values = in_order(values)
-    return values[~np.isnan(values)]
 
 
 def paired_change(values: ArrayLike) -> Estimate:
@@ -70,7 +65,7 @@ def paired_change(values: ArrayLike) -> Estimate:
     Where most problems have one value, unseen ones may differ from it as much as the others do. If none does, Clopper
     and Pearson's bound says how many may, and each is taken to differ by 1, as a share can.
     """
-    values = _present(values)
+    values = present(values)
     found = mean(values)
     if found.n < 2:
         return found

@@ -76,8 +76,7 @@ def as_bounded(found: Estimate, most: float, spec: str) -> str:
 
 def mean(values: ArrayLike) -> Estimate:
     """The mean over problems. Those with no value are left out, and `n` says how many remain."""
-    values = in_order(values)
-    values = values[~np.isnan(values)]
+    values = present(values)
     if not len(values):
         return UNDEFINED
     centred = values - values.mean()
@@ -96,6 +95,12 @@ def in_order(values: ArrayLike) -> np.ndarray:
     if isinstance(values, pd.Series) and values.index.name == "problem":
         return np.asarray(values.array, dtype=float)[np.argsort(values.index.to_numpy(object), kind="stable")]
     return np.asarray(values, dtype=float)
+
+
+def present(values: ArrayLike) -> np.ndarray:
+    """As `in_order`, without the problems that have no value."""
+    values = in_order(values)
+    return values[~np.isnan(values)]
 
 
 def share(values: ArrayLike) -> Estimate:

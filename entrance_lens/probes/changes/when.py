@@ -6,12 +6,12 @@ from entrance_lens.analysis.maps import groups
 from entrance_lens.analysis.maps.groups import Group
 from entrance_lens.analysis.maps.sampled_map import CHAIN
 from entrance_lens.probes.layers import metrics
-from entrance_lens.probes.layers.attribution import attribute_each
+from entrance_lens.probes.layers.attribution import BACKWARD_PASSES, GRADIENT_PASSES, attribute_each
 from entrance_lens.probes.layers.sampled_map import MapCell, SampledMap
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Batch, Probe
 from entrance_lens.runs.store import BASE, RL
 
-PASSES_OF_TWO_MAPS, SAMPLED_STEPS = 34, 3
+PASSES_OF_TWO_MAPS, SAMPLED_STEPS = GRADIENT_PASSES + BACKWARD_PASSES, 3
 
 
 def when(batch: Batch) -> pd.DataFrame:

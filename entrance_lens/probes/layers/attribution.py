@@ -26,6 +26,10 @@ from entrance_lens.probes.inputs.exact import Case, Tables, stack, without_top_p
 from entrance_lens.probes.layers.metrics import Metric, measure
 
 FIRST_STEPS, MAX_STEPS = 4, 128
+GRADIENT_PASSES = 22
+"""Five nodes, each forward and backward through both checkpoints' modules, and the two ends."""
+BACKWARD_PASSES = 12
+"""What a second metric on the same trees adds."""
 
 
 def attribute(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: Metric, sampling: Sampling) -> Tables:

@@ -9,7 +9,14 @@ from entrance_lens.hooks import Role, Sampling
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case, Tables
 from entrance_lens.probes.layers import metrics
-from entrance_lens.probes.layers.attribution import Cell, attribute, attribute_each, swap_cells
+from entrance_lens.probes.layers.attribution import (
+    BACKWARD_PASSES,
+    GRADIENT_PASSES,
+    Cell,
+    attribute,
+    attribute_each,
+    swap_cells,
+)
 from entrance_lens.probes.layers.shapley import shapley
 from entrance_lens.probes.layers.sweeps import interventions, sweep, sweep_heads
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, Cost, Probe, Stages
@@ -19,10 +26,6 @@ if TYPE_CHECKING:
     from entrance_lens.studies.planning.forecast import Sizes
     from entrance_lens.studies.running.runner import Runner
 
-GRADIENT_PASSES = 22
-"""Five nodes, each forward and backward through both checkpoints' modules, and the two ends."""
-BACKWARD_PASSES = 12
-"""What a second metric on the same trees adds."""
 MAP_COLUMNS, GAP_COLUMNS = "problem part block role value", "problem base rl attributed steps"
 ATTRIBUTION_TABLES = {
     "attribution": MAP_COLUMNS,
