@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from entrance_lens.engine.edits import Temperature
 from entrance_lens.engine.roles import has_role
@@ -16,7 +17,10 @@ FIRST_CANDIDATES = 256
 
 @dataclass(frozen=True)
 class Distribution:
-    """After top-p, only the likeliest tokens have a column. They are in the vocabulary's order."""
+    """After top-p, only the likeliest tokens have a column. They are in the vocabulary's order.
+
+    A row with fewer of them than the others is padded with the id that follows the vocabulary's last.
+    """
 
     logprobs: Float[Tensor, "token outcome"]
     ids: Int[Tensor, "token outcome"] | None = None
@@ -30,9 +34,9 @@ class Distribution:
 
     def probabilities(self, vocabulary: int) -> Float[Tensor, "token vocabulary"]:
         chances = self.logprobs.exp()
-        return (
-            chances if self.ids is None else chances.new_zeros(len(chances), vocabulary).scatter(1, self.ids, chances)
-        )
+        if self.ids is None:
+            return chances
+        return chances.new_zeros(len(chances), vocabulary + 1).scatter(1, self.ids, chances)[:, :vocabulary]
 
     def draw(self, rows: Int[Tensor, " row"], uniforms: Float[Tensor, " row"]) -> Int[Tensor, " row"]:
         """Inverse-CDF sampling, so that a row's token depends on its own random number alone."""
@@ -57,17 +61,27 @@ def next_token(
     if sampling.top_k and sampling.top_k < scaled.shape[1]:
         scaled = scaled.masked_fill(scaled < scaled.topk(sampling.top_k).values[:, -1:], -torch.inf)
     logprobs = scaled.log_softmax(-1)
-    if sampling.top_p == 1:
-        return Distribution(logprobs)
-    size, count = logprobs.shape[1], FIRST_CANDIDATES
-    while True:  # Sorting a whole vocabulary would cost as much as the model.
-        ids = logprobs.topk(min(count, size), sorted=False).indices.sort().values
-        candidates = logprobs.gather(1, ids)
-        ranked, order = candidates.detach().exp().sort(dim=-1, descending=True, stable=True)
-        cut = ranked.cumsum(-1) - ranked >= sampling.top_p
-        if count >= size or (cut | (ranked > ranked[:, -1:])).all():  # None that is kept ties with one left out.
-            return Distribution(candidates.masked_fill(cut.scatter(-1, order, cut), -torch.inf).log_softmax(-1), ids)
-        count *= 8
+    return Distribution(logprobs) if sampling.top_p == 1 else _under_top_p(logprobs, sampling.top_p, FIRST_CANDIDATES)
+
+
+def _under_top_p(logprobs: Float[Tensor, "token vocabulary"], top_p: float, count: int) -> Distribution:
+    """Sorting a whole vocabulary would cost as much as the model. So only the `count` likeliest tokens are sorted, and
+    a row that keeps more is done again with more."""
+    size = logprobs.shape[1]
+    ids = logprobs.topk(min(count, size), sorted=False).indices.sort().values
+    candidates = logprobs.gather(1, ids)
+    ranked, order = candidates.detach().exp().sort(dim=-1, descending=True, stable=True)
+    cut = ranked.cumsum(-1) - ranked >= top_p
+    kept = candidates.masked_fill(cut.scatter(-1, order, cut), -torch.inf).log_softmax(-1)
+    is_settled = (cut | (ranked > ranked[:, -1:])).all(-1)  # None that is kept ties with one left out.
+    if count >= size or is_settled.all():
+        return Distribution(kept, ids)
+    wider = _under_top_p(logprobs[~is_settled], top_p, 8 * count)
+    assert wider.ids is not None
+    extra = (0, wider.ids.shape[1] - count)
+    kept, ids = pad(kept, extra, value=-torch.inf), pad(ids, extra, value=size)
+    kept[~is_settled], ids[~is_settled] = wider.logprobs, wider.ids
+    return Distribution(kept, ids)
 
 
 def entropy(logprobs: Float[Tensor, "*batch outcome"]) -> Float[Tensor, "*batch"]:

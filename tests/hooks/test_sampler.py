@@ -159,13 +159,19 @@ def test_a_stop_text_may_span_tokens(llama, stop):
     assert (one.text, one.truncated) == (" 30 +", False)
 
 
-@pytest.mark.parametrize(("size", "spread"), [(40, 3), (3000, 3), (3000, 0.5)])
+FLAT_TO_SHARP = torch.linspace(0.5, 3, 20)[:, None]
+"""Rows that keep thousands of tokens, beside rows that keep a few."""
+
+
+@pytest.mark.parametrize(("size", "spread"), [(40, 3), (3000, 3), (3000, 0.5), (9000, FLAT_TO_SHARP)])
 def test_top_p_agrees_with_transformers(size, spread):
-    logits = spread * torch.randn(20, size, generator=torch.Generator().manual_seed(0))
+    logits = (spread * torch.randn(20, size, generator=torch.Generator().manual_seed(0))).requires_grad_()
     expected = transformers.TopPLogitsWarper(0.9)(None, logits / 0.7).log_softmax(-1)
     ours = next_token(logits, torch.zeros(20, dtype=torch.long), Sampling(temperature=0.7, top_p=0.9))
     rows, tokens = torch.cartesian_prod(torch.arange(20), torch.arange(size)).T
     assert_close(ours.of(rows, tokens).view(20, size), expected)
+    assert_close(ours.probabilities(size), expected.exp())
+    assert_close(*(torch.autograd.grad(entropy(own).sum(), logits)[0] for own in (ours.logprobs, expected)))
     uniforms = torch.linspace(0.01, 0.99, 20)
     assert torch.equal(ours.draw(rows[::size], uniforms), Distribution(expected).draw(rows[::size], uniforms))
 

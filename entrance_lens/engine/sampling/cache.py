@@ -50,10 +50,9 @@ class PagedCache:
         self._width = min(PAGE, int(table.lengths.max()))
         self._one_page_each = len(table.readers) == len(parents)
         sources, destinations = self._tensors(*copies)
-        for owner in self.stored:
-            pool = self._pool(owner, self.stored[owner])[..., : self._width, :]
-            if len(sources):
-                pool[:, destinations] = pool[:, sources]
+        for owner in self.stored if len(sources) else ():
+            for pages in self._pages(owner, self.stored[owner]):
+                pages[destinations] = pages[sources]
 
         # Prefixes of one prompt sit together, so that they read its keys in one product.
         self._active = slice(int(prompts.min()), int(prompts.max()) + 1)
@@ -70,7 +69,7 @@ class PagedCache:
         self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
 
     def attend(self, owner: Hashable, heads: Heads) -> Float[Tensor, "prefix head d_head"]:
-        keys, values = self._pool(owner, heads.key)[:, : len(self._reader), :, : self._width]
+        keys, values = (pages[: len(self._reader)] for pages in self._pages(owner, heads.key))
         keys[self._last_page, :, self._last_place] = heads.key
         values[self._last_page, :, self._last_place] = heads.value
         prompt_keys, prompt_values = (x[self._active] for x in self.prompts.stored[owner])
@@ -83,6 +82,15 @@ class PagedCache:
         from_prompt = self._by_prompt(of_prompt.to(values.dtype), prompt_values)
         from_pages = self._sum_by_prefix(of_pages.to(values.dtype) @ values)
         return (from_prompt + from_pages).to(values.dtype).flatten(1, 2)
+
+    def _pages(self, owner: Hashable, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and the values, each as [page, kv_head, token, d_head], as far as any page is filled.
+
+        In memory a page's keys are transposed, since the product with the queries is then three times as fast on a CPU.
+        """
+        keys, values = self._pool(owner, like)
+        keys = keys.flatten(-2).unflatten(-1, (-1, PAGE)).mT
+        return keys[:, :, : self._width], values[:, :, : self._width]
 
     def _pool(self, owner: Hashable, like: Tensor) -> Tensor:
         """With room for this step's pages. A donor that sat out some steps finds other prefixes' values there."""
