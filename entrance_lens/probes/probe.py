@@ -172,6 +172,8 @@ class Probe:
     requires: tuple[Requirement, ...] = ()
     cost: Callable[["Sizes"], Cost] | None = None
     """For the forecast, which names the probes that have none."""
+    completions: Callable[[Batch], int] | None = None
+    """About the most that `measure` samples for one problem. With it, the bar tells the time left from the start."""
 
     def __post_init__(self) -> None:
         usual = {self.name: "problem"} | ({f"{self.name}_fit": ""} if self.fit else {})

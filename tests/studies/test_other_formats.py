@@ -1,28 +1,39 @@
 """Whole studies of a tiny pair, in formats that it was not made for."""
 
 import json
+from collections import Counter
 
 import pytest
 import tiny
 
-from entrance_lens import compare
+from entrance_lens import compare, progress
 from entrance_lens.analysis.measures import arms, coverage
 from entrance_lens.report import report
 
 pytestmark = pytest.mark.usefixtures("few_strengths")
 
 
-@pytest.mark.parametrize("attribute", ["entropy", "coverage"])
-def test_the_think_format_runs_every_probe(llama, tmp_path, no_figures, attribute):
-    settings = {"problems": 2, "samples": 2, "max_new_tokens": 24, "format": "think", "attribute": attribute}
-    settings["probes"] = "all"
-    run = compare(llama.base.name, llama.rl.name, out=tmp_path, **settings)
-    assert run.manifest["study"]["unit"] == "canonical"
-    assert run.summary["attribution"]["metric"] == "entropy"
-    assert run.summary["attribution"]["converged"]
-    assert {"forced_samples", "lens", "sweeps", "staircase", "direct", "forks", "when", "ranks", "neurons"} <= set(
-        run.tables
-    )
+@pytest.fixture
+def drawn_by_stage(monkeypatch):
+    drawn = Counter()
+    monkeypatch.setattr(progress.Stage, "sampled", lambda stage, _, samples: drawn.update({stage: samples}))
+    return drawn
+
+
+def test_the_think_format_runs_every_probe_and_tells_the_time_left(llama, tmp_path, no_figures, drawn_by_stage):
+    settings = {"problems": 2, "samples": 2, "max_new_tokens": 24, "format": "think", "probes": "all"}
+    tables = {"forced_samples", "lens", "sweeps", "staircase", "direct", "forks", "when", "ranks", "neurons"}
+    for attribute in ("entropy", "coverage"):
+        run = compare(llama.base.name, llama.rl.name, out=tmp_path, attribute=attribute, **settings)
+        assert run.manifest["study"]["unit"] == "canonical"
+        assert run.summary["attribution"]["metric"] == "entropy"
+        assert run.summary["attribution"]["converged"]
+        assert tables <= set(run.tables)
+
+    assert [stage.title for stage in drawn_by_stage if not stage.samples_each] == []
+    of_expected = {stage.title: drawn / (stage.samples_each * stage.total) for stage, drawn in drawn_by_stage.items()}
+    assert max(of_expected.values()) < 1.3, of_expected
+    assert min(of_expected[name] for name in ("ranks", "neurons", "directions", "when (rl)")) > 0.9, of_expected
 
 
 @pytest.mark.parametrize("style", ["expression", "free"])

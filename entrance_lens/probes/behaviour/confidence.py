@@ -33,5 +33,6 @@ CONFIDENCE = Probe(
     settings=("samples",),
     reads_trees=False,
     requires=(Requirement("a format that states one", lambda task, _: task.format.confidence),),
+    completions=lambda batch: batch.samples,
     cost=lambda size: Cost(sampled=2 * size.draw),
 )

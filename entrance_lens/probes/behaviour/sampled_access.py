@@ -24,6 +24,8 @@ from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, Cost, Probe
 
 FORCED_SAMPLES = (4, 16)
 """A feasible opening is forced a quarter as often as there are samples, within this range."""
+USUAL_OPENINGS = 10
+"""About how many are forced, where an infeasible one counts for a quarter."""
 NEGLIGIBLE_ACCESS = 0.002
 """An infeasible opening is not forced if it is rarer than this after every set of preambles and in every sample."""
 
@@ -60,6 +62,10 @@ def free_access(checkpoint: Checkpoint, label: str, cases: Sequence[FreeCase], s
     return {"access": access.reset_index(), **tables}
 
 
+def _times_forced(samples: int) -> int:
+    return int(np.clip(samples // 4, *FORCED_SAMPLES))
+
+
 def _forced(
     checkpoint: Checkpoint,
     label: str,
@@ -73,7 +79,7 @@ def _forced(
         choices, tree = case.entrance_choices, case.entrance_tree
         own = case.weights[list(case.traces).index(label)] + 1e-30  # With no preamble of its own, the other's serve.
         joint = (choices.given_one(scored.logprobs) + own.log()[choices.cut_of]).numpy()
-        count = int(np.clip(len(case.traces[label]) // 4, *FORCED_SAMPLES))
+        count = _times_forced(len(case.traces[label]))
         seen = {trace.spans[0].label for traces in case.traces.values() for trace in traces if trace.spans}
         likeliest = case.access(scored.logprobs).amax(0).tolist()
         for opening, feasible, access in zip(case.entrances.labels, case.feasible, likeliest, strict=True):
@@ -120,5 +126,6 @@ ACCESS = Probe(
     },
     settings=(),
     requires=(ONE_SET_OF_LAYERS,),
+    completions=lambda batch: USUAL_OPENINGS * _times_forced(batch.samples) + batch.samples,
     cost=lambda size: Cost(6 * size.draw * size.enumerable, size.checkpoints * size.both_ways * size.entrances),
 )

@@ -55,5 +55,6 @@ STAIRCASE = Probe(
     settings=(),
     reads_trees=False,
     requires=(LISTED_SOLUTIONS,),
+    completions=lambda _: USUAL_STAIRS * SAMPLES_PER_STAIR,
     cost=lambda size: Cost(sampled=2 * USUAL_STAIRS * SAMPLES_PER_STAIR * size.completion),
 )

@@ -201,5 +201,6 @@ DECISIVE = Probe(
         "cross_sampling": "problem kind window value pass_at_1 handed tokens",
     },
     requires=(ONE_SET_OF_LAYERS, VERIFIER),
+    completions=lambda batch: 2 * (3 * len(SHARES[batch.is_exact]) + 2) * batch.samples,
     cost=_cost,
 )

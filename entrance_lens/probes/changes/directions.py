@@ -129,5 +129,6 @@ DIRECTIONS = Probe(
     },
     settings=("samples", "save_residuals"),
     requires=(ONE_SET_OF_LAYERS, VERIFIER),
+    completions=lambda batch: 4 * len(COUNTS[batch.is_exact]) * batch.samples,
     cost=lambda size: size.arms(6 * len(COUNTS[size.is_exact]) * 2 / 3 + 2),
 )

@@ -148,5 +148,6 @@ FORKS = Probe(
     settings=(),
     reads_trees=False,
     requires=(ONE_SET_OF_LAYERS, VERIFIER),
+    completions=lambda batch: 4 * CUTS[batch.is_exact] * ENDINGS[batch.is_exact],
     cost=lambda size: Cost(4 * (1 + CUTS[size.is_exact] * ENDINGS[size.is_exact] / 2) * size.completion),
 )

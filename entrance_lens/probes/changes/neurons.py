@@ -65,5 +65,6 @@ NEURONS = Probe(
     fit=rank_neurons,
     tables={"neuron_ranking": "block neuron estimate low high n", "neurons": "problem kind window value pass_at_1"},
     requires=(ONE_SET_OF_LAYERS, VERIFIER),
+    completions=lambda batch: (2 * len(COUNTS[batch.is_exact]) + 1) * batch.samples,
     cost=lambda size: size.arms(2 * (2 * len(COUNTS[size.is_exact]) + 1) * 2 / 3 + 1),
 )

@@ -102,5 +102,6 @@ RANKS = Probe(
     tables={"ranks": "problem kind window value pass_at_1"},
     after=("spectrum",),
     requires=(ONE_SET_OF_LAYERS, VERIFIER),
+    completions=lambda batch: 4 * len(RANKS_TRIED[batch.is_exact]) * batch.samples,
     cost=lambda size: size.arms(4 * len(RANKS_TRIED[size.is_exact])),
 )

@@ -19,11 +19,16 @@ def when(batch: Batch) -> pd.DataFrame:
 
     Diversity is coverage, or pass@k where that is not defined. The methods are those of the study's own map.
     """
-    setting = batch.results.manifest["study"]["groups"] or (groups.EACH_BLOCK if batch.is_exact else groups.THIRDS)
-    chosen = groups.layer_groups(setting, batch.model.network.blocks)
+    chosen = _groups(batch)
     table = (_exact if batch.is_exact else _sampled)(batch, chosen)
     order = {groups.group_name(group): place for place, group in enumerate(chosen)}
     return table.sort_values("group", key=lambda names: names.map(order), kind="stable")
+
+
+def _groups(batch: Batch) -> list[Group]:
+    manifest = batch.results.manifest
+    setting = manifest["study"]["groups"] or (groups.EACH_BLOCK if batch.is_exact else groups.THIRDS)
+    return groups.layer_groups(setting, manifest["model"]["blocks"])
 
 
 def _exact(batch: Batch, chosen: list[Group]) -> pd.DataFrame:
@@ -52,5 +57,6 @@ WHEN = Probe(
     tables={"when": "problem group diversity pass_at_1"},
     settings=("samples", "groups"),
     requires=(ONE_SET_OF_LAYERS, VERIFIER),
+    completions=lambda batch: (len(_groups(batch)) - 1) * batch.samples,
     cost=lambda size: size.arms((size.checkpoints - 1) * (PASSES_OF_TWO_MAPS if size.is_exact else SAMPLED_STEPS)),
 )

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 TEMPERED_PASSES = 4
 """Two checkpoints, and the readout again for each temperature."""
+SAMPLED_CONTROLS = 30
 RACED_BLENDS = 3
 """The race costs about as much as this many blends on every problem."""
 
@@ -71,7 +72,7 @@ def _sampled_blends(runner: "Runner") -> Iterator[Job]:
     always = [(window, resolved.study.alpha) for window in windows]
     yield from (_blend_job(runner, blend, runner.probed()) for blend in always)
     if resolved.has_midway:
-        yield _job(runner, "base logits", "base_logits", lambda *pair: protocol.at_one_choice(*pair, finite=False))
+        yield _job(runner, "base logits", "base_logits", partial(protocol.at_one_choice, finite=False), draws=2)
     yield _directions_job(runner)
     if not resolved.has_coverage:
         return
@@ -116,6 +117,7 @@ def _controls(runner: "Runner", *, finite: bool) -> Iterator[Job]:
         "controls",
         "controls",
         partial(protocol.control_arms, alpha=alpha, temperature=temperature, finite=finite),
+        draws=SAMPLED_CONTROLS,
     )
 
 
@@ -139,7 +141,7 @@ def _steering_job(runner: "Runner") -> Job:
     def measure(cases: Sequence[Case]) -> Tables:
         return {"steering": pd.DataFrame(steering(runner.pair[1], cases, study.samples, sampling, study.seed))}
 
-    return runner.job_of_pair("instructions that name an opening", "steering", measure, samples=study.samples)
+    return runner.job_of_pair("instructions that name an opening", "steering", measure, draws=1, samples=study.samples)
 
 
 def _prompt_job(runner: "Runner", name: str, cases: Sequence[Case]) -> Job:
@@ -222,6 +224,8 @@ EXACT = (
 SAMPLED = (
     _sharpening_probe(lambda size: Cost(size.draw, TEMPERED_PASSES * size.entrances)),
     _of_arms("blends", _sampled_blends, lambda size: Cost((9 + RACED_BLENDS * size.enumerable) * size.draw)),
-    _of_arms("controls", lambda runner: _controls(runner, finite=False), lambda size: Cost(30 * size.draw)),
+    _of_arms(
+        "controls", lambda runner: _controls(runner, finite=False), lambda size: Cost(SAMPLED_CONTROLS * size.draw)
+    ),
     _of_arms("prompts", _sampled_prompts, lambda size: Cost(3 * size.draw)),
 )

@@ -87,7 +87,8 @@ def _jobs(runner: "Runner", probe: Probe, label: str | None) -> Iterator[tuple[P
             ),
         )
     batch = _batch(runner, probe, label, ())
-    yield probe, Job(probe.name, work(probe.name), lambda own: measure(replace(batch, cases=own)), cases, label)
+    each = probe.completions(batch) if probe.completions else None
+    yield probe, Job(probe.name, work(probe.name), lambda own: measure(replace(batch, cases=own)), cases, label, each)
 
 
 def _batch(runner: "Runner", probe: Probe, label: str | None, cases: Sequence[Case]) -> Batch:
