@@ -17,7 +17,7 @@ def write_seeds_report(summary: dict[str, Any], folder: Path) -> None:
     }
     groups = {
         "contrasts": (contrasts, "contrast (above zero favours the claim)"),
-        "layers": (summary["attribution"], "part of the gap"),
+        "layers": (summary["attribution"], "the layer's part, base minus RL"),
     }
     drawn = {
         name: save_figure(_forest(entries, summary["runs"], quantity), folder / "figures" / name)

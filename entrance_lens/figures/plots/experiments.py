@@ -8,6 +8,7 @@ from entrance_lens.analysis.experiments import experiments
 from entrance_lens.analysis.experiments.experiment_estimates import estimates
 from entrance_lens.analysis.measures import calibration
 from entrance_lens.analysis.naming import coverage_name, sampling_words
+from entrance_lens.figures.drawing.cells import READING
 from entrance_lens.figures.panels import Plot, figure, panel
 from entrance_lens.figures.plots.training import RELIABILITY_CAPTION, reliability_panel
 from entrance_lens.runs.store import BASE, Run
@@ -65,7 +66,7 @@ def layers(run: Run) -> pd.DataFrame:
     gap = (
         coverage_name(run) if "solutions" in run.tables and run.manifest["experiment"]["finite"] else "entrance entropy"
     )
-    cells = panel("cell", table, "layer", f"part of the gap in {gap}", "layer")
+    cells = panel("cell", table, "layer", f"{gap}, base minus the arm", "layer")
     return figure(cells, note=f"{len(run.manifest['study']['seeds'])} seeds, {table['n'].max()} problems, no top-p")
 
 
@@ -116,7 +117,7 @@ PLOTS = (
         "methods_layers",
         "Where each arm's loss sits",
         "Each row is an attribution map summed over positions. Orange is coverage that comes back when the layer "
-        "takes the base's modules. A number is printed where its interval excludes zero.",
+        f"takes the base's modules. {READING}",
         ("attribution",),
         layers,
     ),
