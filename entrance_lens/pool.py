@@ -63,7 +63,7 @@ class Pool:
         while waiting or running:
             while waiting and idle:
                 actor, item = idle.pop(0), waiting.pop()
-                running[actor.call.remote(function, item)] = actor, item
+                running[actor.call.remote(function, item, self.tally)] = actor, item
             finished, _ = ray.wait(list(running), timeout=progress.RELAY_SECONDS)
             progress.sampled(*ray.get(self.tally.take.remote()))
             if not finished:
@@ -103,24 +103,25 @@ class Pool:
             num_cpus=self.threads, num_gpus=int(self.gpu), max_restarts=RESTARTS, max_task_retries=RESTARTS
         )(_Worker)
         self.tally = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(progress.Tally).remote()
-        actors = [kind.remote(self.threads, Path.cwd(), self.tally) for _ in range(workers or room)]
+        actors = [kind.remote(self.threads, Path.cwd()) for _ in range(workers or room)]
         for actor in (*actors, self.tally):
             self.cleanup.callback(ray.kill, actor)
         return actors
 
 
 class _Worker:
-    def __init__(self, threads: int, folder: Path, tally: Any) -> None:
-        self.threads, self.folder, self.tally = threads, folder, tally
+    def __init__(self, threads: int, folder: Path) -> None:
+        self.threads, self.folder = threads, folder
 
-    def call(self, function: Callable[[T], R], item: T) -> R:
+    def call(self, function: Callable[[T], R], item: T, tally: Any) -> R:
+        """The tally comes with each call, since Ray logs an error if an actor that restarts is made with a handle."""
         import torch
 
         if not self.folder.is_dir():
             raise InputError(f"A worker cannot see {self.folder}. All nodes must share the file system.")
         os.chdir(self.folder)
         torch.set_num_threads(self.threads)
-        with progress.silenced(), progress.relayed(self.tally.sampled.remote):
+        with progress.silenced(), progress.relayed(tally.sampled.remote):
             return function(item)
 
 

@@ -113,7 +113,7 @@ def test_a_second_run_is_kept_out_of_a_folder_in_use(tmp_path, undisturbed):
     assert_same(tmp_path, undisturbed)
 
 
-def test_two_workers_of_which_one_is_killed(tmp_path, undisturbed, capsys):
+def test_two_workers_of_which_one_is_killed(tmp_path, undisturbed, capfd):
     killed, over = [], threading.Event()
 
     def kill_one():
@@ -129,7 +129,8 @@ def test_two_workers_of_which_one_is_killed(tmp_path, undisturbed, capsys):
     finally:
         over.set()
         killer.join()
-    assert killed and "tokens/s" in capsys.readouterr().err
+    said = "".join(capfd.readouterr())
+    assert killed and "tokens/s" in said and "constructor arguments" not in said
     assert_same(tmp_path, undisturbed)
 
 
