@@ -41,6 +41,13 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def earlier_modules_frozen():
+    """Likewise for what earlier tests imported and cached, since every trainer starts with a full collection."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Shapes are checked in the tests of the engine and the probes. In whole studies that would double the time."""

@@ -62,7 +62,7 @@ def test_the_shipped_study_files_resolve(capsys, study, monkeypatch):
         ("compare {pair} --samples 0 --out {tmp}/out", "'samples' cannot be 0"),
         ("compare {pair} --temperature nan --out {tmp}/out", "'temperature' cannot be nan"),
         ("compare {pair} --probes lense --out {tmp}/out", "The probes are"),
-        ("compare {pair} --problems 4000 --out {tmp}/out", "solvable held-out problems were found"),
+        ("compare {pair} --format {tmp}/few.toml --out {tmp}/out", "solvable held-out problems were found"),
         ("compare {pair} --format think --out {tmp}/out", "has no token for"),
         ("compare {pair} --format stops --out {tmp}/out", "No format is called 'stops'"),
         ("compare {pair} --device abacus --out {tmp}/out", "The device 'abacus' is not available"),
@@ -83,6 +83,7 @@ def test_the_shipped_study_files_resolve(capsys, study, monkeypatch):
 def test_a_mistake_gives_one_message_and_exit_2(capsys, tmp_path, llama, command, message):
     (tmp_path / "typo.toml").write_text('base = "organism:base"\nrl = "organism:rl"\nsampels = 3')
     (tmp_path / "hard.jsonl").write_text('{"numbers": [1, 1, 1, 1], "target": 30}')
+    (tmp_path / "few.toml").write_text('extends = "steps"\n[problems]\nnumbers = [1, 2]')
     capsys.readouterr()
     line = command.format(tmp=tmp_path, llama=llama.rl.name, pair="organism:base organism:rl")
     code, out, error = call(capsys, *line.split())
