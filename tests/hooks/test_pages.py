@@ -12,7 +12,7 @@ from tiny import plain_logits
 
 from entrance_lens.engine.costs import Costs
 from entrance_lens.engine.sampling import cache, pages
-from entrance_lens.hooks import ForcedPrefix, Role, Sampling, memory_budget, sample
+from entrance_lens.hooks import ForcedPrefix, ModuleSwap, Role, Sampling, branches, memory_budget, sample
 from entrance_lens.studies.planning.forecast import sampling_room
 
 pytestmark = pytest.mark.unchecked
@@ -51,6 +51,22 @@ def test_long_samples_over_many_pages_have_the_models_own_probabilities(pair):
     for one in drawn:
         table = plain_logits(pair.rl.model, prompt, one.ids).log_softmax(-1)
         np.testing.assert_allclose(one.logprobs[40:], table[range(140), one.ids][40:], atol=2e-4)
+
+
+def test_pages_move_down_after_a_donor_has_sat_out_their_growth(llama):
+    """The donor stops while each row has one page. Three rows end together when each has three."""
+    prompt = dataclasses.replace(
+        llama.prompts[0], stop="", role_after=lambda text: Role.FIRST_OPERAND if len(text) < 4 else Role.OTHER
+    )
+    short, long = [(40 + row, *[50] * 70, 0) for row in range(3)], (43, *[50] * 80)
+
+    def drawn(forced):
+        edits = [ModuleSwap(llama.base, branches([2]), [Role.FIRST_OPERAND]), ForcedPrefix(forced)]
+        return sample(llama.rl, [prompt] * len(forced), 1, Sampling(max_new_tokens=90), edits=edits)[-1][0]
+
+    together, alone = drawn([*short, long]), drawn([long] * 4)
+    assert together.ids == alone.ids
+    np.testing.assert_allclose(together.logprobs, alone.logprobs, atol=1e-4)
 
 
 def test_a_page_table_gives_every_prefix_its_own_tokens_in_the_first_pages():

@@ -50,8 +50,9 @@ class PagedCache:
         self._width = min(PAGE, int(table.lengths.max()))
         self._one_page_each = len(table.readers) == len(parents)
         sources, destinations = self._tensors(*copies)
-        for owner in self.stored if len(sources) else ():
-            for pages in self._pages(owner, self.stored[owner]):
+        for owner, held in self.stored.items():
+            self._pool(owner, held)  # That of a donor which sits out must grow too, since its pages move with the rest.
+            for pages in self._pages(owner, held) if len(sources) else ():
                 pages[destinations] = pages[sources]
 
         # Prefixes of one prompt sit together, so that they read its keys in one product.
