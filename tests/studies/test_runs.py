@@ -1,6 +1,7 @@
 """Whole studies: what they write, how they resume, and what they refuse to overwrite."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -205,6 +206,9 @@ def test_the_answer_leads_one_screen_and_its_numbers_are_the_tables(organism_run
     base, _, rl = (entry["measures"]["family_coverage"] for entry in summary["checkpoints"])
     assert f"falls from {base['estimate']:.2f} to {rl['estimate']:.2f}" in summary["answer"]["What changed"]
     assert "in block 5" in summary["answer"]["Where"] and "(blocks 4–5)" in summary["answer"]["The paper's claim"]
+    assert f"Of a gap of {summary['attribution']['total']:.2f} in coverage" in summary["answer"]["The paper's claim"]
+    shares = [int(share) for share in re.findall(r"(-?\d+)% \[", summary["answer"]["Where"])]
+    assert sum(shares[:3]) == pytest.approx(100, abs=3)
     repair = summary["claims"]["free_repair"]
     _, with_margin = repair["contrasts"].values()
     assert repair["effects"]["change in pass@1"]["estimate"] == pytest.approx(with_margin["estimate"] - 0.02)

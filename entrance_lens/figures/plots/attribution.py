@@ -29,7 +29,7 @@ def heatmap(run: Run, table: str = attribution.MAP) -> pd.DataFrame:
         role=rows["role"].map(partial(role_name, run), "ignore"), y=rows["layer"].map(layer_name, "ignore")
     )
     is_entrance = (rows["series"] == "cell") & rows["role"].isin([role_name(run, role) for role in ENTRANCE])
-    title = f"Gap in {metric_name(run, table)}: {attribution.completeness(run, table).gap:+.3f}"
+    title = f"Base minus RL in {metric_name(run, table)}: {attribution.completeness(run, table).gap:+.3f}"
     note = settings_line(run, top_p=sampled)
     note += entrances.note_on_missing(run) if "entropy" in metric_name(run, table) else ""
     quantity, look = f"{_in_short(metric_name(run, table))}, base minus RL", np.where(is_entrance, AT_THE_ENTRANCE, "")

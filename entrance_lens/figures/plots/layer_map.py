@@ -25,7 +25,7 @@ def heatmap(run: Run, outcome: str) -> pd.DataFrame:
         for span in found.by_positions
     ]
     rows += [{"series": ROW_SUM, "y": group_name(group)} | vars(found.part(group)) for group in found.by_group]
-    title = f"Gap in {outcome_name(run, outcome)}: {mean(found.gap):+.3f}"
+    title = f"Base minus RL in {outcome_name(run, outcome)}: {mean(found.gap):+.3f}"
     table, quantity = (
         pd.DataFrame(rows),
         f"{outcome if outcome == 'coverage' else outcome_name(run, outcome)}, base minus RL",

@@ -22,7 +22,7 @@ PAPER = '"Locked at the Entrance, Open Inside" (arXiv 2608.29188)'
 UNITS = {"family": "valid ways to begin", "canonical": "solutions", "distinct": "distinct solutions"}
 SMALL = 0.05
 """A smaller effect gets a third decimal."""
-_CLAIM_IS = {"supported": "holds here", "contradicted": "does not hold here", "inconclusive": "is not settled here"}
+_THE_TEST = {"supported": "here they do", "contradicted": "here they do not", "inconclusive": "here that is unclear"}
 
 
 def answer(run: Run) -> dict[str, str]:
@@ -50,7 +50,12 @@ def _measures(run: Run) -> Iterator[tuple[str, pd.DataFrame]]:
             coverage.sampled(run, unit),
         )
     elif coverage.verified(run) and count > 1:
-        yield f"The share of problems that {count} samples solve (pass@{count})", coverage.sampled(run, "pass")
+        yield _solved(run)
+
+
+def _solved(run: Run) -> tuple[str, pd.DataFrame]:
+    count = run.manifest["study"]["samples"]
+    return f"The share of problems that {count} samples solve (pass@{count})", coverage.sampled(run, "pass")
 
 
 def _what_changed(run: Run) -> str:
@@ -63,7 +68,7 @@ def _what_changed(run: Run) -> str:
     if run.manifest["study"]["samples"] == 1:
         return f"{first} One sample a problem cannot show whether solutions were lost."
     if coverage.loss(run).status == "barely_solved":
-        return f"{first} Too few samples are correct to say whether solutions were lost."
+        return f"{first} {_change(*_solved(run))} Too few samples are correct to say whether solutions were lost."
     return " ".join([first, *others])
 
 
@@ -89,7 +94,7 @@ def leading_outcome(run: Run) -> str | None:
 
 def _where(run: Run) -> str:
     if kind_of(run) == "scored":
-        return "Samples alone cannot say in which layers or tokens. The command compare does, from the weights."
+        return "Samples alone cannot say in which layers or tokens. With the weights, the command compare can."
     if (
         not (outcome := leading_outcome(run))
         and "attribution" in run.tables
@@ -116,10 +121,12 @@ def _where(run: Run) -> str:
 def _by_position(run: Run, found: LayerMap, change: str) -> str:
     if groups.ENTRANCE not in found.by_positions:
         return f"The samples have no entrance, so {change} is divided by layer alone."
-    through = "in the text up to the end of" if sampled_map.CHAIN in run.tables else "at"
+    through = "in writing up to the end of" if sampled_map.CHAIN in run.tables else "at"
+    entrance, after, prompt = (found.share(positions=span) for span in (groups.ENTRANCE, groups.AFTER, groups.PROMPT))
+    counts_openings = leading_outcome(run) == COVERAGE and run.manifest["study"]["unit"] == "family"
     return (
-        f"Of {change}, {found.share(positions=groups.ENTRANCE):.0%} arises {through} the entrance "
-        f"({entrance_in_words(run)}), and {found.share(positions=groups.AFTER):.0%} after it."
+        f"Of {change}, {entrance:.0%} arises {through} the entrance ({entrance_in_words(run)}), {after:.0%} after it, "
+        f"and {prompt:.0%} in reading the prompt.{' Counting ways to begin favours the entrance.' * counts_openings}"
     )
 
 
@@ -134,9 +141,11 @@ def _late_layers(run: Run) -> str:
     from_late, from_middle, from_early = (
         format(own, "+.3f" if abs(late.estimate) < SMALL else "+.2f") for own in (late, middle, early)
     )
+    measure = arms.diversity_measure(run)
+    whole, guard = arms.change(run, measure)[BASE, "", 0.0].mean(), " and keep accuracy" * (measure == PASS_AT_K)
     return (
-        f"{claim} That {_CLAIM_IS[verdict.verdict]}: moving the last third ({window_names(run)['late']}) "
-        f"{run.manifest['study']['alpha']:.0%} of the way back changes "
-        f"{diversity_name(run, arms.diversity_measure(run))} by {from_late}, against {from_middle} for the "
-        f"middle third and {from_early} for the first."
+        f"{claim} The test is whether they restore more than other layers{guard}, and {_THE_TEST[verdict.verdict]}. "
+        f"Of a gap of {whole:.2f} in {diversity_name(run, measure)}, moving the last third "
+        f"({window_names(run)['late']}) {run.manifest['study']['alpha']:.0%} of the way back gives {from_late}, the "
+        f"middle third {from_middle} and the first {from_early}."
     )
