@@ -18,7 +18,7 @@ from entrance_lens.pool import on_threads
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.probes.probe import Cost
 from entrance_lens.studies.planning.jobs import SAMPLES
-from entrance_lens.studies.planning.timing import time_a_byte, time_a_token, tokens_of_a_sample
+from entrance_lens.studies.planning.timing import time_a_byte, time_a_token, try_samples
 from entrance_lens.studies.resolve import Resolved
 
 PROBLEMS_READ = 8
@@ -130,10 +130,13 @@ def forecast(resolved: Resolved) -> Forecast:
     cases = [Case(resolved.task, problem, resolved.codec) for problem in resolved.problems[:PROBLEMS_READ]]
     prompts, is_free = [case.prompt for case in cases], not resolved.measuring.is_exact
     with on_threads(study.choose_threads()):
-        token = time_a_token(resolved, prompts[0], max(1, int(LIVE_SHARE * rows)))
+        token = time_a_token(resolved, prompts[0], usual := max(1, int(LIVE_SHARE * rows)))
         byte = time_a_byte(resolved.device)
-        tried = tokens_of_a_sample(resolved, prompts, token) if is_free else None
-    sizes = _sizes(resolved, cases, tried or limit)
+        tried = try_samples(resolved, prompts, token) if is_free else None
+        # Where a few samples are far longer than the rest, most steps have few rows, and a token costs more.
+        if tried and (live := problems * study.samples * tried.tokens / tried.longest) < usual / 2:
+            token = time_a_token(resolved, prompts[0], max(1, int(live)))
+    sizes = _sizes(resolved, cases, tried.tokens if tried else limit)
     known = {name: probe.cost(sizes) for name, probe in resolved.probes.items() if probe.cost}
 
     tree = max(sizes.solutions, sizes.entrances)

@@ -26,6 +26,7 @@ BLOCK_PARAMETERS = 30e6
 CPU_WORK = 4e10
 """At most about so many multiplications in one timed call, so that a large model is timed on fewer rows."""
 CPU_STEPS, SCORED_LENGTH = 4, 16
+LEAST_SECONDS = 0.3
 TRIAL_ROWS, TRIAL_SECONDS = 32, 45
 TRIAL_PARAMETERS = 1e9
 """A larger checkpoint is not loaded for a trial on a CPU."""
@@ -34,6 +35,13 @@ TRIAL_PARAMETERS = 1e9
 class Seconds(NamedTuple):
     sampled: float
     scored: float
+
+
+class Trial(NamedTuple):
+    tokens: float
+    """Those that one sample adds to the work."""
+    longest: float
+    """The steps until all samples have ended."""
 
 
 def time_a_token(resolved: Resolved, prompt: Prompt, rows: int) -> Seconds:
@@ -50,8 +58,8 @@ def time_a_token(resolved: Resolved, prompt: Prompt, rows: int) -> Seconds:
     return Seconds(*timed.tolist())
 
 
-def tokens_of_a_sample(resolved: Resolved, prompts: Sequence[Prompt], token: Seconds) -> float | None:
-    """The tokens that one adds to the work, from a trial of the last checkpoint. None if most would take too long."""
+def try_samples(resolved: Resolved, prompts: Sequence[Prompt], token: Seconds) -> Trial | None:
+    """A few of the last checkpoint. None if most would take too long. One that is cut short counts as twice as long."""
     if resolved.device.type == "cpu" and resolved.parameters > TRIAL_PARAMETERS:
         return None
     count, limit = min(resolved.study.samples, TRIAL_ROWS // 2), resolved.sampling.max_new_tokens
@@ -65,7 +73,8 @@ def tokens_of_a_sample(resolved: Resolved, prompts: Sequence[Prompt], token: Sec
     computed = np.mean(
         [len(Tree(p, [one.ids for one in g])) - len(p.ids) for p, g in zip(prompts, groups, strict=True)]
     )
-    return float(computed / count + cut_short * min(cap, limit - cap))
+    unseen, longest = min(cap, limit - cap), max(len(one.ids) for group in groups for one in group)
+    return Trial(float(computed / count + cut_short * unseen), longest + unseen * bool(cut_short))
 
 
 def time_a_byte(device: torch.device) -> float:
@@ -104,9 +113,9 @@ def _random_twin(resolved: Resolved, blocks: int) -> Checkpoint:
 
 
 def _best_time(work: Callable[[], object]) -> float:
-    """The first of the two calls also warms up."""
-    times = []
-    for _ in range(2):
+    """The first call also warms up. Short ones vary most, and are repeated more."""
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < LEAST_SECONDS:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
