@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from entrance_lens import InputError
+from entrance_lens.analysis.claims.verdicts import decide
 from entrance_lens.analysis.maps.groups import group_name, layer_groups
 from entrance_lens.analysis.maps.layer_map import LayerMap
 from entrance_lens.analysis.statistics import racing
@@ -39,6 +40,14 @@ def test_every_block_is_in_one_group(setting, blocks):
 def test_wrong_groups_are_named(setting, message):
     with pytest.raises(InputError, match=message):
         layer_groups(setting, 6)
+
+
+@pytest.mark.parametrize(("differing", "established"), [(0, False), (4, False), (15, True)])
+def test_a_sparse_gap_has_the_verdicts_interval_and_is_established_when_the_verdict_is(differing, established):
+    gap = pd.Series((np.arange(100) < differing) / 4)
+    found, verdict = LayerMap({((0,), "all"): gap}, gap), decide({"lost": gap.to_numpy()}, 100)
+    assert found.total == verdict.effect and found.total.low < found.total.high
+    assert found.is_established == (verdict.verdict == "supported") == established
 
 
 def made_up(early, late, seed):

@@ -10,14 +10,8 @@ import pandas as pd
 from entrance_lens.analysis.maps import attribution, groups, sampled_map
 from entrance_lens.analysis.maps.groups import OUTSIDE, Group
 from entrance_lens.analysis.measures import coverage
-from entrance_lens.analysis.statistics.intervals import (
-    MIN_PROBLEMS,
-    Estimate,
-    allowing_for_unseen,
-    mean,
-    ratio,
-    shows_a_change,
-)
+from entrance_lens.analysis.statistics.contrasts import tested
+from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate, allowing_for_unseen, mean, ratio
 from entrance_lens.runs.store import Run, derived
 from entrance_lens.tasks.roles import ENTRANCE, Role
 
@@ -69,9 +63,14 @@ class LayerMap:
         return sums
 
     @property
+    def total(self) -> Estimate:
+        """The gap, with the interval that the answer and the verdicts give it."""
+        return tested(self.gap).estimate
+
+    @property
     def is_established(self) -> bool:
         """Whether the gap is, so that shares of it mean something."""
-        return shows_a_change(self.gap)
+        return tested(self.gap).is_clear
 
     @property
     def ranked(self) -> list[Group]:
@@ -146,7 +145,7 @@ def summary(run: Run) -> dict[str, Any]:
                 for group, positions in found.cells
             ],
             "intervals": {
-                "total": vars(mean(found.gap)),
+                "total": vars(found.total),
                 "groups": [{"blocks": list(group), **vars(found.part(group))} for group in found.by_group],
                 "positions": {span: vars(found.part(positions=span)) for span in found.by_positions},
             },

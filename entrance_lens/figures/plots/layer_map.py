@@ -8,7 +8,6 @@ import pandas as pd
 from entrance_lens.analysis.maps import groups, layer_map
 from entrance_lens.analysis.maps.groups import POSITION_NAMES, group_name
 from entrance_lens.analysis.naming import outcome_name, settings_line
-from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.figures.drawing.cells import COLUMN_SUM, ENTRANCE, READING, ROW_SUM
 from entrance_lens.figures.panels import Plot, figure, panel
 from entrance_lens.runs.store import Run
@@ -25,7 +24,7 @@ def heatmap(run: Run, outcome: str) -> pd.DataFrame:
         for span in found.by_positions
     ]
     rows += [{"series": ROW_SUM, "y": group_name(group)} | vars(found.part(group)) for group in found.by_group]
-    title = f"Base minus RL in {outcome_name(run, outcome)}: {mean(found.gap):+.3f}"
+    title = f"Base minus RL in {outcome_name(run, outcome)}: {found.total:+.3f}"
     table, quantity = (
         pd.DataFrame(rows),
         f"{outcome if outcome == 'coverage' else outcome_name(run, outcome)}, base minus RL",

@@ -7,6 +7,7 @@ import pandas as pd
 from entrance_lens.analysis.maps import attribution
 from entrance_lens.analysis.measures import coverage
 from entrance_lens.analysis.naming import layer_name, metric_name, role_name
+from entrance_lens.analysis.statistics.contrasts import paired_change
 from entrance_lens.analysis.statistics.estimators import label_entropies
 from entrance_lens.analysis.statistics.intervals import mean, ratio
 from entrance_lens.runs.store import Run
@@ -25,7 +26,7 @@ def _convergence(run: Run, whole: attribution.Completeness) -> Iterator[str]:
 def main_map(run: Run) -> Iterator[str]:
     whole, study = attribution.completeness(run), run.manifest["study"]
     if run.manifest["metric"] == "coverage":
-        sampled = mean(coverage.gap(coverage.sampled(run, study["unit"])))
+        sampled = paired_change(coverage.gap(coverage.sampled(run, study["unit"])))
         yield f"The attributed gap in {metric_name(run)} is {whole.gap:+.3f}, beside a sampled gap of {sampled:+.3f}."
     elif run.manifest["metric"] == "own":
         yield f"The attributed gap in {metric_name(run)}, base minus RL, is {whole.gap:+.3f}."

@@ -7,7 +7,6 @@ from entrance_lens.analysis.maps.against_control import share_excess
 from entrance_lens.analysis.maps.groups import POSITION_NAMES, group_name
 from entrance_lens.analysis.maps.layer_map import COVERAGE, PASS_AT_1, PASS_AT_K, LayerMap
 from entrance_lens.analysis.naming import outcome_name
-from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.runs.store import Run
 
 UNSETTLED = "These problems do not settle it"
@@ -30,7 +29,7 @@ def layer_findings(run: Run) -> Iterator[str]:
 
 
 def _where(found: LayerMap, subject: str) -> str:
-    sentence = f"{subject}, base minus RL, is {mean(found.gap):+.3f}"
+    sentence = f"{subject}, base minus RL, is {found.total:+.3f}"
     if not found.is_established:
         return f"{sentence}. These problems do not establish it, so no share of it is given."
     first, second, *_ = found.ranked
