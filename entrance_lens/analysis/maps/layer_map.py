@@ -10,7 +10,7 @@ import pandas as pd
 from entrance_lens.analysis.maps import attribution, groups, sampled_map
 from entrance_lens.analysis.maps.groups import OUTSIDE, Group
 from entrance_lens.analysis.measures import coverage
-from entrance_lens.analysis.statistics.contrasts import tested
+from entrance_lens.analysis.statistics.contrasts import paired_change, tested
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate, allowing_for_unseen, mean, ratio
 from entrance_lens.runs.store import Run, derived
 from entrance_lens.tasks.roles import ENTRANCE, Role
@@ -65,7 +65,7 @@ class LayerMap:
     @property
     def total(self) -> Estimate:
         """The gap, with the interval that the answer and the verdicts give it."""
-        return tested(self.gap).estimate
+        return paired_change(self.gap)
 
     @property
     def is_established(self) -> bool:

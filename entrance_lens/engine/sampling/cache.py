@@ -51,9 +51,9 @@ class PagedCache:
         self._one_page_each = len(table.readers) == len(parents)
         sources, destinations = self._tensors(*copies)
         for owner, held in self.stored.items():
-            self._pool(owner, held)  # That of a donor which sits out must grow too, since its pages move with the rest.
-            for pages in self._pages(owner, held) if len(sources) else ():
-                pages[destinations] = pages[sources]
+            keys, values = self._pages(owner, held)  # This also grows the pool of a donor that sits out.
+            if len(sources):
+                keys[destinations], values[destinations] = keys[sources], values[sources]
 
         # Prefixes of one prompt sit together, so that they read its keys in one product.
         self._active = slice(int(prompts.min()), int(prompts.max()) + 1)
