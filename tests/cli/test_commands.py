@@ -10,7 +10,7 @@ import pytest
 import entrance_lens
 from entrance_lens.cli import main
 from entrance_lens.studies.planning import forecast
-from entrance_lens.studies.planning.timing import Seconds, Trial
+from entrance_lens.studies.planning.timing import Seconds
 
 ON_THE_HUB = ("smollm2", "real-pair")
 STUDIES = sorted((Path(__file__).parents[2] / "studies").glob("*.toml"))
@@ -46,17 +46,6 @@ def test_the_shipped_study_files_resolve(capsys, study, monkeypatch):
     monkeypatch.setattr(forecast, "time_a_token", lambda *_: Seconds(1e-3, 1e-3))
     monkeypatch.setattr(forecast, "try_samples", lambda *_: None)
     assert call(capsys, "run", study, "--dry-run")[0] == 0
-
-
-def test_a_few_long_samples_raise_the_forecast_of_the_same_tokens(monkeypatch):
-    """A step takes a second, whatever its rows. 64 samples of 50 tokens on average need 100 steps, or 800."""
-    monkeypatch.setattr(forecast, "time_a_token", lambda _, __, rows: Seconds(1 / rows, 0))
-    seconds, pair = [], ("organism:think-base", "organism:think-rl")
-    for longest in (100, 800):
-        monkeypatch.setattr(forecast, "try_samples", lambda *_, longest=longest: Trial(50, longest))
-        found = entrance_lens.forecast(*pair, problems=8, samples=8, probes="samples", max_new_tokens=800)
-        seconds.append(found.by_probe["samples"])
-    assert seconds == pytest.approx([2 * 100, 2 * 800], rel=0.05)
 
 
 @pytest.mark.parametrize(

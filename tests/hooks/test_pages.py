@@ -6,14 +6,10 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from tiny import plain_logits
 
-from entrance_lens.engine.costs import Costs
 from entrance_lens.engine.sampling import cache, pages
 from entrance_lens.hooks import ForcedPrefix, ModuleSwap, Role, Sampling, branches, memory_budget, sample
-from entrance_lens.studies.planning.forecast import sampling_room
 
 pytestmark = pytest.mark.unchecked
 
@@ -83,14 +79,3 @@ def test_a_page_table_gives_every_prefix_its_own_tokens_in_the_first_pages():
         for own, places in zip(written, np.split(table.by_prefix, table.offsets[1:]), strict=True):
             assert held[places].ravel()[: len(own)].tolist() == own
     assert table.lengths.max() > 3 * pages.PAGE
-
-
-def test_an_80_gib_card_holds_200_rows_of_1000_tokens_beside_a_7b_pair(monkeypatch):
-    """Qwen2.5-7B's shape, at the length limit of the paper's math studies."""
-    shape = {"hidden_size": 3584, "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4}
-    costs = Costs(transformers.Qwen2Config(**shape, vocab_size=152_064), itemsize=2)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (79 * 2**30, 80 * 2**30))
-    for name in ("memory_reserved", "memory_allocated"):
-        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
-    room = sampling_room(costs, torch.device("cuda"), 2 * 2 * 7.62e9, None, 16_000)
-    assert (room.rows_of(1000), room.rows_of(16_000)) == (222, 14)

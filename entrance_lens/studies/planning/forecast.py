@@ -14,6 +14,8 @@ from entrance_lens.analysis.maps.groups import POSITIONS
 from entrance_lens.engine import budget
 from entrance_lens.engine.costs import Costs
 from entrance_lens.engine.sampling.room import Room
+from entrance_lens.models.defaults import SMALL_PARAMETERS
+from entrance_lens.models.devices import choose_dtype
 from entrance_lens.pool import on_threads
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.probes.probe import Cost
@@ -21,15 +23,18 @@ from entrance_lens.studies.planning.jobs import SAMPLES
 from entrance_lens.studies.planning.timing import time_a_byte, time_a_token, try_samples
 from entrance_lens.studies.resolve import Resolved
 
-PROBLEMS_READ = 8
+PROBLEMS_READ = 64
+"""Problems differ tenfold in their numbers of solutions, so a few would give a poor mean."""
 UNSHARED = 0.45
 """The share of a finite format's sampled tokens that no other sample has after the same prefix."""
 LIBRARY_BYTES = 0.62e9
-REPORT_SECONDS = 15
+START_AND_REPORT_SECONDS = 25
 LIVE_SHARE = 0.5
 """Of the rows that start together, about so many are still going, on average."""
 USUAL_LENGTH = 1000
 NOTABLE_SHARE = 0.03
+CARD_GIB, CARD_FREE_BYTES = 80, 78 * 2**30
+"""The GPU that a plan made on a CPU speaks of, and what its driver leaves free."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Forecast:
     """How many samples the working memory holds, by their length in tokens."""
     need_a_gap: tuple[str, ...] = ()
     """The probes that do less if the samples show no gap."""
+    rows_on_a_card: Mapping[int, int] | None = None
+    """As `rows_at_once` on an idle 80 GiB GPU, where a large model is planned on a CPU. Empty if it does not fit."""
 
     def __str__(self) -> str:
         more = (self.peak_bytes + self.blend_bytes) / 1e9
@@ -62,19 +69,24 @@ class Forecast:
 
     def details(self) -> list[str]:
         notable = {name: own for name, own in self.by_probe.items() if own >= NOTABLE_SHARE * self.seconds}
-        lines = [
-            "samples at once: "
-            + ", ".join(f"{rows:,} of {tokens:,} tokens" for tokens, rows in self.rows_at_once.items()),
-            "time by probe: " + (", ".join(f"{name} {_duration(own)}" for name, own in notable.items()) or "little"),
-        ]
+        lines = [f"samples at once: {_rows(self.rows_at_once)}"]
+        if self.rows_on_a_card is not None:
+            held = _rows(self.rows_on_a_card) or "none, since the weights and working memory exceed it"
+            lines.append(f"on an idle {CARD_GIB} GiB GPU they would be {held}; all else here is for this CPU")
+        times = ", ".join(f"{name} {_duration(own)}" for name, own in notable.items())
+        lines.append(f"time by probe: {times or 'little'}")
         if costly := [name for name in notable if name != SAMPLES.name][:2]:
             saved = sum(notable[name] for name in costly) / self.seconds
             lines.append(
                 f"to save {saved:.0%} of it, leave {' and '.join(costly)} out of --probes; they can be added later"
             )
         if skippable := [name for name in notable if name in self.need_a_gap]:
-            lines.append(f"it takes less if the samples show no gap, which {' and '.join(skippable)} would look into")
+            lines.append(f"these take less if the samples show no gap: {', '.join(skippable)}")
         return lines
+
+
+def _rows(by_length: Mapping[int, int]) -> str:
+    return ", ".join(f"{rows:,} of {tokens:,} tokens" for tokens, rows in by_length.items())
 
 
 def _duration(seconds: float) -> str:
@@ -104,6 +116,8 @@ class Sizes:
     is_exact: bool
     traces: int
     maps_outcomes: bool
+    metric_needs_a_gap: bool
+    """Whether the layer probes turn to the entrance's much smaller tree if no coverage was lost."""
     probes: Collection[str]
 
     @property
@@ -121,11 +135,12 @@ def forecast(resolved: Resolved) -> Forecast:
     costs, on_cpu = Costs(model.config, resolved.dtype.itemsize), resolved.device.type == "cpu"
     weights, limit = resolved.parameters * costs.itemsize, resolved.sampling.max_new_tokens
     on_first_device = min(2, len(resolved.sources)) * weights / len(resolved.devices)
-    room = sampling_room(costs, resolved.device, on_first_device, study.memory, limit)
+    allowed = study.memory * 1e9 if study.memory else budget.default_bytes(resolved.device, on_first_device)
+    room = _sampling_room(costs, resolved.device, allowed, limit)
     most = room.most_rows
 
     problems = min(len(resolved.problems), resolved.unit_size)
-    at_once = {tokens: room.rows_of(tokens) for tokens in (min(USUAL_LENGTH, limit), limit)}
+    at_once = _rows_at_once(room)
     rows = min(problems * study.samples, max(at_once.values()))
     cases = [Case(resolved.task, problem, resolved.codec) for problem in resolved.problems[:PROBLEMS_READ]]
     prompts, is_free = [case.prompt for case in cases], not resolved.measuring.is_exact
@@ -157,18 +172,32 @@ def forecast(resolved: Resolved) -> Forecast:
         len(resolved.problems) * sum(own.sampled + own.scored for own in known.values()),
         peak,
         blends,
-        sum(by_probe.values()) + REPORT_SECONDS,
+        sum(by_probe.values()) + START_AND_REPORT_SECONDS,
         is_free and not tried,
         tuple(name for name, probe in resolved.probes.items() if not probe.cost),
         dict(sorted(by_probe.items(), key=lambda item: -item[1])),
         at_once,
         tuple(name for name, own in known.items() if own.needs_a_gap),
+        _rows_on_a_card(resolved) if on_cpu and resolved.parameters >= SMALL_PARAMETERS else None,
     )
 
 
-def sampling_room(costs: Costs, device: torch.device, weights: float, gigabytes: float | None, limit: int) -> Room:
-    """That of unedited sampling, once these bytes of weights are on the device."""
-    allowed = gigabytes * 1e9 if gigabytes else budget.default_bytes(device, weights)
+def _rows_on_a_card(resolved: Resolved) -> dict[int, int]:
+    """For a plan that is made away from the GPUs, as on a cluster's login node."""
+    study, card, sources = resolved.study, torch.device("cuda"), list(resolved.sources.values())
+    costs = Costs(resolved.last.skeleton.config, choose_dtype(study.dtype, card, sources).itemsize)
+    free = CARD_FREE_BYTES - min(2, len(sources)) * resolved.parameters * costs.itemsize
+    allowed = study.memory * 1e9 if study.memory else budget.GPU_SHARE * free
+    room = _sampling_room(costs, card, allowed, resolved.sampling.max_new_tokens)
+    return _rows_at_once(room) if 0 < allowed <= free else {}
+
+
+def _rows_at_once(room: Room) -> dict[int, int]:
+    return {tokens: room.rows_of(tokens) for tokens in (min(USUAL_LENGTH, room.max_new_tokens), room.max_new_tokens)}
+
+
+def _sampling_room(costs: Costs, device: torch.device, allowed: float, limit: int) -> Room:
+    """That of unedited sampling, in these bytes of working memory."""
     most = budget.MAX_CPU_TOKENS if device.type == "cpu" else budget.MAX_GPU_TOKENS
     return Room(allowed, costs.config.num_hidden_layers * costs.keys_and_values, costs.sampled_logits, most, limit)
 
@@ -197,5 +226,6 @@ def _sizes(resolved: Resolved, cases: Sequence[Case], written: float) -> Sizes:
         is_exact=resolved.measuring.is_exact,
         traces=min(study.traces, study.samples),
         maps_outcomes=study.attribute != "entropy",
+        metric_needs_a_gap=resolved.measuring.is_exact and study.attribute == "auto",
         probes=resolved.probes.keys(),
     )

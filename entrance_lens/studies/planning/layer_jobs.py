@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from entrance_lens.analysis.maps import attribution
+from entrance_lens.analysis.windows import sliding_windows
 from entrance_lens.hooks import Role, Sampling
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case, Tables
@@ -102,6 +103,16 @@ def attribution_tokens(size: "Sizes") -> float:
     return (GRADIENT_PASSES + 5) * size.metric
 
 
+def _sweep_passes(blocks: int) -> float:
+    """Each kind of edit runs in both directions, from the first block of each span to the last of the model."""
+    firsts = [*range(blocks), *(window.start for window in sliding_windows(blocks))]
+    return 2 * len(interventions(alpha=1)) * sum(1 - first / blocks for first in firsts)
+
+
+def _passes(size: "Sizes", count: float) -> Cost:
+    return Cost(scored=count * size.metric, needs_a_gap=size.metric_needs_a_gap)
+
+
 def layer_probe(
     name: str, jobs: Callable[["Runner"], Iterator[Job]], tables: dict[str, str], cost: Callable[["Sizes"], Cost]
 ) -> Probe:
@@ -120,17 +131,17 @@ SWEEPS = layer_probe(
     "sweeps",
     _sweeps,
     {"sweeps": "problem direction intervention span first last unedited effect"},
-    lambda size: Cost(scored=7 * size.blocks * size.metric),
+    lambda size: _passes(size, _sweep_passes(size.blocks)),
 )
 HEADS = layer_probe(
     "heads",
     lambda runner: metric_job(runner, "heads", "heads", sweep_heads),
     {"heads": "problem block head effect"},
-    lambda size: Cost(scored=size.blocks * size.heads * size.metric / 2),
+    lambda size: _passes(size, size.heads * (size.blocks + 1) / 2),
 )
 SHAPLEY = layer_probe(
     "shapley",
     lambda runner: metric_job(runner, "Shapley values", "shapley", shapley),
     {"shapley": "problem first last value"},
-    lambda size: Cost(scored=14 * size.metric),
+    lambda size: _passes(size, 14),
 )
