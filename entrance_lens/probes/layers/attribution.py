@@ -46,10 +46,18 @@ def attribute_each(
 ) -> list[Tables]:
     """As `attribute`, for metrics that read the same trees. Their first steps share the forward passes."""
     sampling, shares = without_top_p(sampling), list(_rule(FIRST_STEPS))
-    levels = np.tile(shares, len(cases))[:, None]
-    found = gate_gradients(base, rl, [case for case in cases for _ in shares], levels, metrics, sampling)
-    first = [[dict(zip(shares, own, strict=True)) for own in np.split(of_metric, len(cases))] for of_metric in found]
-    return [_integrate(base, rl, cases, metric, sampling, own) for metric, own in zip(metrics, first, strict=True)]
+    # Level by level, so that whole batches are at 0 or 1, where half of the backward pass is idle.
+    levels = np.repeat(shares, len(cases))[:, None]
+    found = gate_gradients(base, rl, [*cases] * len(shares), levels, metrics, sampling)
+    trees = list(map(metrics[0].tree, cases))
+    with torch.no_grad():
+        at_ends = [score(checkpoint, trees, sampling) for checkpoint in (base, rl)]
+        ends = np.array([[list(map(float, map(metric.value, cases, own))) for own in at_ends] for metric in metrics])
+    tables = []
+    for metric, own, own_ends in zip(metrics, found, ends, strict=True):
+        first = [dict(zip(shares, own[index :: len(cases)], strict=True)) for index in range(len(cases))]
+        tables.append(_integrate(base, rl, cases, metric, sampling, first, own_ends))
+    return tables
 
 
 def _integrate(
@@ -59,10 +67,13 @@ def _integrate(
     metric: Metric,
     sampling: Sampling,
     gradients: list[dict[float, np.ndarray]],
+    ends: Float[np.ndarray, "2 case"],
 ) -> Tables:
-    """`gradients` has each case's at the first steps, by the level of the gates. Any further ones are added to it."""
-    sites = list(rl.network.units)
-    at_base, at_rl = (measure(checkpoint, cases, metric, sampling, [[]])[0] for checkpoint in (base, rl))
+    """`gradients` has each case's at the first steps, by the level of the gates. Any further ones are added to it.
+
+    `ends` has the metric of the base and of RL, each scored without gates.
+    """
+    sites, (at_base, at_rl) = list(rl.network.units), ends
     gap = at_base - at_rl
     size = np.abs(gap).mean()
     allowed = allowed_error(size) if size >= TOO_SMALL else np.inf
@@ -94,11 +105,11 @@ def _integrate(
         ]
         for own in cells
     ]
-    ends = [
+    totals = [
         [{"base": at_base[i], "rl": at_rl[i], "attributed": cells[i].sum(), "steps": steps[i]}]
         for i in range(len(cases))
     ]
-    return {"attribution": stack(cases, rows), "attribution_gap": stack(cases, ends)}
+    return {"attribution": stack(cases, rows), "attribution_gap": stack(cases, totals)}
 
 
 def _rule(steps: int) -> dict[float, float]:
