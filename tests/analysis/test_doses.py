@@ -38,6 +38,12 @@ def test_no_dose_is_given_where_none_is_enough_or_there_is_no_gap():
     assert not nothing.closed("top", 1.0).excludes_zero
 
 
+def test_a_gap_on_five_problems_alone_is_not_established():
+    """Five signs agree by chance once in 32 times, which a verdict does not accept either."""
+    gap = pd.Series([0.5] * 5 + [0.0] * 15)
+    assert mean(gap).excludes_zero and not Response(pd.DataFrame(), gap).is_established
+
+
 @pytest.mark.parametrize(("lost", "step", "lag"), [([0.75, 0.9, 1], 20, -45), ([0.15, 0.5, 1], 65, 0)])
 def test_the_halfway_steps_are_read_on_real_steps(lost, step, lag):
     rng, labels = np.random.default_rng(0), ["base", "rl-1", "rl-2", "rl"]

@@ -11,7 +11,7 @@ from entrance_lens.analysis.changes.names import RANDOM
 from entrance_lens.analysis.measures import coverage
 from entrance_lens.analysis.statistics.contrasts import tested
 from entrance_lens.analysis.statistics.estimators import first_reaching
-from entrance_lens.analysis.statistics.intervals import Estimate, mean, ratio, shows_a_change, statistic
+from entrance_lens.analysis.statistics.intervals import Estimate, mean, ratio, statistic
 from entrance_lens.runs.store import BASE, RL, Run, derived
 
 
@@ -27,7 +27,7 @@ class Response:
     @property
     def is_established(self) -> bool:
         """Whether the gap is, so that shares of it mean something."""
-        return shows_a_change(self.gap)
+        return tested(self.gap).is_clear
 
     def doses(self, method: str) -> list[float]:
         return self.changes[method].columns.tolist()

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis.naming import checkpoint_labels
+from entrance_lens.analysis.statistics.contrasts import tested
 from entrance_lens.analysis.statistics.estimators import first_reaching
-from entrance_lens.analysis.statistics.intervals import Estimate, shows_a_change, statistic
+from entrance_lens.analysis.statistics.intervals import Estimate, statistic
 from entrance_lens.runs.store import Run, derived
 
 MEASURES = ("diversity", "pass_at_1")
@@ -50,7 +51,7 @@ class Halfway(NamedTuple):
 def halfway(run: Run) -> Halfway | None:
     """None unless both final changes are established, and a checkpoint lies between the two ends."""
     lost, gained = totals(run, "diversity").align(totals(run, "pass_at_1"), join="inner")
-    if lost.shape[1] < 3 or not all(shows_a_change(own.iloc[:, -1]) for own in (lost, gained)):
+    if lost.shape[1] < 3 or not all(tested(own.iloc[:, -1]).is_clear for own in (lost, gained)):
         return None
     along, values = lost.columns.to_numpy(float), np.stack([lost, gained], axis=1)
 

@@ -51,12 +51,18 @@ class Estimate:
         return self.low > 0 or self.high < 0
 
     def __format__(self, spec: str) -> str:
+        """An estimate that rounds to zero has no minus. A bound keeps it, to show on which side of zero it lies.
+
+        >>> f"{Estimate(-0.002, -0.004, 0.05, 30):.0%}"
+        '0% [-0%, 5%]'
+        """
         spec = spec or ".3f"
+        estimate = format(self.estimate, spec.replace(".", "z."))
         if math.isnan(self.estimate):
             return "undefined"
         if math.isnan(self.low):
-            return f"{self.estimate:{spec}} (no interval)"
-        return f"{self.estimate:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+            return f"{estimate} (no interval)"
+        return f"{estimate} [{self.low:{spec}}, {self.high:{spec}}]"
 
 
 UNDEFINED = Estimate(math.nan, math.nan, math.nan, 0)
@@ -83,11 +89,6 @@ def mean(values: ArrayLike) -> Estimate:
     spread = (centred**2).sum() ** 1.5
     acceleration = (centred**3).sum() / (6 * spread) if spread else 0.0
     return _interval(values.mean(), _resampled_means(values), len(values), acceleration)
-
-
-def shows_a_change(differences: pd.Series) -> bool:
-    """Whether there are enough problems to conclude anything, and the interval of their mean leaves out zero."""
-    return len(differences) >= MIN_PROBLEMS and mean(differences).excludes_zero
 
 
 def in_order(values: ArrayLike) -> np.ndarray:

@@ -8,6 +8,7 @@ import pandas as pd
 from entrance_lens.analysis.changes import doses, inside, names, timing, tokens
 from entrance_lens.analysis.changes.doses import Response
 from entrance_lens.analysis.naming import as_measured, outcome_name, role_name
+from entrance_lens.analysis.statistics.contrasts import paired_change
 from entrance_lens.analysis.statistics.intervals import as_bounded, mean, ratio, share
 from entrance_lens.runs.store import BASE, RL, Run
 
@@ -32,8 +33,8 @@ def change_findings(run: Run) -> Iterator[str]:
 
 def _unsettled(found: Response, name: str) -> str:
     return (
-        f"On these {len(found.gap)} problems the gap in {name}, {mean(found.gap):+.3f}, is not established, so no "
-        "share of it is given."
+        f"On these {len(found.gap)} problems the gap in {name}, {paired_change(found.gap):+.3f}, is not "
+        "established, so no share of it is given."
     )
 
 

@@ -16,8 +16,8 @@ from entrance_lens.analysis.measures import (
     training_probes,
 )
 from entrance_lens.analysis.naming import coverage_name
-from entrance_lens.analysis.statistics.contrasts import tested
-from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean, ratio, share, shows_a_change
+from entrance_lens.analysis.statistics.contrasts import paired_change, tested
+from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean, ratio, share
 from entrance_lens.report.findings.by_block import checks_on_the_map, main_map
 from entrance_lens.report.findings.by_group import layer_findings
 from entrance_lens.report.findings.changes import change_findings
@@ -174,11 +174,12 @@ def _free_reasoning(run: Run) -> Iterator[str]:
         )
     if "crossed_access" in run.tables and len(parts := preambles.entropy_split(run)):
         total = parts.sum(axis=1)
-        clear = shows_a_change(total)
+        clear = tested(total).is_clear
         told = [f"{ratio(parts[name], total):.0%}" if clear else f"{mean(parts[name]):+.3f}" for name in parts]
         yield (
-            f"Crossing both models with both sets of preambles gives a gap in entrance entropy of {mean(total):+.3f} "
-            f"nats. The preamble carries {told[0]} of it, and the choice of entrance {told[1]}."
+            f"Crossing both models with both sets of preambles gives a gap in entrance entropy of "
+            f"{paired_change(total):+.3f} nats. The preamble carries {told[0]} of it, and the choice of entrance "
+            f"{told[1]}."
         )
 
 
