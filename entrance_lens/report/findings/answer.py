@@ -22,7 +22,7 @@ PAPER = '"Locked at the Entrance, Open Inside" (arXiv 2608.29188)'
 UNITS = {"family": "valid ways to begin", "canonical": "solutions", "distinct": "distinct solutions"}
 SMALL = 0.05
 """A smaller effect gets a third decimal."""
-_THE_TEST = {"supported": "here they do", "contradicted": "here they do not", "inconclusive": "here that is unclear"}
+_THE_TEST = {"supported": "Here they do", "contradicted": "Here they do not", "inconclusive": "Here that is unclear"}
 
 
 def answer(run: Run) -> dict[str, str]:
@@ -68,7 +68,10 @@ def _what_changed(run: Run) -> str:
     if run.manifest["study"]["samples"] == 1:
         return f"{first} One sample a problem cannot show whether solutions were lost."
     if coverage.loss(run).status == "barely_solved":
-        return f"{first} {_change(*_solved(run))} Too few samples are correct to say whether solutions were lost."
+        return (
+            f"{first} {_change(*_solved(run))} Too few samples are correct to say whether a solved problem also has "
+            "fewer solutions."
+        )
     return " ".join([first, *others])
 
 
@@ -81,7 +84,7 @@ def _change(name: str, values: pd.DataFrame, ends: tuple[str, str] = ("", "")) -
     brackets = f" (95% interval, {change.n} problems)" if any(ends) else ""
     return (
         f"{name} {test.verb} from {values[BASE].mean():.2f}{ends[0]} to {values[RL].mean():.2f}{ends[1]}, by "
-        f"{change:+.2f}{brackets}{'' if test.is_clear else ', which may be chance'}."
+        f"{change:+.2f}{brackets}{'' if test.is_clear else ', which is no clear change'}."
     )
 
 
@@ -121,13 +124,16 @@ def _where(run: Run) -> str:
 def _by_position(run: Run, found: LayerMap, change: str) -> str:
     if groups.ENTRANCE not in found.by_positions:
         return f"The samples have no entrance, so {change} is divided by layer alone."
-    through = "in writing up to the end of" if sampled_map.CHAIN in run.tables else "at"
-    entrance, after, prompt = (found.share(positions=span) for span in (groups.ENTRANCE, groups.AFTER, groups.PROMPT))
-    counts_openings = leading_outcome(run) == COVERAGE and run.manifest["study"]["unit"] == "family"
-    return (
-        f"Of {change}, {entrance:.0%} arises {through} the entrance ({entrance_in_words(run)}), {after:.0%} after it, "
-        f"and {prompt:.0%} in reading the prompt.{' Counting ways to begin favours the entrance.' * counts_openings}"
+    places = {groups.ENTRANCE: "at or before" if sampled_map.CHAIN in run.tables else "at", groups.AFTER: "after"}
+    shares = {place: found.share(positions=span) for span, place in places.items()}
+    more, less = sorted(shares, key=lambda place: -shares[place].estimate)
+    told = (
+        f"Of {change}, {shares[more]:.0%} arises {more} the entrance ({entrance_in_words(run)}), {shares[less]:.0%} "
+        f"{less} it, and {found.share(positions=groups.PROMPT):.0%} in reading the prompt."
     )
+    if leading_outcome(run) == COVERAGE and run.manifest["study"]["unit"] == "family":
+        told += " The entrance's share is partly built in, since this coverage counts ways to begin."
+    return told
 
 
 def _late_layers(run: Run) -> str:
@@ -144,8 +150,8 @@ def _late_layers(run: Run) -> str:
     measure = arms.diversity_measure(run)
     whole, guard = arms.change(run, measure)[BASE, "", 0.0].mean(), " and keep accuracy" * (measure == PASS_AT_K)
     return (
-        f"{claim} The test is whether they restore more than other layers{guard}, and {_THE_TEST[verdict.verdict]}. "
-        f"Of a gap of {whole:.2f} in {diversity_name(run, measure)}, moving the last third "
+        f"{claim} The test asks less: whether they restore more than other layers{guard}. "
+        f"{_THE_TEST[verdict.verdict]}. Of a gap of {whole:.2f} in {diversity_name(run, measure)}, moving the last third "
         f"({window_names(run)['late']}) {run.manifest['study']['alpha']:.0%} of the way back gives {from_late}, the "
         f"middle third {from_middle} and the first {from_early}."
     )

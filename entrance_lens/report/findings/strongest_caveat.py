@@ -29,7 +29,7 @@ def _caveats(run: Run) -> Iterator[str]:
         yield "Many samples give several answers, and whether coverage falls depends on which one counts (--answer)."
     for sentence in caveats(run):
         if "cut off" in sentence:
-            yield f"{sentence} The length limit may add to the change, or hide some of it."
+            yield f"{sentence} With a higher length limit, the changes above could differ."
     if (truncated := samples["truncated"].mean()) >= 2 * NOTABLE:
         yield f"The length limit cuts off {truncated:.0%} of the samples, and they count as wrong."
     yield from run.retired.values()
