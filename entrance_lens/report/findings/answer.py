@@ -124,7 +124,8 @@ def _where(run: Run) -> str:
 def _by_position(run: Run, found: LayerMap, change: str) -> str:
     if groups.ENTRANCE not in found.by_positions:
         return f"The samples have no entrance, so {change} is divided by layer alone."
-    places = {groups.ENTRANCE: "at or before" if sampled_map.CHAIN in run.tables else "at", groups.AFTER: "after"}
+    at_entrance = "at or on the way to" if sampled_map.CHAIN in run.tables else "at"
+    places = {groups.ENTRANCE: at_entrance, groups.AFTER: "after"}
     shares = {place: found.share(positions=span) for span, place in places.items()}
     more, less = sorted(shares, key=lambda place: -shares[place].estimate)
     told = (
@@ -151,7 +152,7 @@ def _late_layers(run: Run) -> str:
     whole, guard = arms.change(run, measure)[BASE, "", 0.0].mean(), " and keep accuracy" * (measure == PASS_AT_K)
     return (
         f"{claim} The test asks less: whether they restore more than other layers{guard}. "
-        f"{_THE_TEST[verdict.verdict]}. Of a gap of {whole:.2f} in {diversity_name(run, measure)}, moving the last third "
-        f"({window_names(run)['late']}) {run.manifest['study']['alpha']:.0%} of the way back gives {from_late}, the "
-        f"middle third {from_middle} and the first {from_early}."
+        f"{_THE_TEST[verdict.verdict]}. Of a gap of {whole:.2f} in {diversity_name(run, measure)}, moving the last "
+        f"third ({window_names(run)['late']}) {run.manifest['study']['alpha']:.0%} of the way back gives {from_late}, "
+        f"the middle third {from_middle} and the first {from_early}."
     )
