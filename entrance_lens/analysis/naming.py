@@ -55,6 +55,12 @@ def as_measured(run: Run, name: str) -> str:
     return name if is_free(run) else f"predicted {name}"
 
 
+def trained_coverage_name(run: Run) -> str:
+    """In a study of training methods. A thicket's coverage is sampled even where the other arms' is predicted."""
+    thickets = any(recipe.get("thicket") for recipe in run.manifest["study"]["arms"].values())
+    return "predicted " * (run.manifest["experiment"]["exact"] and not thickets) + coverage_name(run)
+
+
 def metric_name(run: Run, table: str = "attribution") -> str:
     """What an attribution and the sweeps measured."""
     if table == "accuracy_attribution":

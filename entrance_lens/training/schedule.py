@@ -1,7 +1,7 @@
 """Training several recipes at once, side by side where there are workers."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from entrance_lens.errors import InputError
@@ -19,7 +19,8 @@ def train_all(recipes: Mapping[Path, Recipe], pool: Pool) -> None:
         for out, recipe in recipes.items():
             if recipe.thicket:
                 claims.enter_context(claimed(recipe, out))
-                trainings += thicket_parts(recipe, out)
+                with silenced() if len(recipes) > 1 else nullcontext():
+                    trainings += thicket_parts(recipe, out)
             else:
                 trainings.append(Training(recipe, out))
         if len(trainings) == 1:

@@ -7,7 +7,7 @@ import pandas as pd
 from entrance_lens.analysis.experiments import experiments
 from entrance_lens.analysis.experiments.experiment_estimates import estimates
 from entrance_lens.analysis.measures import calibration
-from entrance_lens.analysis.naming import coverage_name, sampling_words
+from entrance_lens.analysis.naming import coverage_name, sampling_words, trained_coverage_name
 from entrance_lens.figures.drawing.cells import READING
 from entrance_lens.figures.panels import Plot, figure, panel
 from entrance_lens.figures.plots.training import RELIABILITY_CAPTION, reliability_panel
@@ -35,7 +35,7 @@ def arm_rows(run: Run, quantities: Mapping[str, str]) -> pd.DataFrame:
 
 
 def levels(run: Run) -> pd.DataFrame:
-    names = {"pass@1": "pass@1", "coverage": coverage_name(run), "entrance entropy": "entrance entropy (nats)"}
+    names = {"pass@1": "pass@1", "coverage": trained_coverage_name(run), "entrance entropy": "entrance entropy (nats)"}
     return arm_rows(run, {f"{key} against the base": f"change in {name}" for key, name in names.items()})
 
 
@@ -53,8 +53,8 @@ def frontier(run: Run) -> pd.DataFrame:
     matched = by_arm(run, "matched coverage")
     matched["arm"] = matched["arm"].map(numbered) + matched["estimate"].isna().map({True: " (not reached)", False: ""})
     return figure(
-        panel("point", pd.concat([both, starts, line]), "x", coverage_name(run), "pass@1"),
-        panel("row", matched, "arm", f"{coverage_name(run)} at matched pass@1"),
+        panel("point", pd.concat([both, starts, line]), "x", trained_coverage_name(run), "pass@1"),
+        panel("row", matched, "arm", f"{trained_coverage_name(run)} at matched pass@1"),
         note=study_line(run),
     )
 
@@ -63,9 +63,8 @@ def layers(run: Run) -> pd.DataFrame:
     table = estimates(run)
     table = table[table["measure"].str.startswith("gap in ")]
     table = table.assign(y=table["arm"], layer=table["measure"].str.removeprefix("gap in "), scale="downward")
-    gap = (
-        coverage_name(run) if "solutions" in run.tables and run.manifest["experiment"]["finite"] else "entrance entropy"
-    )
+    of_coverage = "solutions" in run.tables and run.manifest["experiment"]["finite"]
+    gap = f"predicted {coverage_name(run)}" if of_coverage else "entrance entropy"
     cells = panel("cell", table, "layer", f"{gap}, base minus the arm", "layer")
     return figure(cells, note=f"{len(run.manifest['study']['seeds'])} seeds, {table['n'].max()} problems, no top-p")
 
@@ -117,7 +116,7 @@ PLOTS = (
         "methods_layers",
         "Where each arm's loss sits",
         "Each row is an attribution map summed over positions. Orange is coverage that comes back when the layer "
-        f"takes the base's modules. {READING}",
+        f"takes the base's modules. 'Outside' is the embedding, the final norm and the unembedding. {READING}",
         ("attribution",),
         layers,
     ),

@@ -7,7 +7,7 @@ import pandas as pd
 
 from entrance_lens.analysis.experiments import experiments
 from entrance_lens.analysis.experiments.experiment_estimates import estimates
-from entrance_lens.analysis.naming import coverage_name
+from entrance_lens.analysis.naming import trained_coverage_name
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate
 from entrance_lens.runs.store import Run
 
@@ -34,12 +34,12 @@ def _findings(run: Run, table: pd.DataFrame, budgets: pd.Series) -> Iterator[str
     yield f"{len(budgets)} arms were trained on {spent} completions each, with the seeds {seeds}."
     if len(study["seeds"]) == 1:
         yield "With one seed, the intervals say nothing of another training run."
-    names = {"pass@1": "pass@1", "coverage": coverage_name(run), "vote": "the majority vote"}
+    names = {"pass@1": "pass@1", "coverage": trained_coverage_name(run), "vote": "the majority vote"}
     for measure, name in names.items():
         if (key := (f"{measure} against the base", first)) in found.index:
             yield f"'{first}' changes {name} by {Estimate.of(found.loc[key]):+.3f}."
     if not study["votes"]:
-        names["matched coverage"] = f"{coverage_name(run)} at matched pass@1"
+        names["matched coverage"] = f"{trained_coverage_name(run)} at matched pass@1"
     for measure, name in names.items():
         own = table[table["measure"] == f"{measure} against the control"]
         clear = own[own["n"] >= MIN_PROBLEMS]
