@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -27,6 +28,13 @@ def test_solve_prints_json_without_loading_torch_or_pandas():
     arguments = ["solve", "30", "20", "7", "--target", "43", "--json"]
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout) == {"families": ["20+", "20-", "30+", "30-"], "solutions": 5, "distinct": 1}
+
+
+@pytest.mark.parametrize("own", [{}, {"OMP_WAIT_POLICY": "ACTIVE"}])
+def test_threads_spin_briefly_unless_the_user_has_a_policy(capsys, monkeypatch, own):
+    monkeypatch.setattr(os, "environ", dict(own))
+    assert call(capsys, "--help")[0] == 0
+    assert os.environ == (own or {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"})
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(capsys, tmp_path):
