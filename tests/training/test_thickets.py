@@ -163,6 +163,7 @@ def test_a_study_trains_its_arms_probes_them_and_resumes(name, tmp_path, monkeyp
     assert found[second, "coverage against the control"] == pytest.approx(
         found[second, "coverage"] - found[first, "coverage"]
     )
+    assert any("changes predicted" in finding for finding in run.summary["findings"]) == (name == "remedies")
     if name == "remedies":
         layers = found[first][found[first].index.str.startswith("gap in")]
         assert len(layers) == 7 and layers.sum() == pytest.approx(found[first, "attributed gap"])
