@@ -11,6 +11,8 @@ from tiny import byte_tokenizer
 
 import entrance_lens
 from entrance_lens.cli import main
+from entrance_lens.engine.budget import default_bytes
+from entrance_lens.engine.costs import Costs
 from entrance_lens.probes.layers import metrics, shapley, sweeps
 from entrance_lens.studies.planning import forecast
 from entrance_lens.studies.planning.timing import Seconds, Trial
@@ -52,6 +54,17 @@ def test_the_layer_probes_are_forecast_by_the_tokens_that_they_compute(monkeypat
         products.clear()
         probe(*given, *more)
         assert sum(products) / each == pytest.approx(foreseen.by_probe[name], rel=0.15), name
+
+
+def test_an_80_gib_card_holds_200_rows_of_1000_tokens_beside_a_7b_pair(monkeypatch):
+    """On the GPU itself, where the budget comes from what the driver reports as free."""
+    shape = {"hidden_size": 3584, "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4}
+    costs, card = Costs(transformers.Qwen2Config(**shape, vocab_size=152_064), itemsize=2), torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (79 * 2**30, 80 * 2**30))
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
+    room = forecast._sampling_room(costs, card, default_bytes(card, 2 * 2 * 7.62e9), 16_000)
+    assert (room.rows_of(1000), room.rows_of(16_000)) == (222, 14)
 
 
 @pytest.fixture

@@ -222,8 +222,8 @@ def test_a_forecast_tries_a_few_samples_and_does_not_take_them_to_reach_a_high_l
 
 
 def test_a_forecast_grows_with_the_study_and_names_what_it_does_not_count():
-    small, large = (el.forecast("organism:base", "organism:rl", problems=n, probes="access") for n in (64, 128))
-    assert large.tokens == pytest.approx(2 * small.tokens)
+    small, large = (el.forecast("organism:base", "organism:rl", problems=n, probes="access") for n in (64, 640))
+    assert large.tokens == pytest.approx(10 * small.tokens)
     assert str(el.forecast("organism:base", "organism:rl", probes=[Probe("mine", list)])).endswith("not counting mine")
 
 
