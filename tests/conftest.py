@@ -66,15 +66,16 @@ def pair_of(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if os.environ.get("PYTEST_XDIST_WORKER") else own
 
-    def folder_of(family):
-        with FileLock(shared / f"{family}.lock"):
-            if not (shared / family / "rl").exists():
-                tiny.build_pair(family, shared / family)
-        return shared / family
+    def folder_of(family, wide):
+        folder = shared / (f"wide-{family}" if wide else family)
+        with FileLock(folder.with_suffix(".lock")):
+            if not (folder / "rl").exists():
+                tiny.build_pair(family, folder, wide=wide)
+        return folder
 
     @functools.cache
-    def load(family, device="cpu", dtype="float32"):
-        names = (folder_of(family) / "base", folder_of(family) / "rl")
+    def load(family, device="cpu", dtype="float32", *, wide=False):
+        names = (folder_of(family, wide) / "base", folder_of(family, wide) / "rl")
         return tiny.Pair(*(load_checkpoint(name, device=device, dtype=dtype) for name in names))
 
     return load

@@ -112,8 +112,10 @@ def save(model, folder: Path, tokenizer=None):
     return folder
 
 
-def build_pair(family, folder: Path):
-    model, tokenizer = random_model(family), byte_tokenizer()
+def build_pair(family, folder: Path, *, wide=False):
+    """A wide pair's heads have 16 values, the least that FlexAttention takes on a GPU."""
+    changes = {"hidden_size": 64} | ({"head_dim": 16} if "head_dim" in CONFIGS[family] else {})
+    model, tokenizer = random_model(family, **(changes if wide else {})), byte_tokenizer()
     texts = [[TASK.prompt(p) + solution.text + "\n" for solution in TASK.solutions(p)[:10]] for p in PROBLEMS]
     _fit(model, tokenizer, [text for own in texts for text in own], steps=220, rate=8e-3)
     save(model, folder / "base", tokenizer)

@@ -17,7 +17,7 @@ SAMPLING = Sampling(temperature=0.7, top_p=0.9, max_new_tokens=TOKENS)
 SETTINGS = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "max_new_tokens": TOKENS}
 GENERATE = SETTINGS | {"top_k": 0, "eos_token_id": None, "pad_token_id": 0}
 LONG_LENGTHS = np.linspace(32, 512, SAMPLES).astype(int)
-BATCHING = transformers.ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=256)
+BATCHING = {"page_size": 32, "num_blocks": 1024, "max_batch_tokens": 256}
 
 
 def endless():
@@ -107,7 +107,9 @@ def long() -> dict[str, Result]:
 
     def continuous_batching(_):
         settings = transformers.GenerationConfig(**GENERATE | {"max_new_tokens": 512, "eos_token_id": -1})
-        with model.continuous_batching_context_manager(settings, continuous_batching_config=BATCHING) as manager:
+        with model.continuous_batching_context_manager(
+            settings, continuous_batching_config=transformers.ContinuousBatchingConfig(**BATCHING)
+        ) as manager:
             for limit in LONG_LENGTHS.tolist():
                 manager.add_request(list(prompt.ids), max_new_tokens=limit)
             return [tuple(manager.get_result().generated_tokens) for _ in LONG_LENGTHS]

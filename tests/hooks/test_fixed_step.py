@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import torch
-from tiny import EDITS
+from tiny import CONFIGS, EDITS
 
 from entrance_lens.engine.sampling import fixed_step, step_choice
 from entrance_lens.engine.sampling.pages import PAGE
@@ -86,9 +86,9 @@ def test_so_it_does_when_compiled(pair, draw):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", CONFIGS)
 def test_so_it_does_as_a_cuda_graph(pair_of, family, draw):
-    assert_every_edit_draws_the_same(pair_of(family, "cuda", "float32"), draw, LONG)
+    assert_every_edit_draws_the_same(pair_of(family, "cuda", wide=True), draw, LONG)
 
 
 def test_rows_that_wait_and_are_computed_again_draw_the_same_over_many_pages(pair, draw, stand_in):
@@ -155,7 +155,7 @@ def test_a_hook_takes_the_plain_step_and_an_unknown_step_is_refused(llama, draw)
 
 
 def test_batches_have_few_sizes_and_little_padding():
-    sizes = {count: fixed_step.batch_size(count) for count in range(1, 1025)}
+    sizes = {count: fixed_step.batch_size(count, 8) for count in range(1, 1025)}
     assert all(count <= size < max(count + 8, 1.13 * count) for count, size in sizes.items())
     assert len(set(sizes.values())) <= 40
 

@@ -1,7 +1,8 @@
 """One step of decoding in a few fixed shapes, which reads everything from buffers and never waits for the device.
 
 `torch.compile` fuses an attention branch and an MLP branch. Every block, checkpoint and edit uses those two, so they
-are compiled once. On CUDA the whole step, with its edits, is then recorded as one graph for each size of batch.
+are compiled once, for any number of rows and pages. On CUDA the whole step, with its edits, is then recorded as one
+graph for each size of batch.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._dynamo import maybe_mark_dynamic
 from torch.nn.attention.flex_attention import flex_attention
 
 from entrance_lens.engine.forward import Attention, Pass
@@ -19,20 +21,22 @@ from entrance_lens.engine.packing.forest import Tokens
 from entrance_lens.engine.plan import Plan
 from entrance_lens.engine.sampling import flex_cache
 from entrance_lens.engine.sampling.cache import PromptCache
+from entrance_lens.engine.sampling.cuda_graphs import Replayed
 from entrance_lens.engine.sampling.flex_cache import FlexCache, Layout, Pool
 from entrance_lens.engine.sampling.plain_step import Feed
 from entrance_lens.models.network.attention import Heads
 from entrance_lens.models.network.parts import Branch, Unit
 from entrance_lens.models.network.sites import Site
 
-LEAST_ROWS = 8
+LEAST_ROWS, LEAST_GPU_ROWS = 8, 64
+"""On a GPU, fewer rows take as long, since the time goes to reading the weights."""
 COMPILED_VERSIONS = 64
 """Each dtype, window and shape of model is compiled apart, and torch allows only eight by default."""
 
 
-def batch_size(prefixes: int) -> int:
-    """8, 16, 24 and so on, in steps of up to an eighth."""
-    step = max(LEAST_ROWS, 1 << max(0, prefixes.bit_length() - 4))
+def batch_size(prefixes: int, least: int) -> int:
+    """A multiple of `least`. Large ones are up to an eighth apart."""
+    step = max(least, 1 << max(0, prefixes.bit_length() - 4))
     return -(-prefixes // step) * step
 
 
@@ -46,10 +50,11 @@ class FixedStep:
     def __init__(self, prefill: Pass, prompts: PromptCache, most_pages: int) -> None:
         self.prefill, self.cache = prefill, FlexCache(prompts, most_pages)
         self.recorded: dict[tuple[Plan, int], _Recorded] = {}
+        self.least_rows = LEAST_GPU_ROWS if prefill.network.device.type == "cuda" else LEAST_ROWS
 
     def __call__(self, feed: Feed) -> Pass:
         """Its tensors have some rows to spare at the end, and the next step writes over them."""
-        rows, pages = batch_size(len(feed.parents)), self.cache.size
+        rows, pages = batch_size(len(feed.parents), self.least_rows), self.cache.size
         layout = self.cache.advance(feed.parents, feed.trees, rows)
         tokens = np.pad(feed.tokens, ((0, 0), (0, rows - len(feed.parents))))
         if self.cache.size != pages:
@@ -65,10 +70,16 @@ class FixedStep:
         prefill, pools, device = self.prefill, self.cache.pools, self.prefill.network.device
         tokens, layout = torch.tensor(columns, device=device), layout.as_buffers(device)
 
-        def work() -> Pass:
-            return _FusedPass(plan, prefill, Tokens(*tokens), pools, layout)
+        for buffer in (layout.pages, layout.counts, layout.slots):
+            maybe_mark_dynamic(buffer, list(range(buffer.ndim)))
+        for held in (held for pool in pools.values() for held in pool):
+            maybe_mark_dynamic(held, 2)
 
-        return _Recorded([tokens, *layout], as_cuda_graph(work, device) if device.type == "cuda" else work)
+        def work() -> Pass:
+            with torch._dynamo.config.patch(recompile_limit=COMPILED_VERSIONS):
+                return _FusedPass(plan, prefill, Tokens(*tokens), pools, layout)
+
+        return _Recorded([tokens, *layout], Replayed(work, device) if device.type == "cuda" else work)
 
 
 class _FusedPass(Pass):
@@ -88,9 +99,12 @@ class _FusedPass(Pass):
         if not isinstance(unit, Branch) or self._looks_inside(site):
             return super()._call(unit, site, given, owner, attention)
         stream = given.to(unit.dtype)
+        maybe_mark_dynamic(stream, 0)
         if site.part == "mlp":
             return _compiled(_mlp)(unit, stream)
         rotation = unit.rotation(stream, self.positions)
+        for angles in rotation or ():
+            maybe_mark_dynamic(angles, 1)
         return _compiled(_attention)(unit, stream, rotation, self.pools[owner, site], self.layout)
 
 
@@ -104,22 +118,4 @@ def _attention(unit: Branch, stream: Tensor, rotation: Any, pool: Pool, layout: 
 
 @cache
 def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(function, fullgraph=True, recompile_limit=COMPILED_VERSIONS)  # type: ignore[call-overload]
-
-
-def as_cuda_graph(work: Callable[[], Pass], device: torch.device) -> Callable[[], Pass]:
-    """A step writes the same keys however often it runs, so it can be tried once first, which compiles it."""
-    with torch.cuda.device(device):
-        aside, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        aside.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(aside):
-            work()
-        torch.cuda.current_stream().wait_stream(aside)
-        with torch.cuda.graph(graph):
-            done = work()
-
-    def replay() -> Pass:
-        graph.replay()
-        return done
-
-    return replay
+    return torch.compile(function, fullgraph=True)

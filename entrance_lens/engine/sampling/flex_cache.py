@@ -106,8 +106,9 @@ class FlexCache:
 
 def attend(heads: Heads, pool: Pool, layout: Layout, flex: Callable[..., Tensor]) -> Float[Tensor, "row head d_head"]:
     """Store each row's key and value, and attend to its pages. `flex` skips the others only if it is compiled."""
-    pool.keys[0, :, layout.slots] = heads.key.transpose(0, 1)
-    pool.values[0, :, layout.slots] = heads.value.transpose(0, 1)
+    for held, new in zip(pool, (heads.key, heads.value), strict=True):
+        # Compiled, a write through a view such as `held[0]` would copy the whole pool.
+        held.index_copy_(2, layout.slots.long(), new.transpose(0, 1)[None].to(held.dtype))
     firsts, newest, window, cap = layout.firsts, layout.newest, heads.window, heads.softcap
 
     def visible(row: Tensor, _head: Tensor, _query: Tensor, slot: Tensor) -> Tensor:
