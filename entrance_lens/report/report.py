@@ -1,18 +1,22 @@
 """summary.json, the figures, and one self-contained report.html, all from a run's tables."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
+
+import joblib
 
 from entrance_lens.analysis.claims.questions import ANSWERS
 from entrance_lens.analysis.naming import coverage_name
 from entrance_lens.analysis.statistics.intervals import DRAWS
 from entrance_lens.figures import catalogue
 from entrance_lens.figures.added import added
+from entrance_lens.figures.panels import Plot
 from entrance_lens.progress import bar
 from entrance_lens.report import explorer, methods_text
 from entrance_lens.report.examples import wrong_samples
 from entrance_lens.report.findings.answer import answer, leading_outcome
-from entrance_lens.report.page import save_figure, write_page
+from entrance_lens.report.page import Drawn, save_figure, write_page
 from entrance_lens.report.summaries.comparison import summarise
 from entrance_lens.report.summaries.experiment import summarise_experiment
 from entrance_lens.report.summaries.scored import summarise_scored
@@ -21,6 +25,10 @@ from entrance_lens.runs import store
 from entrance_lens.runs.store import Run, kind_of
 
 SUMMARIES = {"comparison": summarise, "scored": summarise_scored, "experiment": summarise_experiment}
+FIGURES_FOR_A_PROCESS = 6
+"""To start one takes as long as to draw three figures."""
+IDLE_SECONDS = 10
+"""After so long, a process with no figure to draw ends."""
 
 
 def write_summary(run: Run, *, figures: bool) -> dict[str, Any]:
@@ -44,14 +52,24 @@ def _leading_figures(run: Run) -> list[str]:
     return [f"map_{outcome}", *exact.get(outcome or "", []), "attribution", "coverage"]
 
 
+def _save_figures(run: Run, plots: Sequence[Plot]) -> dict[str, Drawn]:
+    """On up to as many cores as the run had threads. Only tables go to other processes, and no code of the user's."""
+    processes = max(1, min(run.manifest.get("threads", 1), joblib.cpu_count(), len(plots) // FIGURES_FOR_A_PROCESS))
+    folder, drawn = run.folder.absolute() / "figures", {}
+    with bar("figures", len(plots)) as advance:
+        work = [joblib.delayed(save_figure)(plot.table(run), folder / plot.name) for plot in plots]
+        saved = joblib.Parallel(processes, "loky", return_as="generator", idle_worker_timeout=IDLE_SECONDS)(work)
+        for plot, figure in zip(plots, saved, strict=True):
+            drawn[plot.name] = figure
+            advance(1)
+    return drawn
+
+
 def write_report(run: Run, *, figures: bool = True) -> None:
     kind, summary = kind_of(run), write_summary(run, figures=figures)
-    sections, drawn = catalogue.sections(run) if figures else {}, {}
+    sections = catalogue.sections(run) if figures else {}
     plots = [plot for plots in sections.values() for plot in plots]
-    with bar("figures", len(plots)) as advance:
-        for plot in plots:
-            drawn[plot.name] = save_figure(plot.table(run), run.folder / "figures" / plot.name)
-            advance(1)
+    drawn = _save_figures(run, plots)
     content = {"manifest": run.manifest, "study": run.manifest["study"], "summary": summary, "draws": DRAWS}
     content |= {"methods": methods_text.paragraph(run), "command": methods_text.command(run)}
     if kind != "experiment":
