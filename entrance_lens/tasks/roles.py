@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from entrance_lens.tasks.countdown.expression import apply
 from entrance_lens.tasks.countdown.parser import MAX_DIGITS
+from entrance_lens.tasks.lines import AnyLine
 
 
 class Role(StrEnum):
@@ -32,12 +33,12 @@ LATER_CHOICES = (Role.SECOND_OPENING, Role.LATER_CHOICE)
 
 _VALUE = rf"[0-9]{{1,{MAX_DIGITS}}}|\([-0-9/]*\)?"
 _PARTIAL_STEP = re.compile(rf"\s*(?:({_VALUE})\s*(?:([-+*/])\s*(?:({_VALUE})\s*(?:(=)\s*(?:({_VALUE})\s*)?)?)?)?)?")
-_CALCULATION = re.compile(r"[0-9] *[-+*/] *[0-9]")
+_has_calculation = AnyLine(re.compile(r"[0-9] *[-+*/] *[0-9]").search)
 
 
 def free_role(text: str) -> Role:
     """All that a prefix of free text shows. Its openings are found once it is finished."""
-    return Role.OTHER if _CALCULATION.search(text) else Role.PREAMBLE
+    return Role.OTHER if _has_calculation(text) else Role.PREAMBLE
 
 
 def opening_role(text: str, operands: Sequence[str]) -> Role:

@@ -143,6 +143,9 @@ class Task(Protocol):
     def openings(self, problem: Any, completion: str) -> Sequence[Opening]:
         """In free text: the entrance, then each retry's opening."""
 
+    def may_open(self, problem: Any, line: str) -> bool:
+        """False only if this line of a completion cannot hold the entrance, whatever the other lines are."""
+
     def entrances(self, problem: Any) -> Mapping[str, Sequence[str]]:
         """The openings known beforehand, feasible or not, with their spellings. The usual one comes first."""
 

@@ -18,10 +18,11 @@ from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.hooks import ENTRANCE, ROLES, ModuleSwap, Role, Sampling, Tree, branches, score
 from entrance_lens.probes.behaviour.samples import draw_samples
 from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.probes.inputs.positions import PAST_ENTRANCE, UP_TO_ENTRANCE, prompt_with_sides
+from entrance_lens.probes.inputs.positions import PAST_ENTRANCE, SETTLED_AFTER, UP_TO_ENTRANCE, prompt_with_sides
 from entrance_lens.probes.layers import metrics, sampled_map
 from entrance_lens.probes.layers.sampled_map import MapCell, SampledMap
 from entrance_lens.tasks.countdown.generator import held_out
+from entrance_lens.tasks.math.task import Math
 from entrance_lens.tasks.text.task import TextProblem, TextTask
 
 pytestmark = pytest.mark.unchecked
@@ -82,6 +83,32 @@ def test_what_follows_a_settled_entrance_is_not_read_again(llama, monkeypatch):
     text = "Try 45 + 4 = 49. No. " * 500
     assert {role_after(text[:length]) for length in range(10, len(text), 3)} == {PAST_ENTRANCE}
     assert max(read) < 40
+
+
+def test_the_finished_lines_of_a_long_preamble_are_read_once(llama, monkeypatch):
+    task, read = Math(load_format("math")), []
+    role_after = prompt_with_sides(Case(task, TextProblem("Solve for x.", "1"), llama.rl.codec)).role_after
+    find = Math._calculations
+    monkeypatch.setattr(Math, "_calculations", lambda *given: read.append(len(given[1])) or find(*given))
+    text = "".join(f"So {n}m + 3k = y^2.\n" for n in range(600))
+    assert {role_after(text[:length]) for length in range(0, len(text), 4)} == {UP_TO_ENTRANCE}
+    assert sum(read) < 20 * len(text)
+    assert role_after(text + "Now 4 +") == PAST_ENTRANCE
+
+
+@pytest.mark.parametrize("name", ["math/completions", "gsm8k/completions", "game24/gpt4-completions"])
+def test_on_real_completions_reading_by_lines_gives_the_sides_that_reading_the_whole_does(llama, shared_data, name):
+    for row in pd.read_json(shared_data / f"{name}.jsonl", lines=True).sample(30, random_state=0).itertuples():
+        if name.startswith("game24"):
+            task, problem = Countdown(load_format("think-plain")), Puzzle(tuple(row.numbers), row.target)
+        else:
+            task, problem = Math(load_format("math")), TextProblem(row.problem, str(row.answer))
+        role_after = prompt_with_sides(Case(task, problem, llama.rl.codec)).role_after
+        for length in range(0, min(len(row.completion), 900), 3):
+            openings = task.openings(problem, (text := row.completion[:length]) + " 1")
+            assert role_after(text) == (PAST_ENTRANCE if openings and openings[0].end <= length else UP_TO_ENTRANCE)
+            if openings and length >= openings[0].end + SETTLED_AFTER:
+                break
 
 
 def test_no_cell_turned_is_rl_and_every_cell_is_the_base_so_the_steps_sum_to_the_gap(organism):

@@ -1,10 +1,12 @@
 """Which side of the entrance a position is on, told from the text before it, so that it can gate sampling."""
 
 from dataclasses import replace
+from functools import partial
 
 from entrance_lens.engine.prompts import Prompt
 from entrance_lens.hooks import Role
 from entrance_lens.probes.inputs.exact import Case
+from entrance_lens.tasks.lines import AnyLine
 
 UP_TO_ENTRANCE, PAST_ENTRANCE = Role.PREAMBLE, Role.OTHER
 SETTLED_AFTER = 16
@@ -17,6 +19,7 @@ def prompt_with_sides(case: Case) -> Prompt:
     A text is past the entrance if what usually follows one would make its end the entrance.
     """
     settled: dict[int, set[str]] = {}  # By length, the starts of completions that are past the entrance for good.
+    may_have_opened = AnyLine(partial(case.task.may_open, case.problem))
 
     def is_settled(text: str) -> bool:
         return any(text[:length] in starts for length, starts in settled.items())
@@ -24,6 +27,8 @@ def prompt_with_sides(case: Case) -> Prompt:
     def role_after(text: str) -> Role:
         if is_settled(text):
             return PAST_ENTRANCE
+        if not may_have_opened(text, case.prompt.ahead):
+            return UP_TO_ENTRANCE
         openings = case.task.openings(case.problem, text + case.prompt.ahead)
         if not openings or openings[0].end > len(text):
             return UP_TO_ENTRANCE

@@ -121,6 +121,9 @@ class Countdown:
     def openings(self, problem: Puzzle, completion: str) -> list[Opening]:
         return find_openings(self.format.until_stop(completion), self._question(problem), problem.numbers)
 
+    def may_open(self, problem: Puzzle, line: str) -> bool:
+        return bool(find_entrance(line, self._question(problem), problem.numbers))
+
     def _question(self, problem: Puzzle) -> str:
         """The text in which any example stands."""
         question = problem.prompt or self.format.prompt + "".join(turn.content for turn in self.format.messages)

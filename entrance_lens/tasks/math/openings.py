@@ -13,7 +13,7 @@ from entrance_lens.tasks.text import notation
 from entrance_lens.tasks.text.notation import GAP, NUMBER, plain_number
 from entrance_lens.tasks.text.openings import Opening
 
-_LABELLED = rf"(?:{GAP}\\(?:text|mathrm)\{{[^{{}}]{{0,30}}\}}|\^\{{?\\circ\}}?)?+"
+_LABELLED = rf"(?:{GAP}\\(?:text|mathrm)\{{[^{{}}\n]{{0,30}}\}}|\^\{{?\\circ\}}?)?+"
 _FRACTION = rf"\\[dt]?frac\{{-?(?P<top>{NUMBER}){_LABELLED}\}}\{{(?P<bottom>{NUMBER}){_LABELLED}\}}"
 _ATOM = rf"(?:{_FRACTION}|(?P<number>(?>{NUMBER}))){_LABELLED}"
 _UNITS = r"(?:[ckm]m|k?g|ft|oz|lbs?|[ap]m|ml|hrs?|in|min|mph)\b"

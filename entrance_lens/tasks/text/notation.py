@@ -15,7 +15,7 @@ _OPERATOR = "|".join(_SPELLINGS.values())
 BEFORE = rf"(?:(?:[(\[{{$€£`]|\\\$|\\left\(|\\[dt]?frac\{{|\*\*(?=[0-9])|[-−](?=[0-9(])){GAP}){{0,8}}"
 AFTER = rf"(?:{GAP}(?:[)\]%`]|\\%|\\right\)|\}}(?!\{{)|\*\*(?![0-9(])|\$(?![0-9.]))){{0,8}}"
 _WORD = r"(?!(?:plus|minus|times|divided|multiplied|[xX]|is|and|or|to|so)\b)[A-Za-z][A-Za-z'’]{0,20}+"
-UNIT = rf"(?:{GAP}\\text\{{[^{{}}]{{0,30}}\}}|(?:[ /]{_WORD}|[a-w]{{2,4}}\b){{1,4}}?(?=[^\n.=]{{0,120}}=))"
+UNIT = rf"(?:{GAP}\\text\{{[^{{}}\n]{{0,30}}\}}|(?:[ /]{_WORD}|[a-w]{{2,4}}\b){{1,4}}?(?=[^\n.=]{{0,120}}=))"
 LINK = rf"{AFTER}(?P<unit>{UNIT}{AFTER})??{GAP}(?P<operator>{_OPERATOR})"
 
 NUMBERING = re.compile(r"\b(?:step|attempt|option|case|approach|method|day|week) #?$", re.IGNORECASE)

@@ -30,7 +30,7 @@ _STEP = re.compile(rf"{LINK}{GAP}{BEFORE}(?P<number>{NUMBER})")
 _EQUALS = re.compile(rf"{AFTER}{UNIT}??{GAP}[=≈]{GAP}(?:<<[^<>\n]{{0,200}}>>)?{BEFORE}(?P<number>{NUMBER})")
 _OPERAND = re.compile(rf"(?<![\w^.])(?<![\^_]\{{)(?<![0-9]:)(?:{NUMBER})")
 
-_FRACTION = re.compile(r"frac\{[^{}]*$")
+_FRACTION = re.compile(r"frac\{[^{}\n]*\Z")
 _AS_QUANTITY = re.compile(r"(?:th|rd|nd)|[}$)\\]{0,4} ?(?!is\b|gives|equals|which|would|makes|=)[A-Za-z]")
 _VARIABLE = re.compile(r"[xyznA-Z]\b(?! ?[0-9$(])")
 _NEW_ATTEMPT = re.compile(r"\b(?:try|trying|again|another|instead|different|(?:how|what) about|alternativ)", re.I)

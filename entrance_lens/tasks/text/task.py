@@ -107,6 +107,10 @@ class TextTask:
             Opening(m.start(group), m.end(group), m.end(), label, label) for m, label in labelled if label and m[group]
         ]
 
+    def may_open(self, problem: TextProblem, line: str) -> bool:
+        """A pattern may reach over several lines."""
+        return bool(self.pattern or self._calculations(line, problem.question))
+
     def entrances(self, problem: TextProblem) -> dict[str, list[str]]:
         return {}
 
