@@ -12,9 +12,11 @@ import torch
 from tiny import CONFIGS, EDITS
 
 from entrance_lens.engine.sampling import fixed_step, step_choice
+from entrance_lens.engine.sampling.flex_cache import Layout, Pool
 from entrance_lens.engine.sampling.pages import PAGE
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import ROLES, Gates, Hook, Record, Role, Sampling, Site, branches, memory_budget, sample
+from entrance_lens.models.network.parts import Positions
 
 pytestmark = pytest.mark.unchecked
 SHORT, LONG = Sampling(temperature=1.6, max_new_tokens=10), Sampling(temperature=1.6, max_new_tokens=2 * PAGE + 5)
@@ -83,6 +85,20 @@ def test_every_family_draws_the_same_tokens_under_every_edit(pair, draw, stand_i
 @pytest.mark.compiled
 def test_so_it_does_when_compiled(pair, draw):
     assert_every_edit_draws_the_same(pair, draw, LONG)
+
+
+@pytest.mark.compiled
+def test_a_compiled_step_does_not_copy_the_cache(llama):
+    unit, stream = llama.rl.network.units[Site("attention", 0)], torch.randn(8, 32)
+    pool = Pool(*(torch.zeros(1, 2, 1000 * PAGE, 8) for _ in range(2)))
+    pages, counts, slots = np.zeros((8, 1), np.int32), np.ones(8, np.int32), np.arange(8, dtype=np.int32)
+    layout = Layout(pages, counts, slots, slots, np.zeros(1000, np.int32)).as_buffers(stream.device)
+    given = (unit, stream, unit.rotation(stream, Positions(torch.arange(8))), pool, layout)
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=fixed_step.COMPILED_VERSIONS):
+        fixed_step._compiled(fixed_step._attention)(*given)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            fixed_step._compiled(fixed_step._attention)(*given)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < pool.keys.nbytes / 10
 
 
 @pytest.mark.gpu

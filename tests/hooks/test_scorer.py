@@ -9,6 +9,7 @@ from tiny import BLOCKS, SAMPLING, plain_logits, plain_logprobs
 from torch.testing import assert_close
 
 from entrance_lens.engine import budget
+from entrance_lens.engine.packing.tiled_attention import without_a_table_of_scores
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import (
     ENTRANCE,
@@ -238,3 +239,11 @@ def test_an_edit_that_never_fires_is_an_error_and_unreached_rows_are_counted(lla
 def test_a_bad_edit_names_its_fault(llama, edit, message):
     with pytest.raises(InputError, match=message):
         logprobs(llama.rl, llama.trees, edit(llama.base))
+
+
+def test_the_attention_that_a_gpu_takes_gives_grouped_heads_their_own_keys():
+    torch.manual_seed(0)
+    query, (key, value) = torch.randn(2, 6, 5, 8), torch.randn(2, 2, 2, 7, 8)
+    mask = torch.where(torch.rand(2, 1, 5, 7) < 0.7, 0, torch.finfo().min)
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True)
+    torch.testing.assert_close(without_a_table_of_scores(query, key, value, mask, 0.3), expected)

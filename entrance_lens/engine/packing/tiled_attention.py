@@ -8,6 +8,7 @@ import torch
 from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from entrance_lens.models.network.attention import Heads, attend
@@ -21,6 +22,17 @@ def tiled(count: int, depth: int) -> Int[np.ndarray, "tile query"]:
     """Consecutive tokens. The last tile runs past the end."""
     size = min(count, max(MIN_TILE, depth // 2))
     return np.arange(-(-count // size) * size).reshape(-1, size)
+
+
+def without_a_table_of_scores(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Masked attention by CUDA's memory-efficient kernel, which wants a key for every query head.
+
+    With grouped keys torch would take its plain kernel, which holds every score at once, or cuDNN's, which is built
+    anew for each shape. The plain one remains for heads of a width that the efficient one refuses.
+    """
+    key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,8 @@ class Tiles:
             mixed = self._through_pattern(heads, query, key, value, mask == 0)
         elif heads.softcap:
             mixed = attend(heads, query, key, value, mask == 0)
+        elif query.is_cuda:
+            mixed = without_a_table_of_scores(query, key, value, mask[:, None], heads.scale)
         else:
             grouped = key.shape[1] != query.shape[1]
             mixed = scaled_dot_product_attention(
