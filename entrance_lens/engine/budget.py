@@ -17,7 +17,7 @@ from entrance_lens.progress import say
 CPU_BYTES = 1 << 30
 GPU_SHARE = 0.25
 MAX_CPU_TOKENS = 2048
-"""Beyond this, activations leave the processor's cache and a pass gets slower."""
+"""For one thread. Far beyond this, activations leave the processor's cache and a pass gets slower."""
 MAX_GPU_TOKENS = 32_768
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class Budget:
         return self.allowance.share * self.bytes
 
     def fit(self, bytes_each: int) -> int:
-        most = MAX_GPU_TOKENS if self.network.device.type == "cuda" else MAX_CPU_TOKENS
+        most = most_tokens(self.network.device, torch.get_num_threads())
         return max(1, int(self.allowance.share * min(most, self.bytes // bytes_each)))
 
     def recomputes(self, tokens: int) -> bool:
@@ -106,6 +106,13 @@ class Budget:
         say(f"Out of memory on {self.network.device}: batches are halved.")
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def most_tokens(device: torch.device, threads: int) -> int:
+    """In one batch, whatever the memory. Several threads get twice as many each, since every operation wakes them."""
+    if device.type == "cuda":
+        return MAX_GPU_TOKENS
+    return MAX_CPU_TOKENS if threads == 1 else min(2 * threads * MAX_CPU_TOKENS, MAX_GPU_TOKENS)
 
 
 def default_bytes(device: torch.device, weights: float = 0) -> int:

@@ -80,7 +80,7 @@ def test_a_donor_stops_after_the_entrance(llama):
 def test_waiting_rows_take_the_places_of_finished_ones(pair, monkeypatch):
     edits = [ActivationPatch(pair.base, [Site("residual", 1)], ENTRANCE)]
     (whole,) = sample(pair.rl, pair.prompts[:1], 24, HOT, edits=edits)
-    monkeypatch.setattr(budget, "MAX_CPU_TOKENS", 8)
+    monkeypatch.setattr(budget, "most_tokens", lambda *_: 8)
     embedding, steps = pair.rl.model.get_input_embeddings(), []
     with embedding.register_forward_hook(lambda *_: steps.append(None)):
         (refilled,) = sample(pair.rl, pair.prompts[:1], 24, HOT, edits=edits)
@@ -91,7 +91,7 @@ def test_waiting_rows_take_the_places_of_finished_ones(pair, monkeypatch):
 
 
 def test_one_long_row_does_not_hold_up_the_short_ones(llama, monkeypatch):
-    monkeypatch.setattr(budget, "MAX_CPU_TOKENS", 2)
+    monkeypatch.setattr(budget, "most_tokens", lambda *_: 2)
     prompt = dataclasses.replace(llama.prompts[0], stop="")
     written = [(*[40 + row] * length, 0) for row, length in enumerate([9, 3, 3, 3])]
     with computed(llama.rl) as calls:

@@ -90,7 +90,7 @@ def test_draws_do_not_depend_on_batch_size_order_or_count(llama, monkeypatch):
     assert ids_of(sample(llama.base, prompts, 10, HOT, seed=4)) != whole
     assert ids_of(sample(llama.base, prompts[::-1], 10, HOT, seed=3))[::-1] == whole
     assert ids_of(sample(llama.base, prompts[2:3], 4, HOT, seed=3)) == [whole[2][:4]]
-    monkeypatch.setattr(budget, "MAX_CPU_TOKENS", 3)
+    monkeypatch.setattr(budget, "most_tokens", lambda *_: 3)
     assert ids_of(sample(llama.base, prompts, 10, HOT, seed=3)) == whole
 
 

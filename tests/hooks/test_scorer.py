@@ -60,7 +60,7 @@ def test_packed_logits_equal_each_sequence_alone(pair):
 def test_small_batches_give_the_same_scores(llama, monkeypatch):
     edits = [logit_mix(llama.base, 0.5), ModuleSwap(llama.base, branches([1]), ENTRANCE)]
     whole = logprobs(llama.rl, llama.trees, *edits)
-    monkeypatch.setattr(budget, "MAX_CPU_TOKENS", 7)
+    monkeypatch.setattr(budget, "most_tokens", lambda *_: 7)
     assert_close(logprobs(llama.rl, llama.trees, *edits), whole, **CLOSE)
 
 
