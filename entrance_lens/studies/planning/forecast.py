@@ -136,7 +136,7 @@ def forecast(resolved: Resolved) -> Forecast:
     weights, limit = resolved.parameters * costs.itemsize, resolved.sampling.max_new_tokens
     on_first_device = min(2, len(resolved.sources)) * weights / len(resolved.devices)
     allowed = study.memory * 1e9 if study.memory else budget.default_bytes(resolved.device, on_first_device)
-    room = _sampling_room(resolved, costs, resolved.device, allowed)
+    room = _sampling_room(costs, resolved.device, allowed, limit, study.choose_threads())
     most = room.most_rows
 
     problems = min(len(resolved.problems), resolved.unit_size)
@@ -188,7 +188,7 @@ def _rows_on_a_card(resolved: Resolved) -> dict[int, int]:
     costs = Costs(resolved.last.skeleton.config, choose_dtype(study.dtype, card, sources).itemsize)
     free = CARD_FREE_BYTES - min(2, len(sources)) * resolved.parameters * costs.itemsize
     allowed = study.memory * 1e9 if study.memory else budget.GPU_SHARE * free
-    room = _sampling_room(resolved, costs, card, allowed)
+    room = _sampling_room(costs, card, allowed, resolved.sampling.max_new_tokens)
     return _rows_at_once(room) if 0 < allowed <= free else {}
 
 
@@ -196,9 +196,9 @@ def _rows_at_once(room: Room) -> dict[int, int]:
     return {tokens: room.rows_of(tokens) for tokens in (min(USUAL_LENGTH, room.max_new_tokens), room.max_new_tokens)}
 
 
-def _sampling_room(resolved: Resolved, costs: Costs, device: torch.device, allowed: float) -> Room:
+def _sampling_room(costs: Costs, device: torch.device, allowed: float, limit: int, threads: int = 1) -> Room:
     """That of unedited sampling, in these bytes of working memory."""
-    most, limit = budget.most_tokens(device, resolved.study.choose_threads()), resolved.sampling.max_new_tokens
+    most = budget.most_tokens(device, threads)
     return Room(allowed, costs.config.num_hidden_layers * costs.keys_and_values, costs.sampled_logits, most, limit)
 
 
