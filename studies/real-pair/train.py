@@ -1,8 +1,9 @@
 """Train the real pair: SmolLM2-135M learns Countdown in free text, and is then trained with TRL's `GRPOTrainer`.
 
-    python studies/real-pair/train.py OUT
+    python studies/real-pair/train.py OUT [--seed N]
 
 OUT gets the adapters `base` (on SmolLM2-135M) and `rl-20`, `rl-40` and `rl` (each on `base`), and each stage's log.
+`--seed` is that of the GRPO stage: to repeat it on the same base, copy `base` into OUT first.
 The same command resumes. The trainers are unmodified; the kit gives only the problems, the traces and the verifier.
 """
 
@@ -39,7 +40,9 @@ GRPO_CHECKPOINTS = {20: "rl-20", 40: "rl-40", 60: "rl"}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
-    out = parser.parse_args().out
+    parser.add_argument("--seed", type=int, default=SEED)
+    arguments = parser.parse_args()
+    out = arguments.out
     format = load_format(str(Path(__file__).with_name("format.toml")))
     task = Countdown(format.model_copy(update={"diversity_prompts": ()}))  # Neither stage ever shows one.
     problems = [
@@ -51,7 +54,7 @@ def main() -> None:
     if not (out / "base").exists():
         teach(task, problems, out)
     if not (out / "rl").exists():
-        reinforce(task, problems, out)
+        reinforce(task, problems, out, arguments.seed)
 
 
 def teach(task: Countdown, problems: list[Puzzle], out: Path) -> None:
@@ -65,7 +68,7 @@ def teach(task: Countdown, problems: list[Puzzle], out: Path) -> None:
             completion = [*encoder.encode(trace.completion), encoder.eos_token_id]
             rows.append({"input_ids": prompt + completion, "labels": [NO_LOSS] * len(prompt) + completion})
     settings = transformers.TrainingArguments(
-        **shared_settings(out / ".sft"),
+        **shared_settings(out / ".sft", SEED),
         max_steps=SFT_STEPS,
         gradient_accumulation_steps=SFT_TRACES_A_STEP // MICRO_BATCH,
         train_sampling_strategy="sequential",
@@ -75,7 +78,7 @@ def teach(task: Countdown, problems: list[Puzzle], out: Path) -> None:
         save_steps=50,
     )
     trainer = transformers.Trainer(
-        with_new_adapter(pretrained(), SFT_RANK),
+        with_new_adapter(pretrained(), SFT_RANK, SEED),
         args=settings,
         train_dataset=datasets.Dataset.from_list(rows),
         data_collator=transformers.DataCollatorForSeq2Seq(encoder),
@@ -84,7 +87,7 @@ def teach(task: Countdown, problems: list[Puzzle], out: Path) -> None:
     keep_adapter(out / ".sft" / f"checkpoint-{SFT_STEPS}", out / "base", trained_on=MODEL)
 
 
-def reinforce(task: Countdown, problems: list[Puzzle], out: Path) -> None:
+def reinforce(task: Countdown, problems: list[Puzzle], out: Path, seed: int) -> None:
     """GRPO on the verifier's verdict alone. The loss, the clipping and the absence of a KL term are TRL's defaults."""
 
     def correct(completions: list[str], problem: list[int], **_: Any) -> list[float]:
@@ -94,7 +97,7 @@ def reinforce(task: Countdown, problems: list[Puzzle], out: Path) -> None:
 
     rows = [{"prompt": prompt_of(task, problem), "problem": index} for index, problem in enumerate(problems)]
     settings = trl.GRPOConfig(
-        **shared_settings(out / ".grpo"),
+        **shared_settings(out / ".grpo", seed),
         max_steps=max(GRPO_CHECKPOINTS),
         num_generations=GRPO_ROLLOUTS,
         gradient_accumulation_steps=GRPO_PROMPTS_A_STEP * GRPO_ROLLOUTS // MICRO_BATCH,
@@ -106,7 +109,7 @@ def reinforce(task: Countdown, problems: list[Puzzle], out: Path) -> None:
     )
     base = peft.PeftModel.from_pretrained(pretrained(), out / "base").merge_and_unload()
     trainer = trl.GRPOTrainer(
-        with_new_adapter(base, GRPO_RANK),
+        with_new_adapter(base, GRPO_RANK, seed),
         reward_funcs=correct,
         args=settings,
         train_dataset=datasets.Dataset.from_list(rows),
@@ -129,16 +132,16 @@ def tokenizer() -> Any:
     return transformers.AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
 
 
-def with_new_adapter(model: Any, rank: int) -> Any:
-    transformers.set_seed(SEED)
+def with_new_adapter(model: Any, rank: int, seed: int) -> Any:
+    transformers.set_seed(seed)
     lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     return peft.get_peft_model(model, lora)
 
 
-def shared_settings(scratch: Path) -> dict[str, Any]:
+def shared_settings(scratch: Path, seed: int) -> dict[str, Any]:
     return {
         "output_dir": str(scratch),
-        "seed": SEED,
+        "seed": seed,
         "per_device_train_batch_size": MICRO_BATCH,
         "bf16": False,
         "use_cpu": not torch.cuda.is_available(),
