@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from entrance_lens.analysis.measures.coverage import is_a_count
 from entrance_lens.runs.store import Run, kind_of
 from entrance_lens.tasks.roles import Role
 
-UNIT_NAMES = {"family": "family", "canonical": "canonical-solution", "distinct": "distinct-solution"}
+UNIT_NAMES = {"distinct": "distinct solutions", "family": "ways to begin", "canonical": "spellings"}
 
 
 def checkpoint_labels(run: Run) -> list[str]:
@@ -29,7 +30,17 @@ def coverage_name(run: Run, unit: str | None = None) -> str:
         return outcome_name(run, unit)
     if unit == "entropy":
         return f"{entropy_name(run)} (nats)"
-    return f"{UNIT_NAMES[unit]} coverage@{run.manifest['study']['samples']}"
+    count = run.manifest["study"]["samples"]
+    if kind_of(run) != "experiment" and is_a_count(run):
+        return f"{unit_name(run, unit)} found by {count} samples"
+    return f"coverage@{count} of {unit_name(run, unit)}"
+
+
+def unit_name(run: Run, unit: str) -> str:
+    """Only Countdown and its like tell a solution from its spellings."""
+    solutions = run.table("solutions") if "solutions" in run.tables else None
+    is_a_solution = unit == "canonical" and solutions is not None and solutions[unit].equals(solutions["distinct"])
+    return UNIT_NAMES["distinct" if is_a_solution else unit]
 
 
 def diversity_name(run: Run, measure: str) -> str:
@@ -42,6 +53,8 @@ def diversity_name(run: Run, measure: str) -> str:
 def outcome_name(run: Run, outcome: str) -> str:
     if outcome == "coverage":
         return coverage_name(run)
+    if outcome in ("length", "cut_off"):
+        return "length in tokens" if outcome == "length" else "the share that is cut off"
     return f"pass@{1 if outcome == 'pass_at_1' else run.manifest['study']['samples']}"
 
 
@@ -101,6 +114,15 @@ def settings_line(run: Run, *, top_p: bool = True, samples: int | None = None) -
         sampling_words(study["sampling"]) if top_p else f"temperature {study['sampling']['temperature']:g}, no top-p"
     )
     return f"{run.manifest['problems']['studied']} problems, n = {samples or study['samples']}, {drawn}"
+
+
+def budget_of(run: Run) -> int | None:
+    """The length limit, if it was given and can matter."""
+    manifest = run.manifest
+    if "sampling" not in manifest["study"] or not manifest.get("length", {}).get("is_budget", True):
+        return None
+    matters = is_free(run) or "max_new_tokens" in manifest.get("given", {})
+    return manifest["study"]["sampling"]["max_new_tokens"] if matters else None
 
 
 def sampling_words(sampling: Mapping[str, Any]) -> str:

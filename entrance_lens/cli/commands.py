@@ -86,7 +86,6 @@ def compare(
         str | None, Option(metavar="DIR", help="A checkpoint from `train sharpen`, to map beside RL.")
     ] = None,
     groups: options.Groups = None,
-    split: Annotated[int | None, Option(metavar="N", help="Divide the sampled map's largest group into N.")] = None,
     alpha: Annotated[float | None, Option(help="Strength of the weight blends. [default: 0.5]")] = None,
     margin: options.Margin = None,
     save_residuals: Annotated[bool, Option("--save-residuals", help="Save residual streams as safetensors.")] = False,

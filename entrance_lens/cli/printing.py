@@ -4,10 +4,9 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from entrance_lens.analysis.naming import as_measured, layer_name, outcome_name, words
+from entrance_lens.analysis.naming import UNIT_NAMES, layer_name, words
 from entrance_lens.analysis.statistics.intervals import Estimate
-from entrance_lens.tasks.countdown.parser import UNGRADED
-from entrance_lens.tasks.task import UNITS
+from entrance_lens.tasks.countdown.parser import UNGRADED, UNKNOWN
 
 if TYPE_CHECKING:
     from entrance_lens.runs.store import Run
@@ -18,15 +17,18 @@ if TYPE_CHECKING:
 WIDTH = 118
 SCREEN = 35
 """Lines. What does not fit is in the report."""
-MEASURES_SHOWN = ("pass_at_1", "pass_at_n", *(f"{unit}_coverage" for unit in UNITS), "sampled_entrance_entropy")
+MEASURES_SHOWN = ("pass_at_1", "pass_at_n", *(f"{unit}_coverage" for unit in UNIT_NAMES), "sampled_entrance_entropy")
 
 
 def print_run(run: "Run") -> None:
     from entrance_lens.figures.added import added
+    from entrance_lens.report.findings.overview import role_shares
+    from entrance_lens.runs.store import kind_of
 
     summary = run.summary
     answer, verdicts = _answer_lines(summary), _verdict_lines(summary.get("claims", {}))
-    lines = [*answer, *_map_lines(run)[: max(3, SCREEN - len(answer) - len(verdicts) - 3)], *verdicts]
+    roles = role_shares(run) if kind_of(run) == "comparison" else None
+    lines = [*answer, *(["", *_fill(roles, "", "  ")] if roles else []), *verdicts]
     findings = added(run)["findings"] if summary.get("claims") else summary["findings"]
     lines += [""] * bool(lines and findings) + _within(SCREEN - len(lines) - 4, findings)
     print(*lines, "", "Every finding, figure and definition is in the report:", run.report.resolve(), sep="\n")
@@ -48,37 +50,15 @@ def _answer_lines(summary: dict[str, Any]) -> list[str]:
     ]
 
 
-def _map_lines(run: "Run") -> list[str]:
-    from entrance_lens.analysis.maps.groups import group_name
-    from entrance_lens.report.findings.answer import leading_outcome
-
-    if not (maps := run.summary.get("map")) or not (outcome := leading_outcome(run)):
-        return []
-    groups = maps[outcome]["intervals"]["groups"]
-    largest = sorted(groups, key=lambda group: -abs(group["estimate"]))[:3]
-    rows = [
-        [
-            f"  {group_name(tuple(group['blocks']))}",
-            f"{Estimate.of(group):+.3f}",
-            "#" * round(30 * abs(group["estimate"] / (largest[0]["estimate"] or 1))),
-        ]
-        for group in largest
-    ]
-    return [
-        "",
-        f"The layers with the largest parts of the gap in {as_measured(run, outcome_name(run, outcome))}, base minus "
-        "RL",
-        *_table(rows),
-    ]
-
-
 def _verdict_lines(claims: dict[str, Any]) -> list[str]:
     from entrance_lens.analysis.claims.questions import ANSWERS
 
     rows = []
     for claim in claims.values():
+        if claim["verdict"] in ("not_applicable", "not_measured"):
+            continue
         effects = [
-            f"{label}: {Estimate.of(value):.2f}" for label, value in claim.get("effects", claim["contrasts"]).items()
+            f"{label}: {Estimate.of(value):+.2f}" for label, value in claim.get("effects", claim["contrasts"]).items()
         ]
         question = textwrap.shorten(claim.get("question", claim["rule"]), 50, placeholder="...")
         rows.append(
@@ -89,7 +69,7 @@ def _verdict_lines(claims: dict[str, Any]) -> list[str]:
                 *[""] * (not effects),
             ]
         )
-    cautions = ["* with a caution, which the report gives"] * any(claim.get("caveats") for claim in claims.values())
+    cautions = ["* see the caveats"] * any(claim.get("caveats") for claim in claims.values())
     return ["", *_table(rows), *cautions] if rows else []
 
 
@@ -97,7 +77,7 @@ def print_scored(summary: dict[str, Any]) -> None:
     """What was read and left out is always printed, since there may be no report."""
     entries, count = summary["checkpoints"], summary["samples"]
     names = {"pass_at_1": "pass@1", "pass_at_n": f"pass@{count}"} | {
-        f"{u}_coverage": f"{u} coverage@{count}" for u in UNITS
+        f"{u}_coverage": f"coverage@{count} of {name}" for u, name in UNIT_NAMES.items()
     }
     shown = [name for name in MEASURES_SHOWN if name in entries[0]["measures"]][: 1 if count == 1 else None]
     rows = [["", *(entry["name"] for entry in entries)]]
@@ -108,7 +88,7 @@ def print_scored(summary: dict[str, Any]) -> None:
         ]
         for name in shown
     ]
-    wrong = [sum(n for reason, n in entry["failures"].items() if reason not in UNGRADED) for entry in entries]
+    wrong = [sum(n for reason, n in entry["failures"].items() if reason not in UNKNOWN) for entry in entries]
     rows.append(["wrong", *(f"{total:,}" for total in wrong)])
     for reason in (reason for reason in UNGRADED if any(reason in entry["failures"] for entry in entries)):
         rows.append([f"not graded: {reason}", *(f"{entry['failures'].get(reason, 0):,}" for entry in entries)])

@@ -1,7 +1,8 @@
 """From logits to the distribution that a token is drawn from, in float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from entrance_lens.engine.edits import Temperature
+from entrance_lens.engine.nucleus import SoftSampling, soft_top_k, soft_top_p
 from entrance_lens.engine.roles import has_role
 from entrance_lens.tasks.format import Sampling
 
@@ -58,25 +60,40 @@ def next_token(
     for edit in temperatures:
         temperature = torch.where(has_role(roles, edit.roles), edit.value, temperature)
     scaled = logits / temperature[:, None] if temperatures or sampling.temperature != 1 else logits
+    is_soft = isinstance(sampling, SoftSampling)
     if sampling.top_k and sampling.top_k < scaled.shape[1]:
-        scaled = scaled.masked_fill(scaled < scaled.topk(sampling.top_k).values[:, -1:], -torch.inf)
+        scaled = (soft_top_k if is_soft else _top_k)(scaled, sampling.top_k)
     logprobs = scaled.log_softmax(-1)
-    return Distribution(logprobs) if sampling.top_p == 1 else _under_top_p(logprobs, sampling.top_p, FIRST_CANDIDATES)
+    if sampling.top_p == 1:
+        return Distribution(logprobs)
+    return _among_likeliest(
+        logprobs, partial(soft_top_p if is_soft else _top_p, top_p=sampling.top_p), FIRST_CANDIDATES
+    )
 
 
-def _under_top_p(logprobs: Float[Tensor, "token vocabulary"], top_p: float, count: int) -> Distribution:
+def _top_k(logits: Tensor, top_k: int) -> Tensor:
+    return logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+
+
+def _top_p(candidates: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """The candidates' log-probabilities under top-p, and whether none that is kept ties with one left out."""
+    ranked, order = candidates.detach().exp().sort(dim=-1, descending=True, stable=True)
+    cut = ranked.cumsum(-1) - ranked >= top_p
+    kept = candidates.masked_fill(cut.scatter(-1, order, cut), -torch.inf).log_softmax(-1)
+    return kept, (cut | (ranked > ranked[:, -1:])).all(-1)
+
+
+def _among_likeliest(
+    logprobs: Float[Tensor, "token vocabulary"], nucleus: Callable[[Tensor], tuple[Tensor, Tensor]], count: int
+) -> Distribution:
     """Sorting a whole vocabulary would cost as much as the model. So only the `count` likeliest tokens are sorted, and
     a row that keeps more is done again with more."""
     size = logprobs.shape[1]
     ids = logprobs.topk(min(count, size), sorted=False).indices.sort().values
-    candidates = logprobs.gather(1, ids)
-    ranked, order = candidates.detach().exp().sort(dim=-1, descending=True, stable=True)
-    cut = ranked.cumsum(-1) - ranked >= top_p
-    kept = candidates.masked_fill(cut.scatter(-1, order, cut), -torch.inf).log_softmax(-1)
-    is_settled = (cut | (ranked > ranked[:, -1:])).all(-1)  # None that is kept ties with one left out.
+    kept, is_settled = nucleus(logprobs.gather(1, ids))
     if count >= size or is_settled.all():
         return Distribution(kept, ids)
-    wider = _under_top_p(logprobs[~is_settled], top_p, 8 * count)
+    wider = _among_likeliest(logprobs[~is_settled], nucleus, 8 * count)
     assert wider.ids is not None
     extra = (0, wider.ids.shape[1] - count)
     kept, ids = pad(kept, extra, value=-torch.inf), pad(ids, extra, value=size)

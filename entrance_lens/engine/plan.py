@@ -33,11 +33,9 @@ from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.network.parts import Network, Unit
 from entrance_lens.models.network.sites import EMBEDDING, UNEMBEDDING, Site
 from entrance_lens.tasks.format import MIN_TEMPERATURE
-from entrance_lens.tasks.roles import ENTRANCE, ROLES, Role
+from entrance_lens.tasks.roles import ROLES, Role
 
 Donor = Checkpoint | OtherPrompt
-EARLY_ROLES = frozenset({Role.PROMPT, Role.PREAMBLE, *ENTRANCE})
-"""A completion that has left these roles never comes back to the entrance."""
 
 
 class Plan:
@@ -173,8 +171,7 @@ class Plan:
                     )
                 raise NeverFired(
                     f"The {type(edit).__name__} never fired: no position had the role "
-                    f"{' or '.join(edit.roles)}. Choose a role that this format reaches. "
-                    "In free reasoning, edit an opening with `resample`."
+                    f"{' or '.join(edit.roles)}. Choose a role that this format reaches."
                 )
 
 

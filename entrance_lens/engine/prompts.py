@@ -1,8 +1,8 @@
 """A problem as the engine sees it: token ids, and the role of every position that can follow them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from entrance_lens.errors import InputError
@@ -11,7 +11,7 @@ from entrance_lens.models.codec import Codec
 from entrance_lens.tasks.files.cells import is_conversation
 from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.questions import read_question
-from entrance_lens.tasks.roles import Role
+from entrance_lens.tasks.roles import Reading, Role, WholeText
 from entrance_lens.tasks.task import Problem, Task
 from entrance_lens.tasks.text.task import TextProblem, TextTask
 
@@ -23,12 +23,10 @@ class Prompt:
     ids: tuple[int, ...]
     stop: str | tuple[str, ...]
     codec: Codec = field(repr=False)
-    role_after: Callable[[str], Role] = field(repr=False)
-    """The role of the position that follows this much of a completion."""
+    reading: Reading = field(repr=False)
+    """Of the empty completion. It tells the role of each position as the completion grows."""
     ahead: str = ""
     """Text like that which follows the start of a solution, for splitting that start into tokens."""
-    is_settled: Callable[[str], bool] | None = field(default=None, repr=False)
-    """Whether every position from this much of a completion on has the role `other`, where that can be told."""
 
     @cached_property
     def stops(self) -> tuple[str, ...]:
@@ -66,9 +64,10 @@ def make_prompt(task: Task, problem: Problem, codec: Codec | Model, instruction:
     codec = _codec_of(codec)
     text, ids = codec.prompt(task, problem, instruction)
     format = task.format if codec.uses_chat(task.format) else task.format.without_template()
-    return Prompt(problem.key, text, ids, format.stop, codec, partial(task.role, problem), task.traits.ahead)
+    return Prompt(problem.key, text, ids, format.stop, codec, task.reading(problem), task.traits.ahead)
 
 
+NO_ROLES = WholeText(lambda _: Role.OTHER)
 Question = Prompt | str | Sequence[Mapping[str, Any]]
 _AS_IT_IS = TextTask(Format(name="plain", style="free", prompt="{problem}", chat=True))
 
@@ -95,11 +94,7 @@ def as_prompt(question: Question, model: Codec | Model, *, stop: str | Sequence[
         raise InputError("This checkpoint has no chat template, so it takes no messages. Give the prompt as text.")
     problem = TextProblem(str(question), prompt=question if isinstance(question, str) else given)
     text, ids = codec.prompt(_AS_IT_IS, problem)
-    return Prompt(problem.key, text, ids, stop if isinstance(stop, str) else tuple(stop), codec, _no_role)
-
-
-def _no_role(completion: str) -> Role:
-    return Role.OTHER
+    return Prompt(problem.key, text, ids, stop if isinstance(stop, str) else tuple(stop), codec, NO_ROLES)
 
 
 def _codec_of(model: Codec | Model) -> Codec:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pandas as pd
 
-from entrance_lens.analysis.maps import against_control, sampled_map
-from entrance_lens.analysis.maps.layer_map import sampled_outcomes
+from entrance_lens.analysis.maps import against_control
+from entrance_lens.analysis.maps.layer_map import is_sampled, mapped
 from entrance_lens.analysis.measures import arms, training_probes, votes
 from entrance_lens.analysis.measures.coverage import always_solved, verified
 from entrance_lens.analysis.measures.preambles import entropy_split
@@ -27,6 +27,7 @@ from entrance_lens.figures.plots import (
     experiments,
     inside,
     layer_map,
+    length,
     positions,
     preambles,
     sharpening,
@@ -54,6 +55,7 @@ SECTIONS = {
     "Is it mere sharpening?": sharpening.PLOTS,
     "What was lost": (
         coverage.AGAINST_K,
+        length.AGAINST_THE_LIMIT,
         coverage.TRAJECTORY,
         claims.ALWAYS_SOLVED,
         training.ENTROPY_LAW,
@@ -136,6 +138,7 @@ def _has(run: Run) -> set[str]:
         "free text": is_free(run),
         "by family": run.manifest["study"]["unit"] == "family",
         "verified": verified(run),
+        "lengths": compared and verified(run) and is_free(run) and "tokens" in run.table("samples"),
         "votes": votes.has_one_answer(run),
         "entropy_law": "entropy_law" in training_probes.entries(run),
         "always_solved": compared and len(always_solved(run)),
@@ -143,6 +146,6 @@ def _has(run: Run) -> set[str]:
     }
     if "control" in run.manifest:
         conditions |= {f"control {outcome}": True for outcome in against_control.maps(run)}
-    if sampled_map.CHAIN in run.tables:
-        conditions |= {f"sampled {outcome}": True for outcome in sampled_outcomes(run)}
+    if is_sampled(run):
+        conditions |= {f"sampled {outcome}": True for outcome in mapped(run)}
     return {*run.tables, *arms.kinds(run), *(name for name, holds in conditions.items() if holds)}

@@ -16,6 +16,7 @@ from entrance_lens.probes.layers import metric_choice, metrics
 from entrance_lens.probes.layers.attribution import attribute
 from entrance_lens.runs.store import BASE, RL
 from entrance_lens.tasks.format import Format, Sampling
+from entrance_lens.tasks.task import DEFAULT_UNIT
 
 if TYPE_CHECKING:
     from entrance_lens.studies.running.runner import Runner
@@ -51,7 +52,7 @@ def _sampled_access(model: Checkpoint, cases: Sequence[Case], study: "Study", sa
 
 
 def _exact_map(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], study: "Study", sampling: Sampling) -> Tables:
-    return attribute(base, rl, cases, metrics.coverage(study.unit or "family", study.samples), sampling)
+    return attribute(base, rl, cases, metrics.coverage(study.unit or DEFAULT_UNIT, study.samples), sampling)
 
 
 def _entropy_map(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], study: "Study", sampling: Sampling) -> Tables:

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from entrance_lens.analysis.maps import sampled_map
-from entrance_lens.analysis.naming import coverage_name, metric_name, sampling_words
+from entrance_lens.analysis.maps import slopes, stored_chain
+from entrance_lens.analysis.naming import coverage_name, is_free, metric_name, sampling_words
 from entrance_lens.analysis.statistics.intervals import DRAWS
 from entrance_lens.runs import retired
 from entrance_lens.runs.store import Run, kind_of
@@ -36,7 +36,12 @@ def _comparison(run: Run) -> list[str]:
         f"(seed {manifest['seed']}), in {study['dtype']} on {manifest['device']}.",
         f"Diversity is measured as {coverage_name(run)}.",
     ]
-    if sampled_map.CHAIN in run.tables:
+    if slopes.TABLE in run.tables:
+        sentences.append(
+            "The sampled gaps were attributed to layers and positions by integrating their slopes along the straight "
+            "path between the two sets of weights, with score-function estimates from samples drawn on that path."
+        )
+    if stored_chain.CHAIN in run.tables:
         sentences.append(
             "The sampled gaps were attributed to groups of layers and positions by giving one group after another the "
             "reference's modules, in a random order for each problem, and sampling after each step."
@@ -92,6 +97,7 @@ def command(run: Run) -> str | None:
         return _shell("run", [given["file"]], {})
     if kind_of(run) == "scored":
         return _shell("score", given.pop("files"), given)
+    given = retired.without_retired_settings(given) | _defaults_that_it_had(run)
     checkpoints = [given.pop("base"), *given.pop("rl")]
     if retired.is_first_edition(run.manifest) and run.manifest["study"]["format"]["name"] == "ramble":
         given["min_solutions"] = 1
@@ -101,6 +107,16 @@ def command(run: Run) -> str | None:
         settings = "".join(f", {key}={value!r}" for key, value in given.items())
         return f"entrance_lens.compare({checkpoints[0]!r}, {checkpoints[1:]!r}{settings}, out='runs/again')"
     return _shell("compare", checkpoints, given)
+
+
+def _defaults_that_it_had(run: Run) -> dict[str, Any]:
+    """A run with no record of its lengths was made when the unit and the length limit had other defaults."""
+    study = run.manifest["study"]
+    if "length" in run.manifest:
+        return {}
+    settings: dict[str, Any] = {} if study["unit"] == "entropy" else {"unit": study["unit"]}
+    settings |= {"min_solutions": study["min_solutions"]} if study.get("min_solutions") else {}
+    return settings | ({"max_new_tokens": study["sampling"]["max_new_tokens"]} if is_free(run) else {})
 
 
 def _shell(verb: str, arguments: Sequence[str], settings: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import joblib
 
 from entrance_lens.analysis.claims.questions import ANSWERS
+from entrance_lens.analysis.maps.layer_map import leading_outcome
 from entrance_lens.analysis.naming import coverage_name
 from entrance_lens.analysis.statistics.intervals import DRAWS
 from entrance_lens.figures import catalogue
@@ -15,7 +16,7 @@ from entrance_lens.figures.panels import Plot
 from entrance_lens.progress import bar
 from entrance_lens.report import explorer, methods_text
 from entrance_lens.report.examples import wrong_samples
-from entrance_lens.report.findings.answer import answer, leading_outcome
+from entrance_lens.report.findings.answer import answer
 from entrance_lens.report.page import Drawn, save_figure, write_page
 from entrance_lens.report.summaries.comparison import summarise
 from entrance_lens.report.summaries.experiment import summarise_experiment

@@ -16,7 +16,8 @@ REASONS: dict[str, str] = {
     Reason.DIVISION_BY_ZERO: "It divides by zero.",
     Reason.WRONG_ARITHMETIC: "A step's stated result is not its true one.",
     Reason.WRONG_VALUE: "The answer was read, and is not the right one.",
-    Reason.TRUNCATED: "The length limit cut it off, so its final answer is unknown.",
+    Reason.TRUNCATED: "The length limit cut it off before an answer. It is not known to be wrong.",
+    Reason.OUT_OF_CONTEXT: "It ran to the end of the model's context with no answer.",
     Reason.TIMEOUT: "The grader ran out of time. It is not known to be wrong.",
     Reason.GRADER_ERROR: "The grader failed. It is not known to be wrong.",
     Reason.NOT_VERIFIED: "The task has no verifier.",
@@ -27,11 +28,14 @@ def terms(run: Run) -> dict[str, str]:
     found = {
         "base, RL": "The checkpoints before and after reinforcement learning. A gap is the base's value minus RL's.",
         "pass@k": "The share of problems that k samples solve. pass@1 is accuracy.",
-        "coverage@k": "The share of a problem's solutions, or of their families, that k samples find.",
+        "coverage@k": "The share of a problem's distinct solutions, ways to begin or spellings that k samples find. Where "
+        "solutions cannot be listed, it is their number.",
         "entrance": f"Where a solution begins: {entrance_in_words(run)}. One way to write it is an opening.",
-        "family": "All the solutions with one opening.",
-        "canonical, distinct": "Solutions count as one canonical solution if they differ only in how they are written, "
-        "and as one distinct solution if they differ only in the order of their operations.",
+        "way to begin": "All the solutions with one opening. The paper calls it a family.",
+        "distinct solution, spelling": "30 + 20 - 7 and 30 - (7 - 20) are two spellings of one distinct solution. "
+        "Tables call a spelling a canonical solution.",
+        "unknown": "A sample that is cut off or not graded. A change or an answer is stated only if it holds however "
+        "such samples would end.",
     }
     if kind_of(run) == "scored":
         return found

@@ -14,6 +14,8 @@ class StudyRecord(TypedDict, total=False):
     problems: Any
     """A comparison's count and fingerprint of them. A study of training has its file's value."""
     min_solutions: int | None
+    min_solutions_of: str | None
+    """`distinct`, or None where canonical solutions are counted."""
     samples: int
     traces: int
     probes: list[str]
@@ -29,7 +31,6 @@ class StudyRecord(TypedDict, total=False):
     """Whether coverage is a share of the solutions that the samples found."""
     attribute: str
     groups: str | None
-    split: int | None
     alpha: float
     margin: float
     save_residuals: bool
@@ -62,6 +63,8 @@ class Manifest(TypedDict, total=False):
     job_list: int
     """Absent where a comparison may hold tables of retired methods."""
     prompts: dict[str, str]
+    length: dict[str, Any]
+    """The `limits` that the run has had, and whether the last `is_budget`. Without it, the limit is a budget."""
     model: dict[str, int]
     steps: list[int] | None
     """Each checkpoint's training step, if all are known."""

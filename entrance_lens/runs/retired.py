@@ -33,3 +33,14 @@ def notes(manifest: Mapping[str, Any]) -> dict[str, str]:
     found = dict.fromkeys(_OF_THE_METRIC, _ACCESS_ONLY) if manifest.get("metric") == "access_only" else {}
     found |= dict.fromkeys(("trace_attribution", "trace_attribution_gap"), _REWEIGHTED_MAP)
     return found | {"screen": _REWEIGHTED_SCREEN}
+
+
+def without_retired_settings(study: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a stored study or study file. The map has every block now, which `split` and `trace_attribution` asked for."""
+    settings = {key: value for key, value in study.items() if key != "split"}
+    probes = settings.get("probes")
+    names = probes.split(",") if isinstance(probes, str) else probes if isinstance(probes, list) else []
+    kept = [name for name in names if str(name).strip().lower().replace("-", "_") != "trace_attribution"]
+    if kept != names:
+        settings["probes"] = kept if "attribution" in kept else [*kept, "map"]
+    return settings

@@ -123,6 +123,15 @@ class Run:
                 self._tables[name].attrs["note"] = note
         return self._tables[name].copy(deep=False)
 
+    def with_tables(self, tables: Mapping[str, pd.DataFrame], without: Sequence[str] = ()) -> "Run":
+        """This run as it would be with these tables in place of its own. Nothing is stored.
+
+        Args:
+            tables: By name.
+            without: The names of those that it would lack.
+        """
+        return _Altered(self, tables, without)
+
     def _load(self, name: str) -> pd.DataFrame:
         return joined(list(map(read_table, self._parts(name) or [self.folder / "tables" / f"{name}.parquet"])))
 
@@ -131,6 +140,24 @@ class Run:
             return []
         paths = self.folder.glob(f"parts/[!.]*/{name}.parquet")
         return sorted(path for path in paths if not path.with_name(parts.RECORD).exists())
+
+
+class _Altered(Run):
+    def __init__(self, actual: Run, tables: Mapping[str, pd.DataFrame], without: Sequence[str]) -> None:
+        super().__init__(actual.folder, actual.manifest, tables)
+        self.actual, self._without = actual, without
+
+    @property
+    def tables(self) -> list[str]:
+        return sorted({*self.actual.tables, *self._tables} - set(self._without))
+
+    def _load(self, name: str) -> pd.DataFrame:
+        return self.actual.table(name)
+
+
+def as_it_is(run: Run) -> Run:
+    """The run itself, where this is one of its `with_tables`."""
+    return as_it_is(run.actual) if isinstance(run, _Altered) else run
 
 
 def labels_for(count: int) -> list[str]:

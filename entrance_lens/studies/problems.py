@@ -8,7 +8,7 @@ from typing import cast
 from entrance_lens.errors import InputError
 from entrance_lens.studies.study import MAX_PROBLEMS, Study
 from entrance_lens.tasks.files.problem_files import ProblemFile, read_problems
-from entrance_lens.tasks.task import Enumerable, Problem, Task, TooManySolutions
+from entrance_lens.tasks.task import DEFAULT_UNIT, Enumerable, Problem, Task, TooManySolutions
 
 MOST_DRAWN = 5_000
 """For each problem that is wanted, since a task may generate without end and none be fit to study."""
@@ -16,6 +16,11 @@ MOST_DRAWN = 5_000
 
 class TooFewProblems(InputError):
     """The format cannot generate as many as were asked for."""
+
+
+def counted_solutions(study: Study) -> str:
+    """What `min_solutions` counts. Spellings count only in a study of another unit than distinct solutions."""
+    return DEFAULT_UNIT if study.unit in (None, DEFAULT_UNIT) else "canonical"
 
 
 def with_min_solutions(task: Task, study: Study) -> Study:
@@ -31,8 +36,9 @@ def with_min_solutions(task: Task, study: Study) -> Study:
     return study
 
 
-def choose_problems(task: Task, study: Study) -> tuple[list[Problem], dict[str, int]]:
+def choose_problems(task: Task, study: Study, counted: str | None = None) -> tuple[list[Problem], dict[str, int]]:
     source, least = study.problems, study.min_solutions or 1
+    counted = counted or counted_solutions(study)
     trained_on = set(map(task.identity, read_problems(study.exclude, task, study.columns))) if study.exclude else set()
     given: Iterable[Problem]
     if isinstance(source, str | ProblemFile):
@@ -49,7 +55,7 @@ def choose_problems(task: Task, study: Study) -> tuple[list[Problem], dict[str, 
     for problem in islice(given, wanted * MOST_DRAWN if isinstance(source, int) and wanted else None):
         if (identity := task.identity(problem)) in trained_on or identity in seen:
             counts["excluded" if identity in trained_on else "duplicates"] += 1
-        elif enumerable and (fault := _fault(cast(Enumerable, task), problem, least)):
+        elif enumerable and (fault := _fault(cast(Enumerable, task), problem, least, counted)):
             counts[fault] += 1
         else:
             chosen.append(problem)
@@ -61,14 +67,14 @@ def choose_problems(task: Task, study: Study) -> tuple[list[Problem], dict[str, 
         if len(chosen) > MAX_PROBLEMS:
             raise InputError(f"A study takes at most {MAX_PROBLEMS:,} problems, and there are more. Add --limit N.")
     if isinstance(source, int) and len(chosen) != wanted:
-        enough = f" with {least} or more solutions" if least > 1 else ""
+        enough = f" with {least} or more {counted} solutions" if least > 1 else ""
         raise TooFewProblems(
             f"Only {len(chosen)} solvable held-out problems{enough} were found in the format '{task.format.name}', "
             f"and {source} were asked for. Ask for fewer, or widen what the task draws from, such as the format's "
             "[problems] ranges."
         )
     if not chosen and counts.get("with_too_few_solutions"):
-        raise InputError(f"No problem has {least} or more canonical solutions. Lower --min-solutions.")
+        raise InputError(f"No problem has {least} or more {counted} solutions. Lower --min-solutions.")
     if not chosen:
         raise InputError(
             f"No problem is left to study: {counts['excluded']} are excluded, {counts['too_large']} are too large to "
@@ -78,11 +84,11 @@ def choose_problems(task: Task, study: Study) -> tuple[list[Problem], dict[str, 
     return chosen, counts | {"studied": len(chosen)}
 
 
-def _fault(task: Enumerable, problem: Problem, least: int) -> str | None:
+def _fault(task: Enumerable, problem: Problem, least: int, counted: str) -> str | None:
     try:
         solutions = task.solutions(problem)
     except TooManySolutions:
         return "too_large"
     if not any(solution.family for solution in solutions):
         return "unsolvable"
-    return "with_too_few_solutions" if len({solution.canonical for solution in solutions}) < least else None
+    return "with_too_few_solutions" if len({getattr(solution, counted) for solution in solutions}) < least else None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from entrance_lens.analysis.claims.claim import Claim
-from entrance_lens.analysis.maps.groups import EACH_BLOCK, THIRDS, Group, layer_groups
+from entrance_lens.analysis.maps.groups import THIRDS, Group, layer_groups
 from entrance_lens.analysis.naming import sampling_words, words
 from entrance_lens.errors import InputError
 from entrance_lens.figures.catalogue import FIGURE_NAMES
 from entrance_lens.models.checkpoint import Checkpoint, Model, find, load, refuse_thickets
 from entrance_lens.models.codec import Codec
+from entrance_lens.models.context import check_context, room_after
 from entrance_lens.models.defaults import SMALL_PARAMETERS, default_format, default_task
 from entrance_lens.models.devices import choose_devices, choose_dtype
 from entrance_lens.models.pair import check_pair
@@ -31,8 +32,9 @@ from entrance_lens.probes.probe import Probe
 from entrance_lens.report.additions import check_names
 from entrance_lens.runs.store import BASE, RL, labels_for
 from entrance_lens.studies.elsewhere.reading import GivenSamples, read_samples
+from entrance_lens.studies.length import Length, choose_limit
 from entrance_lens.studies.planning.probe_choice import PROBES, choose_probes, is_own
-from entrance_lens.studies.problems import choose_problems, with_min_solutions
+from entrance_lens.studies.problems import choose_problems, counted_solutions, with_min_solutions
 from entrance_lens.studies.study import Study, choose_unit
 from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.format import Sampling, load_format
@@ -57,19 +59,28 @@ class Resolved:
     codec: Codec
     problems: list[Problem]
     problem_counts: dict[str, int]
+    counted_solutions: str
+    """What `min_solutions` counts."""
     sampling: Sampling
+    """With the length limit that the study has reached."""
+    length: Length
     measuring: Measuring
     probes: dict[str, Probe]
     own_metric: Metric | None
     claims: list[Claim]
     groups: list[Group]
-    """Those of the sampled map."""
+    """Those that a repair in free text gives an alpha each."""
     unit: str
     devices: list[torch.device]
     dtype: torch.dtype
     notes: list[str]
     steps: list[int] | None
     """Each checkpoint's training step, if all are known."""
+    given_samples: dict[str, GivenSamples]
+    """By label, those that were drawn elsewhere."""
+
+    def with_limit(self, tokens: int) -> "Resolved":
+        return replace(self, sampling=self.sampling.model_copy(update={"max_new_tokens": tokens}))
 
     @property
     def last(self) -> Source:
@@ -104,12 +115,6 @@ class Resolved:
     def enumerable(self) -> bool:
         return isinstance(self.task, Enumerable)
 
-    @property
-    def samples_a_map(self) -> bool:
-        """Whether the probes include the sampled map. The samples may yet show no gap for it."""
-        included = "attribution" in self.probes and self.study.attribute != "entropy"
-        return not self.measuring.is_exact and (included or bool({"map", "trace_attribution"} & set(self.probes)))
-
     @cached_property
     def own_probes(self) -> dict[str, str]:
         """The fingerprint of each one's code, by its name."""
@@ -126,14 +131,7 @@ class Resolved:
         return self.unit != "entropy"
 
     def cases(self) -> list[Case]:
-        return [Case(self.task, problem, self.codec) for problem in self.problems]
-
-    @cached_property
-    def given_samples(self) -> dict[str, GivenSamples]:
-        """By label, those that were drawn elsewhere."""
-        study, limit = self.study, self.sampling.max_new_tokens
-        files = (study.samples_from or {}).items()
-        return {label: read_samples(file, self.cases(), study.samples, limit, study.columns) for label, file in files}
+        return [Case(self.task, problem, self.codec, room=self.length.room) for problem in self.problems]
 
     @property
     def selection(self) -> set[str]:
@@ -149,7 +147,11 @@ class Resolved:
         study, format, counts = self.study, self.task.format, self.problem_counts
         chat = ", through the chat template" if self.codec.uses_chat(format) else ""
         left_out = ", ".join(f"{count} {words(kind)}" for kind, count in counts.items() if count and kind != "studied")
-        least = f", each with {study.min_solutions} or more solutions" if (study.min_solutions or 1) > 1 else ""
+        least = (
+            f", each with {study.min_solutions} or more {self.counted_solutions} solutions"
+            if (study.min_solutions or 1) > 1
+            else ""
+        )
         return [
             *(f"{label}: {source.name}" for label, source in self.sources.items()),
             *([f"control: {study.control}"] if study.control else []),
@@ -157,7 +159,7 @@ class Resolved:
             f"format: {format.name}{chat}{'' if study.format else ' (the default for this RL checkpoint)'}",
             f"problems: {counts['studied']}{least}{left_out and f' (left out: {left_out})'}",
             f"samples: {study.samples} a problem, {sampling_words(self.sampling.model_dump())}, "
-            f"up to {self.sampling.max_new_tokens} tokens, seed {study.seed}"
+            f"{self.length.in_words(self.sampling.max_new_tokens)}, seed {study.seed}"
             + (f"; the {format.counted_answer} answer counts" if format.marks_answers else ""),
             f"probes: {', '.join(self.probes)}",
             f"verdicts: unit {self.unit}, blend alpha {study.alpha:g}, pass@1 margin {study.margin:g}",
@@ -179,8 +181,18 @@ def pair_notes(sources: Mapping[str, Source]) -> list[str]:
     return list(dict.fromkeys([*(note for source in sources.values() for note in source.notes), *notes]))
 
 
-def resolve(study: Study, loaded: Mapping[str, Model] = {}, tokenizer: Any = None, *, pools: bool = False) -> Resolved:
-    """`pools` is for a comparison, in which the solutions that either checkpoint finds can define coverage."""
+def resolve(
+    study: Study,
+    loaded: Mapping[str, Model] = {},
+    tokenizer: Any = None,
+    *,
+    pools: bool = False,
+    stored: Mapping[str, Any] | None = None,
+) -> Resolved:
+    """`pools` is for a comparison, in which the solutions that either checkpoint finds can define coverage.
+
+    `stored` is the manifest of the run that the study goes on with.
+    """
     TaskChoice(study.task, study.entrance)  # A misspelt task is refused before any download.
     require_ray(given := study)
     if study.uses_ray and (study.device_map or not all(isinstance(m, str | os.PathLike) for m in loaded.values())):
@@ -205,24 +217,29 @@ def resolve(study: Study, loaded: Mapping[str, Model] = {}, tokenizer: Any = Non
     format = format if codec.uses_chat(format) else format.without_template()
     task = choice.make(format := format.counting(study.answer))
     study = with_min_solutions(task, study.model_copy(update=sizes))
-    if study.split and measuring_for(format).is_exact:
-        raise InputError("A finite format's map is exact for every block, so it has no group to split. Drop --split.")
     if (unit := choose_unit(task, study.unit, pools=pools)) == "entropy" and study.attribute == "coverage":
         raise InputError("This task lists no solutions, so it has no coverage to attribute. Drop --attribute.")
     _check_thickets(study, sources)
     steps = training_steps(study.steps, list(sources.values()))
     _check_labels(study.samples_from or {}, sources)
-    problems, counts = choose_problems(task, study)
-    for problem in problems:
-        codec.prompt(task, problem)
+    counted = (stored["study"].get("min_solutions_of") or "canonical") if stored else counted_solutions(study)
+    problems, counts = choose_problems(task, study, counted)
+    prompts = {problem.key: codec.prompt(task, problem)[1] for problem in problems}
+    for source in sources.values():
+        check_context(source.name, source.config, prompts)
+    limit, length = choose_limit(study, format, room_after(last.config, prompts), stored)
+    given_samples: dict[str, GivenSamples] = {}
+    if study.samples_from:
+        cases = [Case(task, problem, codec, room=length.room) for problem in problems]
+        given_samples, limit = read_samples(study, cases, limit, is_budget=length.is_budget)
+        length = replace(length, is_budget=True)
     if own := sum(problem.prompt is not None for problem in problems):
         notes.append(f"{own} of {len(problems)} problems have a `prompt` of their own, which is used as it is.")
-    overrides = study.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+    overrides = study.model_dump(include=set(Sampling.model_fields), exclude_none=True) | {"max_new_tokens": limit}
     devices = choose_devices(study.device, study.device_map, list(sources.values()))
-    thickets, grouped = [bool(source.members) for source in sources.values()], bool(study.groups or study.split)
+    thickets = [bool(source.members) for source in sources.values()]
     asked = (*study.probes, "sharpening") if study.control else study.probes
-    probes = choose_probes(asked, task, thickets, small=small, grouped=grouped)
-    groups = study.groups or (EACH_BLOCK if "trace_attribution" in probes else THIRDS)
+    probes = choose_probes(asked, task, thickets, small=small)
     resolved = Resolved(
         given,
         study,
@@ -232,20 +249,21 @@ def resolve(study: Study, loaded: Mapping[str, Model] = {}, tokenizer: Any = Non
         codec,
         problems,
         counts,
+        counted,
         format.sampling.model_copy(update=overrides),
+        length,
         measuring_for(format),
         probes,
         own_value(study.attribute, Metric) if is_own(study.attribute) else None,
         [own_value(claim, Claim) for claim in study.claims],
-        layer_groups(groups, last.config.num_hidden_layers),
+        layer_groups(study.groups or THIRDS, last.config.num_hidden_layers),
         unit,
         devices,
         choose_dtype(study.dtype, devices[0], list(sources.values())),
         notes,
         steps,
+        given_samples,
     )
-    if study.split and not resolved.samples_a_map:
-        raise InputError("--split divides a group of the sampled map, which no probe here draws. Add the probe 'map'.")
     check_names(probes.values(), resolved.claims, FIGURE_NAMES)
     if resolved.own_metric and not {"attribution", "sweeps", "heads", "shapley"} & set(probes):
         raise InputError("No probe here attributes your metric. Add the probe 'attribution'.")

@@ -12,12 +12,13 @@ from entrance_lens.errors import InputError
 from entrance_lens.own import is_in_a_file
 from entrance_lens.pool import Resources
 from entrance_lens.probes.probe import Probe
+from entrance_lens.runs import retired
 from entrance_lens.settings import extended, read_toml
 from entrance_lens.studies.planning.probe_choice import PROBES, is_own
 from entrance_lens.tasks.files.columns import ColumnNames
 from entrance_lens.tasks.files.problem_files import ProblemFile
-from entrance_lens.tasks.format import MIN_TEMPERATURE
-from entrance_lens.tasks.task import Enumerable, Task
+from entrance_lens.tasks.format import MAX_NEW_TOKENS, MIN_TEMPERATURE
+from entrance_lens.tasks.task import DEFAULT_UNIT, Enumerable, Task
 from entrance_lens.tasks.text.answers import AnswerRule
 
 FORMAT_VERSION = 1
@@ -74,7 +75,7 @@ class StudyFile(Resources):
     limit: int | None = Field(default=None, ge=1, le=MAX_PROBLEMS)
     """Study only the first so many that are not left out."""
     unit: CoverageUnit = None
-    """What coverage counts. By default, families in a finite format and canonical solutions in free reasoning."""
+    """What coverage counts. By default, distinct solutions."""
     memory: float | None = Field(default=None, gt=0)
     """Gigabytes of working memory beside the weights."""
     out: Annotated[str | None, AsText] = None
@@ -123,7 +124,7 @@ class Study(StudyFile):
     columns: ColumnNames = Field(default_factory=dict)
     """The file's own names for the task's fields."""
     min_solutions: int | None = Field(default=None, ge=1)
-    """Study only problems with so many canonical solutions. A problem with one has no diversity to lose."""
+    """Study only problems with so many distinct solutions, or under another `unit` so many canonical ones."""
     samples: int = Field(default=64, ge=1, le=10_000)
     samples_from: Annotated[dict[str, Annotated[str, AsText]] | None, BeforeValidator(_as_files)] = None
     """By label, such as `base` and `rl`: a file of that checkpoint's samples, which are then not drawn."""
@@ -134,7 +135,8 @@ class Study(StudyFile):
     top_k: int | None = Field(default=None, ge=1)
     answer: AnswerChoice = None
     """Whether a sample's `first` or `last` answer counts. By default, as the format has it."""
-    max_new_tokens: int | None = Field(default=None, ge=1, le=65_536)
+    max_new_tokens: int | None = Field(default=None, ge=1, le=MAX_NEW_TOKENS)
+    """A budget. Without one, here or in the format, the study goes on with the samples that are cut off."""
     probes: tuple[NameOrValue, ...] = ("default",)
     """Built-in names, and the user's own as `Probe` values or `FILE.py:NAME`."""
     claims: tuple[NameOrValue, ...] = ()
@@ -149,8 +151,6 @@ class Study(StudyFile):
     """A checkpoint from `train sharpen`. It is studied as RL is, and its map is set beside RL's."""
     groups: Annotated[str | None, BeforeValidator(_as_ranges)] = Field(default=None, min_length=1, max_length=2_000)
     """The map's groups of layers: `thirds`, `blocks`, or ranges such as `0-9,10-19`."""
-    split: int | None = Field(default=None, ge=2)
-    """Divide the sampled map's largest group into so many parts."""
     alpha: float = Field(default=ALPHA, gt=0, le=1)
     margin: float = Field(default=MARGIN, ge=0, le=1)
     """How much pass@1 a repair may cost."""
@@ -163,7 +163,7 @@ class Study(StudyFile):
 
     @property
     def insists_on_a_map(self) -> bool:
-        return bool(self.attribute == "coverage" or self.groups or self.split)
+        return bool(self.attribute == "coverage" or self.groups)
 
     @field_validator("rl", mode="before")
     @classmethod
@@ -211,7 +211,7 @@ class Study(StudyFile):
 def choose_unit(task: Task, asked: str | None, *, pools: bool = False) -> str:
     """With `pools`, a task that only names its solutions has coverage too: of those that the samples find."""
     if isinstance(task, Enumerable) or (pools and task.traits.names_solutions):
-        return asked or task.format.default_unit
+        return asked or DEFAULT_UNIT
     if asked:
         raise InputError("This task lists no solutions, so it has no coverage. Drop --unit.")
     return "entropy"
@@ -228,5 +228,6 @@ def study_values(path: Path) -> dict[str, Any]:
         values["samples_from"] = {
             label: str(path.parent / Path(str(file)).expanduser()) for label, file in files.items()
         }
+    values = retired.without_retired_settings(values)
     out = own.get("out")
     return values | {"out": str(path.parent / Path(out).expanduser()) if out and isinstance(out, str) else out}

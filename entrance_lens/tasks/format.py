@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -15,6 +15,7 @@ from entrance_lens.tasks.text.answers import CLOSING_TAG, END_TOKENS, AnswerRule
 BUILT_IN = Path(__file__).parent / "formats"
 MAX_NUMBERS = 6
 """In a Countdown problem."""
+FIRST_LIMIT, MAX_NEW_TOKENS = 256, 65_536
 MIN_TEMPERATURE = 1e-30
 """Dividing logits by less would overflow float32. Sampling is greedy long before it."""
 
@@ -37,7 +38,7 @@ class Sampling(Settings):
 
     temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE)
     top_p: float = Field(default=1.0, gt=0, le=1)
-    max_new_tokens: int = Field(default=256, ge=1, le=65_536)
+    max_new_tokens: int = Field(default=FIRST_LIMIT, ge=1, le=MAX_NEW_TOKENS)
     top_k: int | None = Field(default=None, ge=1)
     """Only so many of the likeliest tokens can be drawn. Top-p is then taken among them."""
 
@@ -68,7 +69,7 @@ class StudySize(Settings):
     problems: int | None = Field(default=None, ge=1)
     samples: int | None = Field(default=None, ge=1)
     min_solutions: int = Field(default=1, ge=1, le=100)
-    """Generated problems have so many canonical solutions, or as many as still leaves enough problems."""
+    """Generated problems have so many solutions, or as many as still leaves enough problems."""
 
 
 class Format(Settings):
@@ -111,6 +112,20 @@ class Format(Settings):
     problems: ProblemSpace = ProblemSpace()
     sampling: Sampling = Sampling()
     size: StudySize = StudySize()
+    first_limit: int | None = Field(default=None, ge=1, le=MAX_NEW_TOKENS, exclude=True)
+    """The length limit where `sampling` gives none. A study starts from it, and goes on with the samples it cuts off."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_limit(cls, values: Any) -> Any:
+        """Once loaded, a format has a `first_limit` only if its limit is no budget. `sampling` has it either way."""
+        if not isinstance(values, Mapping):
+            return values
+        sampling = values.get("sampling", {})
+        if not isinstance(sampling, Mapping) or "max_new_tokens" in sampling:
+            return {**values, "first_limit": None}
+        first = values.get("first_limit", FIRST_LIMIT)
+        return {**values, "first_limit": first, "sampling": {**sampling, "max_new_tokens": first}}
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -206,9 +221,9 @@ class Format(Settings):
         return self.style != "free"
 
     @property
-    def default_unit(self) -> str:
-        """What coverage counts. Free text may give up its first opening, so its families say less."""
-        return "family" if self.finite else "canonical"
+    def sets_a_budget(self) -> bool:
+        """Whether a study keeps to its length limit. A finite format's solutions have known lengths."""
+        return self.finite or self.first_limit is None
 
 
 def _filled(text: str, slots: Mapping[str, str]) -> str:

@@ -11,9 +11,10 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from entrance_lens.tasks.catalogue import TaskChoice
+from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.task import Judgement, Problem, Task, TooManySolutions
-from entrance_lens.tasks.text.answers import OTHER_RULE, has_several_answers
+from entrance_lens.tasks.text.answers import OTHER_RULE, has_several_answers, is_in_a_thought, through_last_whole_answer
 
 FIELDS = (
     *("correct", "reason", "entrance", "answer_opening", "first_calculation", "canonical", "distinct", "answer"),
@@ -28,10 +29,40 @@ def _task(choice: TaskChoice, format: Format) -> Task:
     return choice.make(format)
 
 
-def verdict(task: Task, problem: Problem, completion: str, truncated: bool) -> Judgement:
-    """As much of a judgement as needs no list of solutions."""
-    judgement = task.verify(problem, completion)
-    return judgement.cut_off() if truncated and not task.format.has_ended(completion) else judgement
+def verdict(
+    task: Task,
+    problem: Problem,
+    completion: str,
+    truncated: bool,
+    starts_in_a_thought: bool = False,
+    *,
+    judge: Callable[[Problem, str], Judgement] | None = None,
+    out_of_context: bool = False,
+) -> Judgement:
+    """The one rule for a completion that may have been cut off: a whole answer counts, and otherwise it is unknown.
+
+    Without a `judge`, it is as much of a judgement as needs no list of solutions.
+    """
+    judge, format = judge or task.verify, task.format
+    if not truncated or format.has_ended(completion):
+        return judge(problem, completion)
+    if format.marks_answers:
+        thinks = starts_in_a_thought or is_in_a_thought(format.prefill)
+        if answered := through_last_whole_answer(completion, starts_in_a_thought=thinks):
+            return judge(problem, answered)
+    as_it_stands = judge(problem, completion)
+    if format.finite and not as_it_stands.correct and not _starts_a_solution(task, problem, completion):
+        return as_it_stands
+    return as_it_stands.cut_off(Reason.OUT_OF_CONTEXT if out_of_context else Reason.TRUNCATED)
+
+
+def _starts_a_solution(task: Any, problem: Problem, text: str) -> bool:
+    """In a finite format any other text is wrong, however it would go on."""
+    start = "".join(text.split())
+    try:
+        return any("".join(solution.split()).startswith(start) for solution in task.texts(problem))
+    except TooManySolutions:
+        return True
 
 
 def judge_chunk(choice: TaskChoice, format: Format, chunk: Sequence[tuple[Problem, str, bool]]) -> list[list[Any]]:

@@ -1,12 +1,14 @@
 """Position roles. A position is named by the slot that it predicts, read from the text before it alone."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
+from typing import Protocol, runtime_checkable
 
 from entrance_lens.tasks.countdown.expression import apply
 from entrance_lens.tasks.countdown.parser import MAX_DIGITS
-from entrance_lens.tasks.lines import AnyLine
 
 
 class Role(StrEnum):
@@ -25,20 +27,59 @@ class Role(StrEnum):
     LATER_CHOICE = "later_choice"
     COMPUTED = "computed"
     OTHER = "other"
+    FIRST_TOKEN = "first_token"
+    """Of a completion in math, or other free text with no given numbers."""
+    FIRST_ATTEMPT = "first_attempt"
+    """In free text, the rest of the attempt that the entrance opens."""
+    RETRY_OR_STOP = "retry_or_stop"
+    """Between attempts, where the model judges one and goes on or answers. In math, second thoughts."""
+    LATER_ATTEMPT = "later_attempt"
+    """The rest of a retry."""
+    ANSWER = "answer"
 
 
 ROLES = tuple(Role)
 ENTRANCE = (Role.FIRST_OPERAND, Role.BOUNDARY, Role.FIRST_OPERATOR)
 LATER_CHOICES = (Role.SECOND_OPENING, Role.LATER_CHOICE)
+EARLY_ROLES = frozenset({Role.PROMPT, Role.FIRST_TOKEN, Role.PREAMBLE, *ENTRANCE})
 
 _VALUE = rf"[0-9]{{1,{MAX_DIGITS}}}|\([-0-9/]*\)?"
 _PARTIAL_STEP = re.compile(rf"\s*(?:({_VALUE})\s*(?:([-+*/])\s*(?:({_VALUE})\s*(?:(=)\s*(?:({_VALUE})\s*)?)?)?)?)?")
-_has_calculation = AnyLine(re.compile(r"[0-9] *[-+*/] *[0-9]").search)
 
 
-def free_role(text: str) -> Role:
-    """All that a prefix of free text shows. Its openings are found once it is finished."""
-    return Role.OTHER if _has_calculation(text) else Role.PREAMBLE
+@runtime_checkable
+class Reading(Protocol):
+    """The start of a completion, as far as its roles depend on it."""
+
+    @property
+    def role(self) -> Role:
+        """Of the position that follows."""
+
+    @property
+    def is_past_entrance(self) -> bool:
+        """Whether none of `EARLY_ROLES` can come again, so that edits at them may stop."""
+
+    def after(self, piece: str) -> "Reading":
+        """With one more token's text."""
+
+
+@dataclass(frozen=True, eq=False)
+class WholeText:
+    """A `Reading` by a function of all the text so far, which suits short completions."""
+
+    role_after: Callable[[str], Role]
+    text: str = ""
+
+    @cached_property
+    def role(self) -> Role:
+        return self.role_after(self.text)
+
+    @property
+    def is_past_entrance(self) -> bool:
+        return self.role not in EARLY_ROLES
+
+    def after(self, piece: str) -> "WholeText":
+        return WholeText(self.role_after, self.text + piece)
 
 
 def opening_role(text: str, operands: Sequence[str]) -> Role:

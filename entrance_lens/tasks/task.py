@@ -9,10 +9,11 @@ from entrance_lens.errors import InputError
 from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.questions import Question
-from entrance_lens.tasks.roles import Role
+from entrance_lens.tasks.roles import Reading, Role
 from entrance_lens.tasks.text.openings import Opening
 
 UNITS = ("family", "canonical", "distinct")
+DEFAULT_UNIT = "distinct"
 HELD_OUT_ONE_IN = 11
 
 
@@ -72,10 +73,10 @@ class Judgement:
     solving_opening: str | None = None
     """Of a correct completion: the opening of the last attempt that could lead to its solution."""
 
-    def cut_off(self) -> "Judgement":
-        """What a truncated completion would have written next is unknown, so even a right-looking end is no answer."""
+    def cut_off(self, reason: Reason) -> "Judgement":
+        """With its openings alone, since a right-looking end of an unfinished text is no answer."""
         units: dict[str, Any] = dict.fromkeys([*UNITS, "answer", "approach", "solving_opening"])
-        return replace(self, correct=False, reason=Reason.TRUNCATED.value, listed=False, **units)
+        return replace(self, correct=False, reason=reason.value, listed=False, **units)
 
 
 @dataclass(frozen=True)
@@ -137,14 +138,11 @@ class Task(Protocol):
     def known_solutions(self, problem: Any) -> Collection[str]:
         """Where it only names solutions: the names that are known before any sample is drawn."""
 
-    def role(self, problem: Any, text: str) -> Role:
-        """The role of the position that follows the start of a completion."""
+    def reading(self, problem: Any) -> Reading:
+        """Of an empty completion. It tells each position's role as the completion grows."""
 
     def openings(self, problem: Any, completion: str) -> Sequence[Opening]:
         """In free text: the entrance, then each retry's opening."""
-
-    def may_open(self, problem: Any, line: str) -> bool:
-        """False only if this line of a completion cannot hold the entrance, whatever the other lines are."""
 
     def entrances(self, problem: Any) -> Mapping[str, Sequence[str]]:
         """The openings known beforehand, feasible or not, with their spellings. The usual one comes first."""

@@ -9,7 +9,7 @@ import pytest
 
 from entrance_lens.analysis.claims.caveats import caveats
 from entrance_lens.analysis.claims.claims import CLAIMS
-from entrance_lens.analysis.measures import coverage, entrances, equal_accuracy, families
+from entrance_lens.analysis.measures import coverage, entrances, equal_accuracy, families, judgement
 from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.runs.store import Run
 
@@ -66,12 +66,12 @@ def probabilities(base, rl):
 
 def test_the_exact_gap_decides_where_it_accounts_for_the_correct_samples():
     alike, exact = samples_of(EVEN, EVEN), probabilities(EVEN, [0.3, 0.3, 0.12, 0.08])
-    assert coverage.loss(run_of(alike)).status == "not_shown"
+    assert judgement.loss(run_of(alike)).status == "not_shown"
     assert CLAIMS["coverage_falls"].judge(run_of(alike, unit_probabilities=exact)).verdict == "supported"
     unlisted = alike.assign(listed=alike["sample"] > 1)
-    assert coverage.loss(run_of(unlisted, unit_probabilities=exact)).status == "not_shown"
+    assert judgement.loss(run_of(unlisted, unit_probabilities=exact)).status == "not_shown"
     weaker = run_of(alike, unit_probabilities=probabilities(EVEN, [0.1] * 4))
-    assert coverage.loss(weaker).status == "shown"
+    assert judgement.loss(weaker).status == "shown"
     assert equal_accuracy.coverage_gap(weaker).abs().max() < 1e-12
 
 

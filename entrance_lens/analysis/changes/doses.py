@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis.changes.names import RANDOM
-from entrance_lens.analysis.measures import coverage
+from entrance_lens.analysis.measures import coverage, judgement
 from entrance_lens.analysis.statistics.contrasts import tested
 from entrance_lens.analysis.statistics.estimators import first_reaching
 from entrance_lens.analysis.statistics.intervals import Estimate, mean, ratio, statistic
@@ -23,11 +23,13 @@ class Response:
     """[problem, (method, dose)]: the outcome, less the unedited checkpoint's."""
     gap: pd.Series
     """The other checkpoint's, less this one's."""
+    is_in_doubt: bool = False
+    """Whether the study as a whole does not establish this change."""
 
     @property
     def is_established(self) -> bool:
         """Whether the gap is, so that shares of it mean something."""
-        return tested(self.gap).is_clear
+        return tested(self.gap).is_clear and not self.is_in_doubt
 
     def doses(self, method: str) -> list[float]:
         return self.changes[method].columns.tolist()
@@ -72,11 +74,15 @@ def outcomes(run: Run) -> dict[str, str]:
 @derived
 def levels(run: Run, table: str, column: str) -> pd.DataFrame:
     """[problem, (edited checkpoint, method, dose)]. The unedited checkpoints are methods under the empty label."""
-    found = run.table(table).pivot(index="problem", columns=["window", "kind", "value"], values=column)
+    found = coverage.in_its_units(run, run.table(table)).pivot(
+        index="problem", columns=["window", "kind", "value"], values=column
+    )
     return found.dropna().sort_index(axis=1)
 
 
 def response(run: Run, table: str, outcome: str, edited: str = RL) -> Response:
     found = levels(run, table, outcomes(run)[outcome])
     own, other = (found["", label, 0.0] for label in (edited, BASE if edited == RL else RL))
-    return Response(found[edited].sub(own, axis=0), other - own)
+    return Response(
+        found[edited].sub(own, axis=0), other - own, not judgement.is_established(run, outcomes(run)[outcome])
+    )

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from entrance_lens.analysis.changes import doses
+from entrance_lens.analysis.measures import judgement
 from entrance_lens.analysis.naming import checkpoint_labels
-from entrance_lens.analysis.statistics.contrasts import tested
 from entrance_lens.analysis.statistics.estimators import first_reaching
 from entrance_lens.analysis.statistics.intervals import Estimate, statistic
 from entrance_lens.runs.store import Run, derived
@@ -51,7 +52,7 @@ class Halfway(NamedTuple):
 def halfway(run: Run) -> Halfway | None:
     """None unless both final changes are established, and a checkpoint lies between the two ends."""
     lost, gained = totals(run, "diversity").align(totals(run, "pass_at_1"), join="inner")
-    if lost.shape[1] < 3 or not all(tested(own.iloc[:, -1]).is_clear for own in (lost, gained)):
+    if lost.shape[1] < 3 or not all(judgement.is_established(run, measure) for measure in doses.outcomes(run).values()):
         return None
     along, values = lost.columns.to_numpy(float), np.stack([lost, gained], axis=1)
 

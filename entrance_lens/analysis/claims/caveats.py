@@ -7,6 +7,7 @@ import pandas as pd
 from entrance_lens.analysis.measures import coverage, plausibility, sharpening
 from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.runs.store import BASE, RL, Run, derived
+from entrance_lens.tasks.countdown.parser import Reason
 
 NOTABLE = 0.05
 """As a share of the samples."""
@@ -28,8 +29,8 @@ def _caveats(run: Run) -> Iterator[tuple[str, tuple[str, ...]]]:
     by_family = _ON_OUTCOMES if run.manifest["study"]["unit"] == "family" else ()
     if any(plausibility.warnings(run)):
         yield "Some samples are unlikely to be their checkpoint's.", tuple(dict.fromkeys(_ON_OUTCOMES + _ON_ENTRANCES))
-    if shares := _if_unequal(samples, samples["truncated"]):
-        yield f"{shares} are cut off, and count as wrong.", _ON_OUTCOMES
+    if shares := _if_unequal(samples, samples["reason"] == Reason.OUT_OF_CONTEXT):
+        yield f"{shares} run to the end of the context with no answer, and count as wrong.", _ON_OUTCOMES
     if shares := _if_unequal(samples, samples["entrance"].isna()):
         yield f"{shares} have no entrance.", (*_ON_ENTRANCES, *by_family)
     if coverage.has_texts(run) and (outside := in_no_family(run)):
@@ -53,7 +54,9 @@ def in_no_family(run: Run) -> str | None:
 
 def _if_unequal(samples: pd.DataFrame, flags: pd.Series) -> str | None:
     """Both shares in words, if they clearly and notably differ."""
-    shares = coverage.paired(flags.astype(float).groupby([samples["problem"], samples["checkpoint"]]).mean().unstack())
+    shares = coverage.paired(
+        flags.fillna(False).astype(float).groupby([samples["problem"], samples["checkpoint"]]).mean().unstack()
+    )
     difference = mean(coverage.gap(shares))
     if not (difference.excludes_zero and abs(difference.estimate) >= NOTABLE):
         return None

@@ -1,13 +1,15 @@
 """The claims that every study judges. A contrast is a value for each problem, positive if the claim is true."""
 
+from dataclasses import replace
+
 import pandas as pd
 
 from entrance_lens.analysis.claims import conditions
 from entrance_lens.analysis.claims.claim import Claim
-from entrance_lens.analysis.claims.verdicts import Verdict
+from entrance_lens.analysis.claims.verdicts import Verdict, decide
 from entrance_lens.analysis.constants import ALPHA, MARGIN
-from entrance_lens.analysis.measures import arms, coverage, entrances, families, sharpening
-from entrance_lens.analysis.naming import diversity_name
+from entrance_lens.analysis.measures import arms, coverage, entrances, families, judgement, sharpening, unknown
+from entrance_lens.analysis.naming import diversity_name, unit_name
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS
 from entrance_lens.runs.control import control_run
 from entrance_lens.runs.store import BASE, Run, derived
@@ -20,6 +22,8 @@ def wording(run: Run) -> dict[str, object]:
     return {
         "source": "exact" if coverage.is_exact(run) else "sampled",
         "guard": f", and costs less than {study.get('margin', MARGIN):g} of pass@1" if measure == "pass_at_k" else "",
+        "unit": unit_name(run, study["unit"]) if coverage.enumerated(run) else "solutions",
+        "entrance_unit": unit_name(run, families.entrance_unit(run)),
         "alpha": study.get("alpha", ALPHA),
         "margin": study.get("margin", MARGIN),
         "measure": diversity_name(run, measure),
@@ -28,7 +32,7 @@ def wording(run: Run) -> dict[str, object]:
 
 
 def coverage_falls(run: Run) -> Contrasts:
-    return {"coverage, base minus RL": coverage.judged_gap(run)}
+    return {"coverage, base minus RL": coverage.gap(coverage.judged(run, run.manifest["study"]["unit"]))}
 
 
 def access_not_execution(run: Run) -> Contrasts:
@@ -121,35 +125,34 @@ def free_repair(run: Run) -> Contrasts:
 _BUILT_IN = (
     Claim(
         "coverage_falls",
-        "RL's {source} coverage is below the base's, also at equal numbers of correct samples.",
+        "RL's {source} coverage of {unit} is below the base's, also at equal numbers of correct samples.",
         coverage_falls,
         unless=lambda run: conditions.no_coverage(run) or conditions.barely_solved(run, "inconclusive"),
-        doubt=conditions.accuracy_may_explain_it,
         figure="coverage",
     ),
     Claim(
         "access_not_execution",
-        "Access carries more of the lost coverage than execution.",
+        "Access carries more of the lost coverage of {entrance_unit} than execution.",
         access_not_execution,
         probe="access",
-        unless=conditions.no_texts,
+        unless=conditions.no_lost_entrances,
         figure="split",
     ),
     Claim(
         "entrance_shift",
-        "The likelihood shift per token is larger at the entrance than at later choices.",
+        "Where {entrance_unit} are lost, the likelihood shift per token is larger at the entrance than at later choices.",
         entrance_shift,
         probe="likelihood",
-        unless=conditions.no_texts,
+        unless=conditions.no_lost_entrances,
         figure="shift",
     ),
     Claim(
         "open_inside",
-        "In low-access families, RL's forced first attempts succeed more often than chance, and over half as often as "
-        "the base's, or its own in frequent families.",
+        "In the ways to begin that RL seldom takes, its forced first attempts succeed more often than chance, and over half as often as "
+        "the base's, or its own in frequent ones.",
         open_inside,
         probe="access",
-        unless=conditions.no_texts,
+        unless=conditions.no_lost_entrances,
         figure="split",
     ),
     Claim(
@@ -202,6 +205,32 @@ CLAIMS = {claim.name: claim for claim in _BUILT_IN}
 """Their rules have slots, which `wording` fills."""
 
 
+_FAVOURED_BY = {
+    "access_not_execution": ("crossed_samples", "checkpoint == 'rl'"),
+    "open_inside": ("forced_samples", "checkpoint == 'rl'"),
+    "prompting_fails": ("arm_samples", "kind != 'prompt'"),
+    "late_layers": ("arm_samples", "kind == 'blend' and window == 'late'"),
+    "entrance_beats_midway": ("arm_samples", "window == 'entrance'"),
+    "free_repair": ("arm_samples", "kind == 'blend'"),
+}
+"""For each claim that rests on samples of its own: their table, and those of them whose success speaks for it."""
+
+
 @derived
 def verdicts(run: Run) -> dict[str, Verdict]:
-    return {name: claim.judge(run) for name, claim in CLAIMS.items()}
+    found = {name: claim.judge(run) for name, claim in CLAIMS.items()}
+    for name, verdict in found.items():
+        if verdict.verdict in ("supported", "contradicted") and (doubt := _doubt(run, name, verdict)):
+            found[name] = replace(verdict, verdict="inconclusive", reason=doubt)
+    return found
+
+
+def _doubt(run: Run, name: str, verdict: Verdict) -> str | None:
+    """A yes or a no must hold however the samples that are cut off or not graded would end."""
+    if name == "coverage_falls":
+        return judgement.loss(run).doubt
+    for supposed in unknown.extremes(run, *_FAVOURED_BY[name]) if name in _FAVOURED_BY else ():
+        if decide(CLAIMS[name].contrasts(supposed), run.manifest["problems"]["studied"]).verdict != verdict.verdict:
+            share = unknown.flags(run.table(_FAVOURED_BY[name][0])).mean()
+            return f"{share:.1%} of the samples behind it are cut off or not graded, and how they end could change it."
+    return None

@@ -3,11 +3,12 @@
 import pandas as pd
 
 from entrance_lens.analysis.claims.verdicts import Outcome, Verdict
-from entrance_lens.analysis.measures import arms, coverage, equal_accuracy, sharpening
-from entrance_lens.analysis.naming import diversity_name
+from entrance_lens.analysis.measures import arms, coverage, families, judgement, sharpening
+from entrance_lens.analysis.naming import diversity_name, unit_name
 from entrance_lens.analysis.statistics.contrasts import tested
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS
 from entrance_lens.runs.store import Run
+from entrance_lens.tasks.task import UNITS
 
 Excuse = str | Verdict | None
 
@@ -17,7 +18,7 @@ LEAST_OBEYED = 0.05
 
 
 def barely_solved(run: Run, outcome: Outcome) -> Verdict | None:
-    barely = coverage.loss(run).status == "barely_solved"
+    barely = judgement.loss(run).status == "barely_solved"
     return Verdict(outcome, reason="There are too few correct samples to measure coverage.") if barely else None
 
 
@@ -25,14 +26,14 @@ def no_coverage(run: Run) -> str | None:
     return None if coverage.enumerated(run) else "The task's solutions cannot be listed, so coverage is not defined."
 
 
-def no_loss(run: Run) -> Excuse:
-    """Of coverage, or of what stands in for it."""
-    none_shown = coverage.loss(run).status in ("gain", "not_shown")
-    if arms.diversity_measure(run) == "pass_at_k":
-        lost = tested(coverage.gap(coverage.sampled(run, "pass")))
-        none_shown = lost.estimate.n >= MIN_PROBLEMS and not lost.above
-    reason = f"No loss of {diversity_name(run, arms.diversity_measure(run))} is shown." if none_shown else None
-    return barely_solved(run, "not_applicable") or reason
+def no_loss(run: Run, measure: str | None = None) -> Excuse:
+    """Of coverage, or of what stands in for it. What the first verdict does not establish, no later claim explains."""
+    measure = measure or arms.diversity_measure(run)
+    found = judgement.loss(run, measure)
+    if found.status in ("shown", "too_few_problems", "barely_solved"):
+        return barely_solved(run, "not_applicable")
+    lost = unit_name(run, measure) if measure in UNITS else diversity_name(run, measure)
+    return f"No loss of {lost} is shown. {found.doubt or ''}".strip()
 
 
 def no_lost_coverage(run: Run) -> Excuse:
@@ -42,6 +43,10 @@ def no_lost_coverage(run: Run) -> Excuse:
 def no_texts(run: Run) -> Excuse:
     named = "The task names its solutions, and lists no texts to force or score."
     return no_lost_coverage(run) or (None if coverage.has_texts(run) else named)
+
+
+def no_lost_entrances(run: Run) -> Excuse:
+    return no_texts(run) or no_loss(run, families.entrance_unit(run))
 
 
 def no_prompts(run: Run) -> Excuse:
@@ -60,7 +65,8 @@ def no_midway(run: Run) -> Excuse:
 
 def no_narrowing(run: Run) -> Excuse:
     """A loss of entropy is enough to ask what caused it."""
-    if coverage.loss(run).status != "shown" and (excuse := no_loss(run)):
+    by_entropy_alone = not coverage.enumerated(run) and judgement.loss(run).status == "shown"
+    if not by_entropy_alone and (excuse := no_loss(run)):
         return excuse
     if "sharpening" in run.manifest["study"]["probes"] and not sharpening.is_measured(run):
         return "The RL checkpoint writes no entrance to which a temperature could be fitted."
@@ -71,16 +77,6 @@ def reached(run: Run) -> pd.DataFrame:
     """[problem, opening]: the share of RL's samples that were rewound to it."""
     unreached = arms.measured(run, "unreached")["base_logits"].droplevel("value", axis=1)
     return 1 - unreached / run.manifest["study"]["samples"]
-
-
-def accuracy_may_explain_it(run: Run) -> str | None:
-    lost = tested(equal_accuracy.coverage_gap(run))
-    if lost.above:
-        return None
-    return (
-        f"Coverage falls, but at equal numbers of correct samples the gap is {lost.estimate:+.3f}. So lost accuracy "
-        "may be all there is to it."
-    )
 
 
 def prompts_may_go_unread(run: Run) -> str | None:

@@ -10,9 +10,8 @@ import pandas as pd
 
 from entrance_lens.analysis.claims.claims import whole_solution_unit, wording
 from entrance_lens.analysis.maps.groups import group_name
-from entrance_lens.analysis.measures import arms, coverage, entrances, families, sharpening
-from entrance_lens.analysis.statistics.contrasts import paired_change
-from entrance_lens.analysis.statistics.intervals import Estimate, share
+from entrance_lens.analysis.measures import arms, coverage, entrances, families, judgement, sharpening
+from entrance_lens.analysis.statistics.intervals import Estimate, mean, share
 from entrance_lens.analysis.windows import paper_windows, thirds
 from entrance_lens.runs.store import BASE, Run
 
@@ -28,6 +27,7 @@ Effects = Mapping[str, Estimate]
 
 class Question(NamedTuple):
     text: str
+    """With slots, which `question` fills."""
     effects: Callable[[Run], Effects]
     """The first is the main one."""
 
@@ -42,12 +42,12 @@ def window_names(run: Run) -> dict[str, str]:
 
 
 def _means(values: Mapping[str, pd.Series]) -> Effects:
-    return {name: paired_change(own) for name, own in values.items()}
+    return {name: mean(own) for name, own in values.items()}
 
 
 def _coverage_change(run: Run) -> Effects:
-    name = "predicted coverage" if coverage.is_exact(run) else "coverage"
-    return {f"change in {name}": paired_change(-coverage.judged_gap(run))}
+    name = "solutions found" if coverage.is_a_count(run) else "predicted " * coverage.is_exact(run) + "coverage"
+    return {f"{name}, base minus RL": judgement.loss(run).gap}
 
 
 def _starting_or_finishing(run: Run) -> Effects:
@@ -79,7 +79,7 @@ def _windows(run: Run) -> Effects:
     found = {f"{wording(run)['measure']} from {names['late']}": gains["late"]}
     found |= {f"from the {window} third": gains[window] for window in ("middle", "early")}
     found |= {f"from the paper's window, {names['paper']}": gains["paper"]} if "paper" in gains else {}
-    return _means(found | {"pass@1 with the late blend": arms.change(run, "pass_at_1")["blend", "late", alpha]})
+    return _means(found | {"pass@1 gained by the late blend": arms.change(run, "pass_at_1")["blend", "late", alpha]})
 
 
 def _by_temperature(run: Run) -> Effects:
@@ -93,19 +93,24 @@ def _one_choice(run: Run) -> Effects:
 
 
 def _repair(run: Run) -> Effects:
-    measures = {"change in coverage": run.manifest["study"]["unit"], "change in pass@1": "pass_at_1"}
+    measures = {"coverage gained over RL": run.manifest["study"]["unit"], "pass@1 gained over RL": "pass_at_1"}
     chosen = ("blend", *arms.best_blend(run))
     return _means({name: arms.split(run, arms.change(run, own))[1][chosen] for name, own in measures.items()})
 
 
 QUESTIONS = {
-    "coverage_falls": Question("Does RL find fewer solutions?", _coverage_change),
-    "access_not_execution": Question("Is that more from not starting than not finishing?", _starting_or_finishing),
+    "coverage_falls": Question("Does RL find fewer {solutions}?", _coverage_change),
+    "access_not_execution": Question("Are {entrance_unit} lost mostly by not starting?", _starting_or_finishing),
     "entrance_shift": Question("Did the entrance change more than later choices?", _shifts),
-    "open_inside": Question("Can RL still finish what it no longer starts?", _forced),
+    "open_inside": Question("Can RL still finish the ways to begin it lost?", _forced),
     "prompting_fails": Question("Does asking for variety fail to help?", _best_prompt),
     "late_layers": Question("Does blending the late blocks restore most?", _windows),
     "beyond_sharpening": Question("Is RL more than the base at a lower temperature?", _by_temperature),
     "entrance_beats_midway": Question("Does mending the entrance beat a later choice?", _one_choice),
     "free_repair": Question("Can a blend restore coverage and keep accuracy?", _repair),
 }
+
+
+def question(run: Run, claim: str) -> str:
+    words = wording(run)
+    return QUESTIONS[claim].text.format(**words, solutions=str(words["unit"]).removeprefix("distinct "))

@@ -4,7 +4,7 @@ import pandas as pd
 
 from entrance_lens.analysis.claims import claims, conditions
 from entrance_lens.analysis.measures import arms, baselines, coverage, entrances, equal_accuracy, families, sharpening
-from entrance_lens.analysis.naming import words
+from entrance_lens.analysis.naming import UNIT_NAMES, words
 from entrance_lens.analysis.statistics.intervals import Estimate, mean
 from entrance_lens.runs.store import BASE, Run, derived
 
@@ -32,15 +32,19 @@ def beside(run: Run) -> dict[str, dict[str, Estimate]]:
 
 
 def _by_problem(run: Run) -> dict[str, dict[str, pd.Series]]:
-    rows = {}
+    rows, unit = {}, run.manifest["study"]["unit"]
     if coverage.enumerated(run):
         rows["coverage_falls"] = {
-            "at equal numbers of correct samples, base minus RL": equal_accuracy.coverage_gap(run),
-            "distinct solutions, base minus RL": coverage.gap(coverage.sampled(run, "distinct")),
+            "at equal numbers of correct samples, base minus RL": equal_accuracy.coverage_gap(run, unit),
+            **{
+                f"{name}, base minus RL": coverage.gap(coverage.judged(run, other))
+                for other, name in UNIT_NAMES.items()
+                if other != unit and coverage.has_texts(run)
+            },
             "always-solved problems, at half the samples": coverage.gap(coverage.always_solved(run)),
         }
         if coverage.is_exact(run):
-            sampled = coverage.sampled(run, run.manifest["study"]["unit"])
+            sampled = coverage.sampled(run, unit)
             rows["coverage_falls"]["sampled coverage, base minus RL"] = coverage.gap(sampled)
     if "access" in run.tables and coverage.has_texts(run):
         rates, parts = families.low_access(run), families.loss_split(run)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.maps import layer_map
+from entrance_lens.analysis.maps import layer_map, outcomes
 from entrance_lens.analysis.maps.groups import POSITION_NAMES, Group, group_name
 from entrance_lens.analysis.statistics.intervals import Estimate, mean, statistic
 from entrance_lens.runs.control import control_run
@@ -33,13 +33,17 @@ class BesideControl:
 def maps(run: Run) -> dict[str, BesideControl]:
     """By outcome."""
     control = control_run(run)
-    theirs = layer_map.maps(control, False) if control else {}
-    return {name: _beside(own, theirs[name]) for name, own in layer_map.maps(run, False).items() if name in theirs}
+    ours, theirs = (layer_map.maps(run), layer_map.maps(control)) if control else ({}, {})
+    return {
+        name: _beside(ours[name], theirs[name]) for name in outcomes.of_solving(run) if name in ours and name in theirs
+    }
 
 
 def _beside(rl: layer_map.LayerMap, control: layer_map.LayerMap) -> BesideControl:
     parts, shares = {}, {}
-    places: list[tuple[str, Group | None, str | None]] = [(group_name(group), group, None) for group in rl.by_group]
+    places: list[tuple[str, Group | None, str | None]] = [
+        (group_name(group), group, None) for group in rl.by_group if group in control.by_group
+    ]
     places += [(POSITION_NAMES[span], None, span) for span in rl.by_positions if span in control.by_positions]
     for name, group, span in places:
         ours, theirs = rl.values(group, span), control.values(group, span)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from entrance_lens.analysis.statistics.intervals import Estimate, mean, means_by
 from entrance_lens.runs.store import Run, derived
@@ -40,7 +41,17 @@ def by_problem(run: Run, margin: str, name: str = MAP) -> pd.DataFrame:
 
 @derived
 def cell_means(run: Run, name: str = MAP) -> pd.DataFrame:
-    return means_by(cells(run, name), ["layer", "role"], "value")
+    return means_by(cells(run, name), ["layer", "role"], "value", lambda values: part(run, values, name))
+
+
+def part(run: Run, values: ArrayLike, name: str = MAP) -> Estimate:
+    """The mean of a cell or a sum of cells. Where it is zero throughout, another problem's may be a typical cell's."""
+    return mean(values, _typical(run, name))
+
+
+@derived
+def _typical(run: Run, name: str) -> float:
+    return float((cells(run, name)["value"] ** 2).mean() ** 0.5) or 1.0
 
 
 def top_cells(run: Run) -> pd.DataFrame:

@@ -1,26 +1,35 @@
-"""The rows and columns of the layer map: groups of layers, and three spans of positions."""
+"""The rows and columns of the layer map: groups of layers, and kinds of position."""
 
 import itertools
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
 from entrance_lens.errors import InputError
+from entrance_lens.tasks import roles
+from entrance_lens.tasks.roles import Role
 
 Group = tuple[int, ...]
 """Block numbers. With none, it is the embedding and the readout."""
 OUTSIDE: Group = ()
 THIRDS, EACH_BLOCK = "thirds", "blocks"
 
-PROMPT, ENTRANCE, AFTER = POSITIONS = ("prompt", "entrance", "after")
-"""`entrance` runs from the first written token to the end of the entrance, so it includes any preamble."""
-ALL_POSITIONS = "all"
+PROMPT, PREAMBLE, ENTRANCE, RETRY, AFTER = "prompt", "preamble", "entrance", "retry", "after"
 POSITION_NAMES = {
     PROMPT: "the prompt",
-    ENTRANCE: "through the entrance",
+    Role.FIRST_TOKEN.value: "the first token",
+    PREAMBLE: "the preamble",
+    ENTRANCE: "the entrance",
+    Role.FIRST_ATTEMPT.value: "rest of the first attempt",
+    Role.RETRY_OR_STOP.value: "the choice to retry or stop",
+    RETRY: "a retry's opening",
+    Role.LATER_ATTEMPT.value: "rest of the retries",
+    Role.ANSWER.value: "the answer",
     AFTER: "after the entrance",
-    ALL_POSITIONS: "all positions",
+    "all": "all positions",
 }
+"""In the text's order. `after` is for a finite format, or an entrance that a pattern finds."""
 
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 
@@ -55,6 +64,18 @@ def _read_range(text: str, blocks: int) -> Group:
 def holds(group: Group, block: int | None) -> bool:
     """Whether a site of this block is in the group. The embedding and the readout have no block."""
     return group == OUTSIDE if block is None else block in group
+
+
+def group_of(block: int | None, groups: Sequence[Group]) -> Group:
+    return next(group for group in groups if holds(group, block))
+
+
+def position_of(role: str) -> str:
+    """
+    >>> [position_of(role) for role in ("first_operator", "retry", "computed")]
+    ['entrance', 'retry', 'after']
+    """
+    return ENTRANCE if role in roles.ENTRANCE else str(role) if role in POSITION_NAMES else AFTER
 
 
 def divided(group: Group, parts: int) -> list[Group]:

@@ -7,16 +7,13 @@ from typing import Any
 
 import pandas as pd
 
-from entrance_lens.analysis.maps import attribution, groups, sampled_map
+from entrance_lens.analysis.maps import attribution, groups, outcomes, slopes, stored_chain
 from entrance_lens.analysis.maps.groups import OUTSIDE, Group
-from entrance_lens.analysis.measures import coverage
-from entrance_lens.analysis.statistics.contrasts import paired_change, tested
+from entrance_lens.analysis.maps.outcomes import COVERAGE, CUT_OFF, LENGTH, PASS_AT_1, PASS_AT_K
+from entrance_lens.analysis.measures import judgement
+from entrance_lens.analysis.statistics.contrasts import clear_leader, tested
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate, allowing_for_unseen, mean, ratio
-from entrance_lens.runs.store import Run, derived
-from entrance_lens.tasks.roles import ENTRANCE, Role
-
-COVERAGE, PASS_AT_1, PASS_AT_K = "coverage", "pass_at_1", "pass_at_k"
-_POSITIONS_OF_ROLE = {Role.PROMPT: groups.PROMPT} | dict.fromkeys((Role.PREAMBLE, *ENTRANCE), groups.ENTRANCE)
+from entrance_lens.runs.store import Run, derived, is_alone, kind_of
 
 
 @dataclass(frozen=True)
@@ -26,12 +23,16 @@ class LayerMap:
     cells: dict[tuple[Group, str], pd.Series]
     """In the model's order, and then the text's."""
     gap: pd.Series
+    is_established: bool = False
+    """Whether the change is, so that shares of it mean something."""
+    adds_up: bool = True
+    """Whether the slopes' total agrees with the gap. If it does not, the cells are left as they are."""
     sampled: frozenset[Group] = frozenset()
-    """The groups whose values are steps between samples. Any other is exact, or has equal weights."""
+    """In a stored chain, the groups whose values are steps between samples."""
 
     def part(self, group: Group | None = None, positions: str | None = None) -> Estimate:
         """The part of the gap in a group, at a span of positions, or in the cell that is both."""
-        return allowing_for_unseen(mean(self.values(group, positions)), self._step_size(group))
+        return allowing_for_unseen(mean(self.values(group, positions), self._typical), self._step_size(group))
 
     def share(self, group: Group | None = None, positions: str | None = None) -> Estimate:
         """`part`, as a share of the gap."""
@@ -39,7 +40,14 @@ class LayerMap:
         return allowing_for_unseen(found, self._step_size(group) / (abs(self.gap.mean()) or math.inf))
 
     def values(self, group: Group | None, positions: str | None) -> pd.Series:
-        return sum(v for (g, p), v in self.cells.items() if group in (None, g) and positions in (None, p))
+        if group is not None and positions is not None:
+            return self.cells[group, positions]
+        return self.by_positions[str(positions)] if group is None else self.by_group[group]
+
+    @cached_property
+    def _typical(self) -> float:
+        """The size of a problem's part in a cell."""
+        return math.sqrt((pd.concat(self.cells.values()) ** 2).mean()) or 1.0
 
     def _step_size(self, group: Group | None) -> float:
         """The root mean square of the steps that changed anything, anywhere in the map."""
@@ -65,74 +73,118 @@ class LayerMap:
     @property
     def total(self) -> Estimate:
         """The gap, with the interval that the answer and the verdicts give it."""
-        return paired_change(self.gap)
-
-    @property
-    def is_established(self) -> bool:
-        """Whether the gap is, so that shares of it mean something."""
-        return tested(self.gap).is_clear
+        return mean(self.gap)
 
     @property
     def ranked(self) -> list[Group]:
         """The groups, from the largest part of the gap down, in the gap's own direction."""
         return sorted(self.by_group, key=lambda group: self.by_group[group].mean(), reverse=bool(self.gap.mean() >= 0))
 
-    @property
+    @cached_property
     def clear_leader(self) -> Group | None:
-        """The first group, if the interval of its lead over each of the others excludes zero."""
-        first, *others = self.ranked
-        leads = (mean(self.by_group[first] - self.by_group[other]) for other in others)
-        size = self._step_size(None)
-        return first if all(allowing_for_unseen(lead, size).excludes_zero for lead in leads) else None
+        return clear_leader(self.by_group, self._step_size(None))
+
+    @cached_property
+    def leading_positions(self) -> str | None:
+        return clear_leader(self.by_positions, self._step_size(None))
 
 
-def sampled_outcomes(run: Run) -> dict[str, str]:
-    """The outcomes that samples of this task have, with the measure of each."""
-    covered = {COVERAGE: run.manifest["study"]["unit"]} if coverage.enumerated(run) else {}
-    return covered | ({PASS_AT_1: PASS_AT_1, PASS_AT_K: PASS_AT_K} if coverage.verified(run) else {})
+def why_nothing_to_map(run: Run) -> str | None:
+    """A trial on a few problems can establish no change, so there any difference counts."""
+    measures = outcomes.of_solving(run).values()
+    if not measures:
+        return "The task has no verifier, so there is no outcome to explain."
+    if run.manifest["problems"]["studied"] < MIN_PROBLEMS:
+        differs = any(outcomes.sampled_gap(run, measure).abs().max() > attribution.NEGLIGIBLE for measure in measures)
+    else:
+        differs = any(judgement.is_established(run, measure) for measure in measures)
+    return None if differs else "The samples establish no gap between the checkpoints."
 
 
-def sampled_gaps(run: Run) -> dict[str, pd.Series]:
-    """By outcome, from the two checkpoints' samples alone."""
-    measures = {COVERAGE: (run.manifest["study"]["unit"],), PASS_AT_1: ("pass", 1), PASS_AT_K: ("pass",)}
-    return {outcome: coverage.gap(coverage.sampled(run, *measures[outcome])) for outcome in sampled_outcomes(run)}
+def is_sampled(run: Run) -> bool:
+    return slopes.TABLE in run.tables or stored_chain.CHAIN in run.tables
 
 
-def is_worth_attributing(gap: pd.Series) -> bool:
-    """A trial on a few problems can establish no gap, so there any difference counts."""
-    return mean(gap).excludes_zero if len(gap) >= MIN_PROBLEMS else bool(gap.abs().max() > attribution.NEGLIGIBLE)
+def mapped(run: Run) -> list[str]:
+    """The outcomes that the run has a map of."""
+    if kind_of(run) != "comparison" or is_alone(run):
+        return []
+    if is_sampled(run):
+        return [*outcomes.of_solving(run), *((LENGTH, CUT_OFF) if slopes.TABLE in run.tables else ())]
+    has_coverage = run.manifest.get("metric") == "coverage" and attribution.MAP in run.tables
+    return [COVERAGE] * has_coverage + [PASS_AT_1] * (attribution.ACCURACY_MAP in run.tables)
+
+
+def maps(run: Run) -> dict[str, LayerMap]:
+    """By outcome, in the study's groups of layers."""
+    return {outcome: of_outcome(run, outcome) for outcome in mapped(run)}
+
+
+def leading_outcome(run: Run) -> str | None:
+    """That of the map which the answer tells: the first with an established change, or else the first."""
+    told = [outcome for outcome in (COVERAGE, PASS_AT_K, PASS_AT_1) if outcome in mapped(run)]
+    return next((outcome for outcome in told if of_outcome(run, outcome).is_established), next(iter(told), None))
 
 
 @derived
-def maps(run: Run, split: bool = True) -> dict[str, LayerMap]:
-    """By outcome, for those that the run has mapped. With `split`, a group that was divided is given by its parts."""
-    if sampled_map.CHAIN in run.tables:
-        gaps, acting = sampled_gaps(run), frozenset(sampled_map.levels(run, split).query("acts")["blocks"])
-        return {
-            outcome: replace(_from_rows(sampled_map.steps(run, measure, split=split), gaps[outcome]), sampled=acting)
-            for outcome, measure in sampled_outcomes(run).items()
-        }
-    tables = {COVERAGE: attribution.MAP} if run.manifest.get("metric") == "coverage" else {}
-    tables[PASS_AT_1] = attribution.ACCURACY_MAP
-    return {outcome: _exact(run, name) for outcome, name in tables.items() if name in run.tables}
+def of_outcome(run: Run, outcome: str, grouping: str | None = None) -> LayerMap:
+    measure = outcomes.of_solving(run).get(outcome, outcome)
+    grouping = grouping or run.manifest["study"].get("groups") or groups.EACH_BLOCK
+    if slopes.TABLE in run.tables:
+        found = _by_slopes(run, measure, grouping)
+    elif stored_chain.CHAIN in run.tables:
+        acting = frozenset(stored_chain.levels(run).query("acts")["blocks"])
+        found = replace(
+            _from_rows(stored_chain.steps(run, measure), outcomes.sampled_gap(run, measure)), sampled=acting
+        )
+    else:
+        found = _exact(run, attribution.MAP if outcome == COVERAGE else attribution.ACCURACY_MAP, grouping)
+    is_judged = outcome in (LENGTH, CUT_OFF) or judgement.is_established(run, measure)
+    return replace(found, is_established=is_judged and found.adds_up and tested(found.gap).is_clear)
 
 
-def _exact(run: Run, name: str) -> LayerMap:
+def _by_slopes(run: Run, measure: str, grouping: str) -> LayerMap:
+    found, gap = outcomes.slopes_of(run, measure), outcomes.sampled_gap(run, measure)
+    adds_up = found.agrees_with(gap)
+    values, blocks = found.pinned(gap) if adds_up else found.cells, slopes.blocks_of_sites(found.cells.shape[1])
+    written = {groups.position_of(role) for role in run.table("entropy")["role"].unique()}
+    cells = {}
+    for group in groups.layer_groups(grouping, run.manifest["model"]["blocks"]):
+        by_position = values[:, [groups.holds(group, block) for block in blocks]].sum(axis=1)
+        for place, position in enumerate(found.positions):
+            if position in (groups.PROMPT, *written) or found.cells[..., place].any():
+                cells[group, position] = pd.Series(by_position[:, place], found.problems)
+    return LayerMap(_in_order(cells), gap, adds_up=adds_up)
+
+
+def _exact(run: Run, name: str, grouping: str) -> LayerMap:
     table, ends = run.table(name), run.table(f"{name}_gap").set_index("problem").sort_index()
-    chosen = groups.layer_groups(run.manifest["study"].get("groups") or groups.EACH_BLOCK, table["block"].max() + 1)
+    chosen = groups.layer_groups(grouping, table["block"].max() + 1)
     group_of = {block: group for group in chosen for block in group}
     rows = table.assign(
         blocks=[group_of.get(block, OUTSIDE) for block in table["block"]],
-        positions=table["role"].map(_POSITIONS_OF_ROLE).fillna(groups.AFTER),
+        positions=table["role"].map(groups.position_of),
     )
+    rows = rows[rows["positions"].isin([groups.PROMPT, groups.ENTRANCE, groups.AFTER])]
     return _from_rows(rows, ends["base"] - ends["rl"])
 
 
 def _from_rows(rows: pd.DataFrame, gap: pd.Series) -> LayerMap:
     cells = {key: own.groupby("problem")["value"].sum() for key, own in rows.groupby(["blocks", "positions"])}
+    return LayerMap(_in_order(cells), gap)
+
+
+def _in_order(cells: dict[tuple[Group, str], pd.Series]) -> dict[tuple[Group, str], pd.Series]:
     spans = list(groups.POSITION_NAMES)
     order = sorted(cells, key=lambda cell: (cell[0] == OUTSIDE, cell[0], spans.index(cell[1])))
-    return LayerMap({cell: cells[cell] for cell in order}, gap)
+    return {cell: cells[cell] for cell in order}
+
+
+def _by_block(run: Run, outcome: str) -> list[dict[str, float]]:
+    """Empty for a stored chain whose groups have several blocks."""
+    found = of_outcome(run, outcome, groups.EACH_BLOCK)
+    blocks = [group for group in found.by_group if group != OUTSIDE]
+    return [vars(found.part(group)) for group in blocks] if all(len(group) == 1 for group in blocks) else []
 
 
 def summary(run: Run) -> dict[str, Any]:
@@ -140,6 +192,7 @@ def summary(run: Run) -> dict[str, Any]:
     return {
         outcome: {
             "total": float(found.gap.mean()),
+            "blocks": _by_block(run, outcome),
             "cells": [
                 {"blocks": list(group), "positions": positions, **vars(found.part(group, positions))}
                 for group, positions in found.cells

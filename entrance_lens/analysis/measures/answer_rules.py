@@ -4,13 +4,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from entrance_lens.analysis.claims.claims import verdicts
 from entrance_lens.analysis.measures import coverage
-from entrance_lens.runs.store import Run
-from entrance_lens.tasks.text.answers import OTHER_RULE
+from entrance_lens.runs.store import Run, derived
+from entrance_lens.tasks.text.answers import OTHER_RULE, AnswerRule
 
 _PREFIX = "other_"
-DEPENDS = "The verdict depends on the rule"
 
 
 def by_other_rule(samples: pd.DataFrame) -> pd.DataFrame:
@@ -18,25 +16,30 @@ def by_other_rule(samples: pd.DataFrame) -> pd.DataFrame:
     return samples.assign(**{name.removeprefix(_PREFIX): samples[name] for name in samples if name.startswith(_PREFIX)})
 
 
-def sentences(run: Run) -> Iterator[str]:
-    samples, rule = run.table("samples"), run.manifest.get("scored", {}).get("answer", "last")
+def other_rule(run: Run) -> AnswerRule:
+    return OTHER_RULE[run.manifest.get("scored", {}).get("answer", "last")]
+
+
+@derived
+def under_other_rule(run: Run) -> Run | None:
+    """None if that would change no sample."""
+    samples = run.table("samples")
     if "other_correct" not in samples:
-        return
-    other = Run(
-        run.folder, run.manifest, {name: run.table(name) for name in run.tables} | {"samples": by_other_rule(samples)}
-    )
-    if changed := int((samples["correct"] != samples["other_correct"]).sum()):
+        return None
+    other = by_other_rule(samples)
+    is_same = all(other[column].equals(samples[column]) for column in ("correct", "canonical"))
+    return None if is_same else run.with_tables({"samples": other})
+
+
+def sentences(run: Run) -> Iterator[str]:
+    other = under_other_rule(run)
+    if other and (changed := int((run.table("samples")["correct"] != other.table("samples")["correct"]).sum())):
         ours, theirs = (coverage.sampled(one, "pass", 1).mean() for one in (run, other))
         shifts = (
             f"from {ours[entry['label']]:.3f} to {theirs[entry['label']]:.3f} for '{entry['name']}'"
             for entry in run.manifest["checkpoints"]
         )
         yield (
-            f"The {rule} answer counts. With --answer {OTHER_RULE[rule]}, {changed:,} completions would be judged "
-            f"the other way, and pass@1 would go {', and '.join(shifts)}."
+            f"The {OTHER_RULE[other_rule(run)]} answer counts. With --answer {other_rule(run)}, {changed:,} "
+            f"completions would be judged the other way, and pass@1 would go {', and '.join(shifts)}."
         )
-    differs = changed or not samples["canonical"].equals(samples["other_canonical"])
-    if differs and len(run.manifest["checkpoints"]) > 1:
-        before, after = (verdicts(one)["coverage_falls"].verdict for one in (run, other))
-        if before != after:
-            yield f"{DEPENDS}: with --answer {OTHER_RULE[rule]}, coverage_falls is {after}."

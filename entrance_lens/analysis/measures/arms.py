@@ -7,7 +7,7 @@ import pandas as pd
 
 from entrance_lens.analysis.measures import coverage
 from entrance_lens.analysis.statistics import racing
-from entrance_lens.runs.store import BASE, RL, Run, derived
+from entrance_lens.runs.store import BASE, RL, Run, as_it_is, derived
 
 KEYS = ["kind", "window", "value"]
 POOLED_SHARES = (0.25, 0.5, 0.75)
@@ -20,7 +20,7 @@ def measured(run: Run, measure: str) -> pd.DataFrame:
     if "logit_mix" in set(table["kind"]):
         pooled = (_pooled(run, share) for share in POOLED_SHARES)
         table = pd.concat([table, *pooled]).drop_duplicates([*KEYS, "problem"])
-    return table.pivot(index="problem", columns=KEYS, values=measure).sort_index(axis=1)
+    return coverage.in_its_units(run, table).pivot(index="problem", columns=KEYS, values=measure).sort_index(axis=1)
 
 
 @derived
@@ -73,6 +73,7 @@ def split(run: Run, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
 @derived
 def best_blend(run: Run) -> tuple[str, float]:
     """Among those that were measured on every selection problem."""
+    run = as_it_is(run)
     accuracy = split(run, change(run, "pass_at_1")["blend"])[0]
     return ranked_blends(run, list(accuracy.dropna(axis=1)), list(accuracy.index))[0]
 
@@ -85,6 +86,7 @@ def ranked_blends(run: Run, blends: Sequence[tuple[str, float]], problems: Seque
 
 
 def best_prompt(run: Run) -> tuple[str, float]:
+    run = as_it_is(run)
     return split(run, change(run, run.manifest["study"]["unit"])["prompt"])[0].mean().idxmax()
 
 

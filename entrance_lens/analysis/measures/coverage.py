@@ -1,16 +1,13 @@
-"""Pass@k and coverage@k for each problem, and whether the samples show a loss."""
+"""Pass@k and coverage@k for each problem."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.statistics.contrasts import tested
 from entrance_lens.analysis.statistics.estimators import found_within_strata, label_entropies, predicted_found, strata
-from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate
 from entrance_lens.runs.store import BASE, RL, Run, derived
 from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.task import UNITS
@@ -111,8 +108,22 @@ def solutions(run: Run) -> pd.DataFrame:
 
 
 @derived
+def is_a_count(run: Run) -> bool:
+    """Whether coverage is a number of solutions. A share of only those that the samples found would mean nothing."""
+    return POOLED in solutions(run) and bool(solutions(run).empty or solutions(run)[POOLED].any())
+
+
+def in_its_units(run: Run, table: pd.DataFrame) -> pd.DataFrame:
+    """Tables store coverage as a share of each problem's known solutions. This gives the counts, where it is one."""
+    if not is_a_count(run):
+        return table
+    known = solutions(run).replace("", None).groupby("problem")[list(UNITS)].nunique()
+    return table.assign(**{unit: table[unit] * table["problem"].map(known[unit]) for unit in UNITS if unit in table})
+
+
+@derived
 def curves(run: Run) -> pd.DataFrame:
-    return coverage_curves(run.table("samples"), solutions(run))
+    return in_its_units(run, coverage_curves(run.table("samples"), solutions(run)))
 
 
 @derived
@@ -128,6 +139,14 @@ def sampled(run: Run, measure: str, k: int | None = None) -> pd.DataFrame:
     )
 
 
+def sampled_outcome(run: Run, measure: str) -> pd.DataFrame:
+    """As `sampled`, by the names that an intervention's measures have."""
+    if measure in ("pass_at_1", "pass_at_k"):
+        return sampled(run, "pass", 1) if measure == "pass_at_1" else sampled(run, "pass")
+    return sampled(run, measure)
+
+
+@derived
 def predicted(run: Run, unit: str) -> pd.DataFrame:
     """[problem, checkpoint]: coverage from exact probabilities, with the same settings as the samples."""
     table = run.table("unit_probabilities").query("unit == @unit")
@@ -154,33 +173,9 @@ def is_exact(run: Run) -> bool:
     return bool((right.groupby("checkpoint")["listed"].mean() >= LEAST_LISTED).all())
 
 
-def judged_gap(run: Run) -> pd.Series:
-    """The gap in the study's unit that verdicts rest on: the exact one if it can be had, and otherwise the sampled."""
-    return gap((predicted if is_exact(run) else sampled)(run, run.manifest["study"]["unit"]))
-
-
-@dataclass(frozen=True)
-class Loss:
-    """Whether coverage was lost, in the study's unit."""
-
-    gap: Estimate
-    status: Literal["barely_solved", "too_few_problems", "shown", "gain", "not_shown"]
-    solved_twice: int
-    """Problems with two or more correct samples, in the checkpoint that has more of them."""
-
-
-@derived
-def loss(run: Run) -> Loss:
-    """One correct sample has no diversity to lose, so half of the problems must have two in some checkpoint."""
-    test = tested(judged_gap(run))
-    lost = test.estimate
-    right = run.table("samples").groupby(["problem", "checkpoint"])["correct"].sum().unstack()
-    twice = int((paired(right) > 1).sum().max())
-    if enumerated(run) and twice < lost.n / 2:
-        return Loss(lost, "barely_solved", twice)
-    if lost.n < MIN_PROBLEMS:
-        return Loss(lost, "too_few_problems", twice)
-    return Loss(lost, "shown" if test.above else "gain" if test.below else "not_shown", twice)
+def judged(run: Run, measure: str) -> pd.DataFrame:
+    """[problem, checkpoint]: what verdicts rest on. Coverage is exact if that can be had, and all else is sampled."""
+    return predicted(run, measure) if measure in UNITS and is_exact(run) else sampled_outcome(run, measure)
 
 
 @derived
@@ -195,7 +190,7 @@ def always_solved(run: Run) -> pd.DataFrame:
     judges = samples[~chooses & samples["problem"].map(solved)]
     if set(judges["checkpoint"].unique()) != set(samples["checkpoint"].unique()) or not enumerated(run):
         return pd.DataFrame(columns=samples["checkpoint"].unique(), dtype=float)
-    table = coverage_curves(judges, run.table("solutions"))
+    table = in_its_units(run, coverage_curves(judges, run.table("solutions")))
     last = table[table["k"] == max(1, run.manifest["study"]["samples"] // 2)]
     values = last.pivot(index="problem", columns="checkpoint", values=run.manifest["study"]["unit"])
     return values.reindex(columns=samples["checkpoint"].unique())

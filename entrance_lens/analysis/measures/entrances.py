@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from entrance_lens.analysis.measures.coverage import coverage_curves
+from entrance_lens.analysis.measures.coverage import sampled
 from entrance_lens.analysis.statistics.estimators import label_entropies, plug_in_entropy
 from entrance_lens.analysis.statistics.intervals import Estimate, ratio
 from entrance_lens.runs.store import BASE, RL, Run, derived
@@ -83,10 +83,12 @@ def has_solving_openings(run: Run) -> bool:
 
 
 @derived
-def solving_family_coverage(run: Run) -> pd.DataFrame:
-    """[problem, checkpoint]: family coverage, by the opening of the attempt that succeeds and not of the first one."""
+def by_solving_attempt(run: Run) -> Run:
+    """The run with each sample's family taken from the opening of the attempt that succeeds, and not of the first."""
     samples = run.table("samples").assign(family=lambda table: table["solving_opening"])
-    curves = coverage_curves(samples, run.table("solutions"))
-    at_n = curves[curves["k"] == run.manifest["study"]["samples"]]
-    by_checkpoint = at_n.pivot(index="problem", columns="checkpoint", values="family")
-    return by_checkpoint.reindex(columns=samples["checkpoint"].unique())
+    return run.with_tables({"samples": samples.drop(columns=[name for name in samples if name.startswith("other_")])})
+
+
+def solving_family_coverage(run: Run) -> pd.DataFrame:
+    """[problem, checkpoint]."""
+    return sampled(by_solving_attempt(run), "family")

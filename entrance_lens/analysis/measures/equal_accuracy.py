@@ -22,14 +22,15 @@ def labels_found(run: Run, column: str) -> pd.DataFrame:
 
 
 @derived
-def coverage_gap(run: Run) -> pd.Series:
-    """Base minus RL in the study's unit. It is zero where one of them never solves the problem."""
-    unit = run.manifest["study"]["unit"]
+def coverage_gap(run: Run, unit: str) -> pd.Series:
+    """Base minus RL. It is zero where one of them never solves the problem."""
     if coverage.is_exact(run):
         return coverage.gap(_predicted(run, unit))
     solutions = run.table("solutions")
     units = solutions[solutions[unit] != ""].groupby("problem")[unit].nunique()
-    return (coverage.gap(labels_found(run, unit)) / units).dropna()
+    return (
+        coverage.gap(labels_found(run, unit)) / (units.clip(upper=1) if coverage.is_a_count(run) else units)
+    ).dropna()
 
 
 def _predicted(run: Run, unit: str) -> pd.DataFrame:

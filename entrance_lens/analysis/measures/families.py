@@ -3,6 +3,7 @@
 import pandas as pd
 
 from entrance_lens.analysis.measures import coverage
+from entrance_lens.analysis.naming import is_free
 from entrance_lens.analysis.statistics.estimators import predicted_found
 from entrance_lens.runs.store import BASE, RL, Run, derived
 
@@ -14,6 +15,11 @@ RATE_NAMES = {
     "rl_frequent": "RL, forced into its frequent families",
     "chance": "chance",
 }
+
+
+def entrance_unit(run: Run) -> str:
+    """What the claims about the entrance count: the paper's families, unless free text is studied by its spellings."""
+    return "canonical" if is_free(run) and run.manifest["study"]["unit"] == "canonical" else "family"
 
 
 @derived
@@ -28,13 +34,13 @@ def feasible(run: Run) -> pd.DataFrame:
 def loss_split(run: Run) -> pd.DataFrame:
     """[problem, part]: the gap in coverage, with a two-factor Shapley split into `access` and `execution`.
 
-    A finite format gives predicted family coverage. Free reasoning gives sampled coverage in the study's unit, from
+    A finite format gives predicted family coverage. Free reasoning gives sampled coverage in the `entrance_unit`, from
     each checkpoint's samples up to the end of the entrance, finished by either checkpoint. A sample with no entrance
     belongs to neither factor. So the split is made at equal numbers of samples with one, and the rest of the gap is
     the part `no entrance`.
     """
     if "crossed_samples" in run.tables:
-        covered, gap = _sampled, coverage.gap(coverage.sampled(run, run.manifest["study"]["unit"]))
+        covered, gap = _sampled, coverage.gap(coverage.sampled(run, entrance_unit(run)))
     else:
         covered, gap = _predicted, _predicted(run, BASE, BASE, equal=False) - _predicted(run, RL, RL, equal=False)
     whole = covered(run, BASE, BASE) - covered(run, RL, RL)
@@ -62,7 +68,7 @@ def _sampled(run: Run, access: str, execution: str) -> pd.Series:
         return pd.Series(dtype=float)
     curves = coverage.coverage_curves(samples, run.table("solutions"))
     at_the_fewer = curves[curves["k"] == curves["problem"].map(counts.min(axis=1))]
-    return at_the_fewer.set_index("problem")[run.manifest["study"]["unit"]]
+    return at_the_fewer.set_index("problem")[entrance_unit(run)]
 
 
 @derived

@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from entrance_lens.analysis.measures import calibration, coverage, expansion, votes
+from entrance_lens.analysis.measures import calibration, coverage, expansion, judgement, votes
 from entrance_lens.analysis.naming import checkpoint_labels
-from entrance_lens.analysis.statistics.intervals import Estimate, as_bounded, mean, means_by, ratio, share
+from entrance_lens.analysis.statistics.intervals import Estimate, mean, means_by, ratio, share
 from entrance_lens.runs.store import BASE, RL, Run, derived
 
 
@@ -23,7 +23,7 @@ def entries(run: Run) -> dict[str, Any]:
         found["crossover"] = vars(expansion.crossover(*passes))
         base, rl = (samples[samples["checkpoint"] == label] for label in (BASE, RL))
         found["problems_found"] = _means_of(expansion.gained_and_lost(base, rl))
-        if coverage.enumerated(run):
+        if coverage.enumerated(run) and not coverage.is_a_count(run):
             families = coverage.solutions(run).query("family != ''").groupby("problem")["family"].nunique()
             found["families_found"] = _means_of(expansion.gained_and_lost(base, rl, families))
     if coverage.verified(run) and "entropy" in run.tables and len(labels) >= expansion.MIN_LAW_POINTS:
@@ -66,7 +66,7 @@ def _votes(run: Run) -> dict[str, Any]:
 
 
 def sentences(run: Run) -> Iterator[str]:
-    found, n = entries(run), run.manifest["study"]["samples"]
+    found = entries(run)
 
     def of(*path: str) -> Estimate:
         value = found
@@ -74,10 +74,11 @@ def sentences(run: Run) -> Iterator[str]:
             value = value[key]
         return Estimate.of(value)
 
-    if "crossover" in found and coverage.loss(run).status != "barely_solved" and of("crossover").n:
-        yield f"The base's pass@k is level with RL's or ahead from k = {as_bounded(of('crossover'), n, '.0f')}."
+    if "crossover" in found and judgement.loss(run).status not in ("barely_solved", "unknown", "too_few_problems"):
         for kind in (kind for kind in ("problems", "families") if f"{kind}_found" in found):
             gained, lost, net_gain, net_loss = (of(f"{kind}_found", name) for name in found[f"{kind}_found"])
+            if not (gained.estimate or lost.estimate):
+                continue
             yield (
                 f"The samples of RL alone find {gained:.1%} of the {kind}, and those of the base alone {lost:.1%}. Two "
                 f"draws from one model differ too. Beyond that, RL {_beyond_chance(net_gain, 'finds new ones')}, and "

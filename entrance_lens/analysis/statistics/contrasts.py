@@ -5,8 +5,10 @@ draws a negative mean, although four tosses of a coin agree one time in sixteen.
 and a paired sign-flip test both say so.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,17 +17,18 @@ from entrance_lens.analysis.statistics.intervals import (
     DRAWS,
     MAX_RESAMPLED,
     MIN_PROBLEMS,
+    TIE,
     Estimate,
     allowing_for_unseen,
     mean,
     present,
 )
 
+Key = TypeVar("Key")
 LEVEL = 0.025
 """On each side."""
 MAX_ENUMERATED = 13
 """With so few values that are not zero, every pattern of signs is counted."""
-TIE = 1e-9
 
 
 @dataclass(frozen=True)
@@ -47,35 +50,22 @@ class Tested:
         """Whether it is above or below zero, on enough problems to say so."""
         return self.estimate.n >= MIN_PROBLEMS and (self.above or self.below)
 
-    @property
-    def verb(self) -> str:
-        """For a sentence that goes on "from one value to another"."""
-        return "goes" if not self.is_clear else "rises" if self.above else "falls"
-
 
 def tested(values: ArrayLike) -> Tested:
     """Of one value for each problem. Those with no value are left out."""
     values = present(values)
-    return Tested(paired_change(values), sign_flip(values))
+    return Tested(mean(values), sign_flip(values))
 
 
-def paired_change(values: ArrayLike) -> Estimate:
-    """The mean with the interval that a verdict gives it, which the verdict's figure must show too.
+def clear_leader(parts: Mapping[Key, Any], step_size: float = 0.0) -> Key | None:
+    """The largest part, in the direction of their sum, if the interval of its lead over each other excludes zero.
 
-    Where most problems have one value, unseen ones may differ from it as much as the others do. If none does, Clopper
-    and Pearson's bound says how many may, and each is taken to differ by 1, as a share can.
+    Each part has a value for each problem. Without that lead it may be largest by chance, and would be overstated.
     """
-    values = present(values)
-    found = mean(values)
-    if found.n < 2:
-        return found
-    apart = values - np.median(values)
-    if not len(apart := apart[np.abs(apart) > TIE]):
-        unseen = 1 - LEVEL ** (1 / found.n)
-        return replace(found, low=found.estimate - unseen, high=found.estimate + unseen)
-    if 2 * len(apart) >= found.n or found.n < MIN_PROBLEMS:
-        return found
-    return allowing_for_unseen(found, float(np.sqrt((apart**2).mean())))
+    direction = np.sign(sum(np.nanmean(values) for values in parts.values()))
+    first, *others = sorted(parts, key=lambda key: -direction * np.nanmean(parts[key]))
+    leads = (allowing_for_unseen(mean(parts[first] - parts[other]), step_size) for other in others)
+    return first if all(lead.n >= MIN_PROBLEMS and lead.excludes_zero for lead in leads) else None
 
 
 def sign_flip(values: np.ndarray) -> float:

@@ -22,6 +22,7 @@ MAX_RESAMPLED = 1_000
 """More problems are resampled in this many random groups, which gives the same spread in bounded memory."""
 MIN_PROBLEMS = 20
 """With fewer problems, nothing is concluded from an interval."""
+TIE = 1e-9
 
 
 @dataclass(frozen=True)
@@ -80,15 +81,41 @@ def as_bounded(found: Estimate, most: float, spec: str) -> str:
     return f"{estimate} [{low}, {high}]" if math.isfinite(found.low) else estimate
 
 
-def mean(values: ArrayLike) -> Estimate:
-    """The mean over problems. Those with no value are left out, and `n` says how many remain."""
+def mean(values: ArrayLike, scale: float = 1.0) -> Estimate:
+    """The mean over problems. Those with no value are left out, and `n` says how many remain.
+
+    A bootstrap cannot draw a value that no problem showed. So where most problems have one value, unseen ones may differ
+    from it as the others do. If none differs, Clopper and Pearson's bound says how many may, each by `scale`. Values
+    that all lie between -1 and 1 are taken for differences of shares, and the interval stays between those too.
+    """
     values = present(values)
     if not len(values):
         return UNDEFINED
     centred = values - values.mean()
     spread = (centred**2).sum() ** 1.5
     acceleration = (centred**3).sum() / (6 * spread) if spread else 0.0
-    return _interval(values.mean(), _resampled_means(values), len(values), acceleration)
+    found = _interval(values.mean(), _resampled_means(values), len(values), acceleration)
+
+    apart = values - np.median(values)
+    apart = apart[np.abs(apart) > TIE * scale]
+    if not len(apart):
+        found = _if_all_agree(found, scale)
+    elif 2 * len(apart) < found.n and found.n >= MIN_PROBLEMS:
+        found = allowing_for_unseen(found, float(np.sqrt((apart**2).mean())))
+    return within(found, -1, 1) if np.abs(values).max() <= 1 else found
+
+
+def within(found: Estimate, least: float, most: float) -> Estimate:
+    """With an interval that stays in the measure's range."""
+    low, high = np.clip([found.low, found.high], min(least, found.estimate), max(most, found.estimate)).tolist()
+    return replace(found, low=low, high=high)
+
+
+def _if_all_agree(found: Estimate, scale: float = 1.0) -> Estimate:
+    if found.n < 2:
+        return found
+    reach = scale * (1 - 0.025 ** (1 / found.n))
+    return replace(found, low=found.estimate - reach, high=found.estimate + reach)
 
 
 def in_order(values: ArrayLike) -> np.ndarray:
@@ -105,8 +132,8 @@ def present(values: ArrayLike) -> np.ndarray:
 
 
 def share(values: ArrayLike) -> Estimate:
-    """The `mean` of values from 0 to 1."""
-    return _as_share(mean(values))
+    """The `mean` of values that cannot be negative, such as shares, counts and entropies."""
+    return within(mean(values), 0, math.inf)
 
 
 def ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
@@ -120,7 +147,11 @@ def ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
     if not under.excludes_zero:
         return Estimate(float(value), math.nan, math.nan, len(top))
     with np.errstate(divide="ignore", invalid="ignore"):
-        return _interval(value, _resampled_means(top) / _resampled_means(bottom), len(top))
+        found = _interval(value, _resampled_means(top) / _resampled_means(bottom), len(top))
+    if found.high - found.low > TIE:
+        return found
+    is_a_part = bool(((top >= 0) & (top <= bottom)).all())
+    return within(_if_all_agree(found), 0, 1) if is_a_part else _if_all_agree(found)
 
 
 def allowing_for_unseen(found: Estimate, size: float) -> Estimate:
@@ -137,7 +168,10 @@ def allowing_for_unseen(found: Estimate, size: float) -> Estimate:
 
 
 def statistic(values: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> Estimate:
-    """A function of the means of [problem, ...] values, which takes a leading axis of resamples. It may be infinite."""
+    """A function of the means of [problem, ...] values, which takes a leading axis of resamples. It may be infinite.
+
+    Where every resample gives one value, as a search over a grid may, there is no interval.
+    """
     if len(values) < 2:
         return Estimate(float(function(values[0])), math.nan, math.nan, 1) if len(values) else UNDEFINED
     columns = values.reshape(len(values), -1).T
@@ -146,6 +180,8 @@ def statistic(values: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) 
     if math.isnan(estimate):
         return Estimate(estimate, math.nan, math.nan, len(values))
     low, high = np.quantile(known, special.ndtr(_widened(len(values))), method="inverted_cdf")
+    if low == high == estimate:
+        return Estimate(estimate, math.nan, math.nan, len(values))
     return Estimate(estimate, float(min(low, estimate)), float(max(high, estimate)), len(values))
 
 
@@ -162,12 +198,14 @@ def crossed(values: ArrayLike) -> Estimate:
     variances = np.array([values.mean(axis=1).var(ddof=1), values.mean(axis=0).var(ddof=1)]) / sizes
     freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum() if variances.sum() > 1e-24 else 1
     reach = special.stdtrit(freedom, 0.975) * math.sqrt(variances.sum())
-    return Estimate(float(values.mean()), float(values.mean() - reach), float(values.mean() + reach), int(sizes[1]))
+    found = Estimate(float(values.mean()), float(values.mean() - reach), float(values.mean() + reach), int(sizes[1]))
+    found = found if reach > TIE else _if_all_agree(found)
+    return within(found, -1, 1) if np.abs(values).max() <= 1 else found
 
 
 def crossed_share(values: ArrayLike) -> Estimate:
     """The `crossed` mean of values from 0 to 1."""
-    return _as_share(crossed(values))
+    return within(crossed(values), 0, 1)
 
 
 def crossed_ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
@@ -187,6 +225,7 @@ def across_seeds(values: ArrayLike) -> Estimate:
     if len(values) < 2:
         return mean(values)
     reach = special.stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / math.sqrt(len(values))
+    reach = reach if reach > TIE else math.nan
     return Estimate(float(values.mean()), float(values.mean() - reach), float(values.mean() + reach), len(values))
 
 
@@ -198,20 +237,6 @@ def means_by(
     groups = (table.set_index("problem") if by_problem else table).groupby(keys, sort=False)[column]
     rows = [dict(zip(keys, key, strict=True)) | vars(by(values)) for key, values in groups]
     return pd.DataFrame(rows, columns=[*keys, "estimate", "low", "high", "n"])
-
-
-def _as_share(found: Estimate) -> Estimate:
-    """With an interval that stays within 0 and 1, and has some width.
-
-    If all values are 0, or all are 1, nothing varies. The open end is then Clopper and Pearson's bound on how many
-    problems may differ, which also bounds the mean.
-    """
-    if found.n < 2:
-        return found
-    if 0 < found.estimate < 1:
-        return replace(found, low=max(found.low, 0.0), high=min(found.high, 1.0))
-    unseen = 1 - 0.025 ** (1 / found.n)
-    return replace(found, low=1 - unseen) if found.estimate else replace(found, high=unseen)
 
 
 def _interval(estimate: float, resampled: np.ndarray, n: int, acceleration: float = 0.0) -> Estimate:

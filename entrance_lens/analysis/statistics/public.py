@@ -69,8 +69,8 @@ def paired_difference(first: ArrayLike, second: ArrayLike) -> Estimate:
         first: One value for each problem.
         second: Likewise.
 
-    >>> f"{paired_difference([0.5, 0.7, 0.9], [0.4, 0.6, 0.8]):+.2f}"
-    '+0.10 [+0.10, +0.10]'
+    >>> f"{paired_difference([0.5, 0.7, 0.9], [0.4, 0.5, 0.6]):+.2f}"
+    '+0.20 [+0.10, +0.30]'
     """
     if isinstance(first, pd.Series) and isinstance(second, pd.Series):
         if not (first.index.is_unique and second.index.is_unique and set(first.index) == set(second.index)):

@@ -8,12 +8,12 @@ import numpy as np
 from entrance_lens.engine.prompts import Prompt
 from entrance_lens.engine.roles import ROLE_INDEX
 from entrance_lens.errors import InputError
-from entrance_lens.tasks.roles import Role
+from entrance_lens.tasks.roles import Reading, Role
 
 
 @dataclass(frozen=True)
 class Passage:
-    """Tokens whose roles are stated, as in free text, where a role is known only from what follows it."""
+    """Tokens whose roles are stated, and not told from the text before each."""
 
     ids: tuple[int, ...] = ()
     roles: tuple[Role, ...] = ()
@@ -39,7 +39,7 @@ class Tree:
         if not isinstance(prompt, Prompt) or isinstance(continuations, str):
             raise InputError("A Tree takes a Prompt, from make_prompt or as_prompt, and a list of continuations.")
         self.prompt = prompt
-        known: dict[str, Role] = {}
+        known: dict[tuple[int, int], Reading] = {}
         encoded = (prompt.encode_exactly(c) if isinstance(c, str) else c for c in continuations)
         passages = [c if isinstance(c, Passage) else _with_roles(prompt, c, known) for c in encoded]
         self.continuations = [passage.ids for passage in passages]
@@ -55,7 +55,7 @@ class Tree:
             last = nodes[id(stem)][-1] if stem.ids else -1
             paths.append(grown.extend(last, ((stem.ids or prompt.ids)[-1], *passage.ids), passage.roles))
         if not grown.nodes:
-            grown.extend(-1, prompt.ids[-1:], [prompt.role_after("")])
+            grown.extend(-1, prompt.ids[-1:], [prompt.reading.role])
 
         ids, parents, positions = list(prompt.ids[:-1]), list(range(-1, self.root - 1)), list(range(self.root))
         roles, place = [ROLE_INDEX[Role.PROMPT]] * self.root, {-1: self.root - 1}
@@ -96,13 +96,14 @@ class Tree:
         return np.where(self.written, self.roles[self.predictors], -1)
 
 
-def _with_roles(prompt: Prompt, ids: Sequence[int], known: dict[str, Role]) -> Passage:
-    text, roles = "", []
+def _with_roles(prompt: Prompt, ids: Sequence[int], known: dict[tuple[int, int], Reading]) -> Passage:
+    """`known` has what each reading, by its id, became with a token. So a start that is shared is read once."""
+    reading, roles = prompt.reading, []
     for token in ids:
-        if text not in known:
-            known[text] = prompt.role_after(text)
-        roles.append(known[text])
-        text += prompt.codec.piece(token)
+        roles.append(reading.role)
+        if (step := (id(reading), token)) not in known:
+            known[step] = reading.after(prompt.codec.piece(token))
+        reading = known[step]
     return Passage(tuple(ids), tuple(roles))
 
 

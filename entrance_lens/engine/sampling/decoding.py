@@ -6,22 +6,29 @@ the model once more before they draw another, so nothing that they draw changes.
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from entrance_lens import progress
 from entrance_lens.engine.forward import Pass
-from entrance_lens.engine.plan import EARLY_ROLES
 from entrance_lens.engine.roles import ROLE_INDEX
 from entrance_lens.engine.sampling.cache import PromptCache
 from entrance_lens.engine.sampling.draws import Draws
 from entrance_lens.engine.sampling.plain_step import Feed
 from entrance_lens.engine.sampling.room import Room
 from entrance_lens.engine.sampling.step_choice import GaveWay, choose_step
-from entrance_lens.tasks.roles import ENTRANCE, ROLES, Role
+from entrance_lens.tasks.roles import EARLY_ROLES, ROLES, Reading
 
-_EARLY = [ROLE_INDEX[role] for role in EARLY_ROLES]
-_AFTER_THE_ENTRANCE = frozenset(ROLES) - {Role.PROMPT, *ENTRANCE}
+_AFTER_THE_ENTRANCE = frozenset(ROLES) - EARLY_ROLES
+
+
+class _Written(NamedTuple):
+    """What the loop needs of a prefix's text."""
+
+    reading: Reading
+    tail: str = ""
+    """Its end, in which a stop text may have begun."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class _Live:
     rows: np.ndarray
     prefixes: np.ndarray
     """Each row's."""
-    texts: list[str]
+    texts: list[_Written]
     """Each prefix's, as are the rest."""
     parents: np.ndarray
     """The prefix of the step before that it grew from, or -1."""
@@ -64,8 +71,8 @@ class Decoding:
         self.waiting = np.arange(len(draws.rows))
         self.fed = np.zeros(len(draws.rows), dtype=np.int64)
         """How many of each row's tokens its prefix has."""
-        self.settled = np.zeros(len(draws.rows), dtype=bool)
-        """Whether all of its roles to come are `other`, so that its text need not be read for them."""
+        readings = {row.tree: prompt.reading for row, prompt in zip(draws.rows, draws.prompts, strict=True)}
+        self.unwritten = [_Written(readings[tree]) for tree in range(len(roots))]
         self._reported = (0, 0.0)
 
     def run(self) -> None:
@@ -97,9 +104,9 @@ class Decoding:
             if not (count := self.room.starting(lengths[live.rows], lengths[self.waiting], expected)):
                 break
             new, self.waiting = np.split(self.waiting, [count])
-            self.fed[new], self.settled[new] = 0, False
+            self.fed[new] = 0
             self._draw(self.prefill, new, self.roots[self.trees[new]])
-            live = live.followed_by(self._grown(new, self.trees[new], [""] * len(self.roots)))
+            live = live.followed_by(self._grown(new, self.trees[new], self.unwritten))
         return live
 
     def _fit(self, live: _Live) -> _Live:
@@ -111,23 +118,13 @@ class Decoding:
         return live.oldest(count)
 
     def _feed(self, live: _Live) -> Feed:
-        leaders, steps, roles = live.leaders, self.fed[live.leaders] - 1, self._roles(live)
-        if self.settled[leaders].all():
-            plan = self.only_at(frozenset([Role.OTHER]))
-        else:
-            plan = self.prefill.plan if np.isin(roles, _EARLY).any() else self.only_at(_AFTER_THE_ENTRANCE)
+        leaders, steps = live.leaders, self.fed[live.leaders] - 1
+        roles = np.array([ROLE_INDEX[text.reading.role] for text in live.texts])
+        all_are_past = all(text.reading.is_past_entrance for text in live.texts)
+        plan = self.only_at(_AFTER_THE_ENTRANCE) if all_are_past else self.prefill.plan
         positions = self.draws.prompt_lengths[leaders] + steps
         tokens = np.stack([self.draws.ids[leaders, steps], positions, roles, self.places[leaders]])
         return Feed(plan, tokens, live.parents, self.trees[leaders])
-
-    def _roles(self, live: _Live) -> np.ndarray:
-        roles, settled = np.full(len(live.texts), ROLE_INDEX[Role.OTHER]), self.settled[live.leaders]
-        for prefix in np.flatnonzero(~settled).tolist():
-            prompt, text = self.draws.prompts[live.leaders[prefix]], live.texts[prefix]
-            roles[prefix] = ROLE_INDEX[prompt.role_after(text)]
-            settled[prefix] = prompt.is_settled is not None and prompt.is_settled(text)
-        self.settled[live.rows] = settled[live.prefixes]
-        return roles
 
     def _draw(self, done: Pass, rows: np.ndarray, nodes: np.ndarray) -> None:
         """A row that is being computed again has its next token already."""
@@ -135,7 +132,7 @@ class Decoding:
         if is_due.any():
             self.draws.draw(done, rows[is_due], nodes[is_due])
 
-    def _grown(self, rows: np.ndarray, prefixes: np.ndarray, texts: list[str]) -> _Live:
+    def _grown(self, rows: np.ndarray, prefixes: np.ndarray, texts: list[_Written]) -> _Live:
         """Take in each row's next token. Rows that have the same one after the same prefix still share a prefix."""
         tokens = self.draws.ids[rows, self.fed[rows]]
         self.fed[rows] += 1
@@ -146,13 +143,16 @@ class Decoding:
         goes_on = ~stopped & (self.fed[leaders] < self.room.max_new_tokens)
         self.draws.ended[rows], self.draws.truncated[rows] = ~goes_on[child_of], (~goes_on & ~stopped)[child_of]
         kept, renumbered = goes_on[child_of], goes_on.cumsum() - 1
-        texts = [grown[child] or "" for child in np.flatnonzero(goes_on)]
+        texts = [text for text, is_live in zip(grown, goes_on, strict=True) if text and is_live]
         return _Live(rows[kept], renumbered[child_of[kept]], texts, parents[goes_on], leaders[goes_on])
 
-    def _extended(self, text: str, row: int, token: int) -> str | None:
+    def _extended(self, text: _Written, row: int, token: int) -> _Written | None:
         """The text with the row's newest token, or None if that token ends it."""
         prompt = self.draws.prompts[row]
         if token in prompt.codec.end_ids:
             return None
-        grown = text + prompt.codec.piece(token)
-        return None if any(stop in grown[max(0, len(text) - len(stop)) :] for stop in prompt.stops) else grown
+        piece = prompt.codec.piece(token)
+        tail = text.tail + piece
+        if any(stop in tail for stop in prompt.stops):
+            return None
+        return _Written(text.reading.after(piece), tail[-max(map(len, prompt.stops), default=1) :])

@@ -12,7 +12,7 @@ import torch
 
 from entrance_lens.engine.budget import Budget
 from entrance_lens.engine.checks import check_draw, check_length, check_use
-from entrance_lens.engine.edits import Edit, Record, differs_by_prompt, on_device
+from entrance_lens.engine.edits import Edit, ForcedPrefix, Record, differs_by_prompt, on_device
 from entrance_lens.engine.forward import Pass
 from entrance_lens.engine.packing.forest import common_start, pack
 from entrance_lens.engine.packing.tree import Tree
@@ -25,6 +25,7 @@ from entrance_lens.engine.sampling.pages import PAGE
 from entrance_lens.engine.sampling.room import Room
 from entrance_lens.errors import InputError
 from entrance_lens.models.checkpoint import Checkpoint, Model, Thicket, as_checkpoint
+from entrance_lens.models.context import check_context
 from entrance_lens.tasks.format import Sampling
 
 WAITING = 4
@@ -72,24 +73,56 @@ def sample(
     asked = [as_prompt(prompt, checkpoint) for prompt in prompts]
     check_use(checkpoint, edits, record)
     check_draw(asked, count, first, edits, record)
+    check_context(checkpoint.name, checkpoint.model.config, {prompt.key: prompt.ids for prompt in asked})
     check_length(checkpoint, max((len(prompt.ids) for prompt in asked), default=0) + sampling.max_new_tokens - 1)
+    return _in_turns(checkpoint, asked, [range(first, count)] * len(asked), count, sampling, seed, edits, record)
+
+
+def continue_samples(
+    checkpoint: Checkpoint,
+    starts: Sequence[tuple[Prompt, int, tuple[int, ...]]],
+    count: int,
+    sampling: Sampling,
+    seed: int,
+) -> list[Sample]:
+    """Go on with each (prompt, sample's index, tokens so far), as a draw of `count` with this length limit would."""
+    prompts, numbers = [prompt for prompt, _, _ in starts], [[number] for _, number, _ in starts]
+    check_length(checkpoint, max(len(prompt.ids) for prompt in prompts) + sampling.max_new_tokens - 1)
+    written = ForcedPrefix([ids for _, _, ids in starts])
+    return [one for (one,) in _in_turns(checkpoint, prompts, numbers, count, sampling, seed, [written], Record())]
+
+
+def _in_turns(
+    checkpoint: Checkpoint,
+    prompts: Sequence[Prompt],
+    numbers: Sequence[Sequence[int]],
+    count: int,
+    sampling: Sampling,
+    seed: int,
+    edits: Sequence[Edit],
+    record: Record,
+) -> list[list[Sample]]:
+    """For each prompt, the samples with these indices among `count`. A thicket's members take turns."""
     if not isinstance(checkpoint, Thicket):
-        return _sample(checkpoint, asked, [range(first, count)] * len(asked), sampling, seed, edits, record)
-    size, drawn = checkpoint.size, [dict[int, Sample]() for _ in asked]
-    offsets = [zlib.crc32(prompt.key.encode()) if count % size else 0 for prompt in asked]
+        return _sample(checkpoint, prompts, numbers, sampling, seed, edits, record)
+    size, drawn = checkpoint.size, [dict[int, Sample]() for _ in prompts]
+    offsets = [zlib.crc32(prompt.key.encode()) if count % size else 0 for prompt in prompts]
     for turn, member in enumerate(checkpoint.members()):
-        numbers = [range(first + (turn + offset - first) % size, count, size) for offset in offsets]
-        groups = _sample(member, asked, numbers, sampling, seed, edits, record)
-        for own, its_numbers, group in zip(drawn, numbers, groups, strict=True):
-            own.update(zip(its_numbers, group, strict=True))
-    return [[own[number] for number in range(first, count)] for own in drawn]
+        of_member = [
+            [number for number in wanted if (number - offset) % size == turn]
+            for wanted, offset in zip(numbers, offsets, strict=True)
+        ]
+        groups = _sample(member, prompts, of_member, sampling, seed, edits, record)
+        for by_number, wanted, group in zip(drawn, of_member, groups, strict=True):
+            by_number.update(zip(wanted, group, strict=True))
+    return [[by_number[number] for number in wanted] for by_number, wanted in zip(drawn, numbers, strict=True)]
 
 
 @torch.no_grad()
 def _sample(
     checkpoint: Checkpoint,
     prompts: Sequence[Prompt],
-    numbers: Sequence[range],
+    numbers: Sequence[Sequence[int]],
     sampling: Sampling,
     seed: int,
     edits: Sequence[Edit],
@@ -143,5 +176,5 @@ def _alike(prompts: Mapping[int, Prompt], by_place: bool) -> list[list[int]]:
     differs by place."""
     places: dict[object, list[int]] = {}
     for place, prompt in prompts.items():
-        places.setdefault(place if by_place else (prompt.ids, prompt.role_after), []).append(place)
+        places.setdefault(place if by_place else (prompt.ids, prompt.reading), []).append(place)
     return list(places.values())

@@ -25,7 +25,14 @@ _SHORT = {
     "unembedding": "unembed",
     "embedding and readout": "embed, readout",
     "the prompt": "prompt",
-    "through the entrance": "start",
+    "the first token": "1st token",
+    "the preamble": "preamble",
+    "the entrance": "entrance",
+    "rest of the first attempt": "1st attempt",
+    "the choice to retry or stop": "retry or stop",
+    "a retry's opening": "retry",
+    "rest of the retries": "later attempts",
+    "the answer": "answer",
     "after the entrance": "after",
 }
 

@@ -22,7 +22,8 @@ def heatmap(run: Run, table: str = attribution.MAP) -> pd.DataFrame:
     sampled = table == attribution.TRACE_MAP and table not in run.retired
     parts = [cells.assign(series="cell")]
     for name, series in (("role", COLUMN_SUM), ("layer", ROW_SUM)):
-        parts.append(means_by(attribution.by_problem(run, name, table).melt(), [name], "value").assign(series=series))
+        sums = attribution.by_problem(run, name, table).reset_index().melt("problem")
+        parts.append(means_by(sums, [name], "value", partial(attribution.part, run, name=table)).assign(series=series))
     rows = pd.concat(parts)
     rows = rows[~rows["role"].isin({role.value for role in ROLES} - used)]
     rows = rows.assign(
@@ -86,7 +87,7 @@ TRACE_HEATMAP = Plot(
     "trace_attribution",
     "By block and position, over whole traces",
     "Nothing is held fixed here, so the preamble and the retries count. Unless the title marks it as retired, it is "
-    "the sampled map with a group for each block, and `entrance` runs from the first written token to its end.",
+    "a sampled map with a group for each block, and `entrance` runs from the first written token to its end.",
     (attribution.TRACE_MAP,),
     partial(heatmap, table=attribution.TRACE_MAP),
 )

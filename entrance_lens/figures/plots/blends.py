@@ -5,7 +5,7 @@ import pandas as pd
 
 from entrance_lens.analysis.measures import arms
 from entrance_lens.analysis.naming import as_measured, coverage_name, settings_line
-from entrance_lens.analysis.statistics.contrasts import paired_change
+from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.figures.drawing.cells import READING
 from entrance_lens.figures.panels import Plot, estimates, figure, panel
 from entrance_lens.runs.store import BASE, Run
@@ -50,7 +50,7 @@ def late_layers(run: Run) -> pd.DataFrame:
 
 
 def _rows(values: dict[str, pd.Series], quantity: str, stressed: str) -> pd.DataFrame:
-    table = estimates(values, paired_change)
+    table = estimates(values, mean)
     return panel("row", table, "name", quantity, look=np.where(table["name"] == stressed, "stress", ""))
 
 
@@ -60,7 +60,7 @@ def grid(run: Run) -> pd.DataFrame:
         change = arms.change(run, measure)["blend"]
         rows = [
             {"y": WINDOWS[window], "alpha": f"{alpha:g}", "look": "stress" if (window, alpha) == best else ""}
-            | vars(paired_change(change[window, alpha]))
+            | vars(mean(change[window, alpha]))
             for window, alpha in sorted(change, key=lambda blend: (blend[1], list(WINDOWS).index(blend[0])))
         ]
         parts.append(panel("cell", pd.DataFrame(rows), "alpha", label, "alpha (share of the way to the base)"))
@@ -74,7 +74,7 @@ def entrance_or_midway(run: Run) -> pd.DataFrame:
     for unit in UNITS:
         change = arms.change(run, unit)
         rows = {f"at the {place}": values for (place, _), values in change["base_logits"].items()}
-        table = estimates(rows | {"everywhere (the base)": change[BASE, "", 0.0]}, paired_change)
+        table = estimates(rows | {"everywhere (the base)": change[BASE, "", 0.0]}, mean)
         parts.append(panel("row", table, "name", "change", panel=as_measured(run, coverage_name(run, unit))))
     return figure(*parts, note=settings_line(run))
 

@@ -3,9 +3,8 @@
 import pandas as pd
 
 from entrance_lens.analysis.measures import coverage, families
-from entrance_lens.analysis.naming import UNIT_NAMES, as_measured, coverage_name, settings_line
-from entrance_lens.analysis.statistics.contrasts import paired_change
-from entrance_lens.analysis.statistics.intervals import means_by, share
+from entrance_lens.analysis.naming import as_measured, coverage_name, settings_line, unit_name
+from entrance_lens.analysis.statistics.intervals import mean, means_by, share
 from entrance_lens.figures.panels import Plot, by_checkpoint, checkpoint_names, estimates, figure, panel
 from entrance_lens.runs.store import RL, Run
 
@@ -13,7 +12,7 @@ from entrance_lens.runs.store import RL, Run
 def always_solved(run: Run) -> pd.DataFrame:
     study, names = run.manifest["study"], checkpoint_names(run)
     half, parts = study["samples"] // 2, []
-    quantity = f"{UNIT_NAMES[study['unit']]} coverage@{half}"
+    quantity = f"coverage@{half} of {unit_name(run, study['unit'])}"
     groups = {"all problems": coverage.sampled(run, study["unit"], half), "always solved": coverage.always_solved(run)}
     for group, table in groups.items():
         means = estimates({names[k]: table[k] for k in names}, share)
@@ -22,9 +21,9 @@ def always_solved(run: Run) -> pd.DataFrame:
 
 
 def split(run: Run) -> pd.DataFrame:
-    parts, rates = estimates(dict(families.loss_split(run).items()), paired_change), families.low_access(run)
-    name = coverage_name(run, None if "crossed_samples" in run.tables else "family")
-    panels = [panel("row", parts, "name", f"gap in {as_measured(run, name)}", panel="The loss, by factor")]
+    parts, rates = estimates(dict(families.loss_split(run).items()), mean), families.low_access(run)
+    name = coverage_name(run, families.entrance_unit(run))
+    panels = [panel("row", parts, "name", f"{as_measured(run, name)}, base minus RL", panel="The loss, by factor")]
     if len(rates):
         forced = estimates({name: rates[key] for key, name in families.RATE_NAMES.items()}, share)
         title = f"Low-access families ({len(rates)} problems)"

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis.measures import coverage, entrances
-from entrance_lens.analysis.naming import UNIT_NAMES, coverage_name, labels_by_pattern, settings_line
-from entrance_lens.analysis.statistics.intervals import mean, means_by, share
+from entrance_lens.analysis.naming import UNIT_NAMES, coverage_name, labels_by_pattern, settings_line, unit_name
+from entrance_lens.analysis.statistics.intervals import means_by, share
 from entrance_lens.figures.panels import Plot, by_checkpoint, checkpoint_names, estimates, figure, panel
 from entrance_lens.runs.store import Run
 
@@ -13,12 +13,18 @@ from entrance_lens.runs.store import Run
 def against_k(run: Run) -> pd.DataFrame:
     curves, listed = coverage.curves(run), coverage.enumerated(run)
     curves = curves[curves["k"].isin(np.geomspace(1, run.manifest["study"]["samples"], 16).round())]
-    titles = {"pass": "pass@k"} | {unit: f"{name} coverage@k" for unit, name in UNIT_NAMES.items() if listed}
-    quantity = "share of problems, or of a problem's units" if listed else "share of problems"
+    titles = {"pass": "pass@k"} | {
+        unit: name for unit, name in UNIT_NAMES.items() if listed and unit_name(run, unit) == name
+    }
+    found = "number found" if coverage.is_a_count(run) else "coverage (share found)"
+    quantities = {title: "share of problems" if key == "pass" else found for key, title in titles.items()}
     means = {
         title: by_checkpoint(run, means_by(curves, ["checkpoint", "k"], key, share)) for key, title in titles.items()
     }
-    parts = (panel("curve", own, "k", quantity, "k (samples)", panel=name, scale="log") for name, own in means.items())
+    parts = (
+        panel("curve", own, "k", quantities[name], "k (samples)", panel=name, scale="log")
+        for name, own in means.items()
+    )
     return figure(*parts, note=settings_line(run))
 
 
@@ -32,13 +38,13 @@ def trajectory(run: Run) -> pd.DataFrame:
         series = {"pass@1 (share of samples)": {"pass@1": coverage.sampled(run, "pass", 1)}} | series
     if coverage.enumerated(run):
         covered = {coverage_name(run, own): coverage.sampled(run, own) for own in (unit, "distinct")}
-        series = {"coverage (share of units)": covered} | series
+        series = {"number found" if coverage.is_a_count(run) else "coverage (share found)": covered} | series
     if "access" in run.tables:
         series["entropy (nats)"]["entrance (teacher-forced)"] = entrances.exact_entropy(run)
     parts = (
         panel(
             "curve",
-            estimates({names[k]: own[k] for k in names}, mean if quantity == "entropy (nats)" else share),
+            estimates({names[k]: own[k] for k in names}, share),
             "name",
             quantity,
             "checkpoint",
@@ -60,9 +66,8 @@ AGAINST_K = Plot(
     (
         (
             "families",
-            "A family is all the solutions with one entrance. Several families can write one solution in different "
-            "orders, so a gap in families with none in distinct solutions is a change of habit, not of what gets "
-            "solved.",
+            "One solution has several spellings, and several ways to begin, which the paper calls families. A gap in "
+            "those, with none in distinct solutions, is a change of habit and not of what gets solved.",
         ),
     ),
 )

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.maps import groups, layer_map
+from entrance_lens.analysis.maps import groups, layer_map, outcomes, stored_chain
 from entrance_lens.analysis.maps.groups import POSITION_NAMES, group_name
 from entrance_lens.analysis.naming import outcome_name, settings_line
 from entrance_lens.figures.drawing.cells import COLUMN_SUM, ENTRANCE, READING, ROW_SUM
@@ -14,7 +14,7 @@ from entrance_lens.runs.store import Run
 
 
 def heatmap(run: Run, outcome: str) -> pd.DataFrame:
-    found = layer_map.maps(run)[outcome]
+    found = layer_map.of_outcome(run, outcome)
     rows = [
         {"series": "cell", "y": group_name(group), "span": POSITION_NAMES[span]} | vars(found.part(group, span))
         for group, span in found.cells
@@ -35,16 +35,16 @@ def heatmap(run: Run, outcome: str) -> pd.DataFrame:
 
 def _plot(outcome: str, name: str, reading: str) -> Plot:
     caption = (
-        f"Each cell is the change in {name} as those layers take the base's modules at those positions. {reading} The "
-        "cells add up to the gap, base minus RL, and the grey bars sum rows and columns. The entrance's column "
-        f"includes any text before it. {READING}"
+        f"Each cell is the change in {name} as those layers move to the base's weights at those positions. {reading} The "
+        f"cells add up to the gap, base minus RL, and the grey bars sum rows and columns. {READING}"
     )
     title = f"The sampled map of {name}"
-    return Plot(f"map_{outcome}", title, caption, (f"sampled {outcome}",), partial(heatmap, outcome=outcome))
+    notes = ((stored_chain.CHAIN, "The entrance's column includes any text before it."),)
+    return Plot(f"map_{outcome}", title, caption, (f"sampled {outcome}",), partial(heatmap, outcome=outcome), notes)
 
 
 PLOTS = (
-    _plot(layer_map.COVERAGE, "coverage", "Orange is coverage that RL lost there."),
-    _plot(layer_map.PASS_AT_1, "pass@1", "Purple is accuracy that RL gained there."),
-    _plot(layer_map.PASS_AT_K, "pass@k", "Orange is what RL lost there, and purple what it gained."),
+    _plot(outcomes.COVERAGE, "coverage", "Orange is coverage that RL lost there."),
+    _plot(outcomes.PASS_AT_1, "pass@1", "Purple is accuracy that RL gained there."),
+    _plot(outcomes.PASS_AT_K, "pass@k", "Orange is what RL lost there, and purple what it gained."),
 )

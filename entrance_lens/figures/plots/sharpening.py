@@ -4,7 +4,7 @@ from functools import partial
 
 import pandas as pd
 
-from entrance_lens.analysis.maps import against_control, layer_map
+from entrance_lens.analysis.maps import against_control, outcomes
 from entrance_lens.analysis.measures import arms, sharpening
 from entrance_lens.analysis.naming import as_measured, diversity_name, outcome_name, settings_line
 from entrance_lens.analysis.statistics.intervals import mean
@@ -37,10 +37,13 @@ def temperature_fit(run: Run) -> pd.DataFrame:
 
 def beside_control(run: Run, outcome: str) -> pd.DataFrame:
     found, name = against_control.maps(run)[outcome], as_measured(run, outcome_name(run, outcome))
+    quantity = f"gap in {name}, base minus the checkpoint"
     parts = {"the whole gap": found.gap, **found.parts}
-    sides = {"RL": "rl", "reward-free control": "control", "RL minus the control": "difference"}
+    sides = {"RL": "rl", "reward-free control": "control", "RL's gap minus the control's": "difference"}
     panels = [
-        panel("row", estimates({place: getattr(own, side) for place, own in parts.items()}), "name", name, panel=title)
+        panel(
+            "row", estimates({place: getattr(own, side) for place, own in parts.items()}), "name", quantity, panel=title
+        )
         for title, side in sides.items()
     ]
     return figure(*panels, note=settings_line(run))
@@ -66,7 +69,7 @@ PLOTS = (
         ("fitted temperature",),
         temperature_fit,
     ),
-    _control_plot(layer_map.COVERAGE, "coverage"),
-    _control_plot(layer_map.PASS_AT_1, "pass@1"),
-    _control_plot(layer_map.PASS_AT_K, "pass@k"),
+    _control_plot(outcomes.COVERAGE, "coverage"),
+    _control_plot(outcomes.PASS_AT_1, "pass@1"),
+    _control_plot(outcomes.PASS_AT_K, "pass@k"),
 )

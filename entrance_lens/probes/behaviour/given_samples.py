@@ -31,7 +31,7 @@ def given_samples(
     ]
     return {
         "samples": sample_table(cases, groups),
-        "entropy": entropy_table(cases, read, groups),
+        "entropy": entropy_table(cases, read),
         "plausibility": pd.DataFrame(plausibility),
     }
 

@@ -14,13 +14,18 @@ import pandas as pd
 
 from entrance_lens.engine.roles import ROLE_INDEX
 from entrance_lens.engine.sampling.draws import Sample
+from entrance_lens.engine.sampling.sampler import continue_samples
 from entrance_lens.hooks import Sampling, sample
 from entrance_lens.models.checkpoint import Checkpoint, Thicket
 from entrance_lens.probes.inputs.exact import Case, Tables, by_step_and_role, stack
 from entrance_lens.probes.inputs.traces import Trace
+from entrance_lens.tasks.countdown.parser import Reason
+from entrance_lens.tasks.judging import verdict
 from entrance_lens.tasks.task import UNITS, Judgement
-from entrance_lens.tasks.text.answers import has_several_answers, through_first_answer
+from entrance_lens.tasks.text.answers import has_several_answers, is_in_a_thought, through_first_answer
 
+THOUGHT_OPENS_WITHIN = 40
+"""Characters at a prompt's end. An earlier `<think>` is part of the instructions."""
 _LABELS = [field.name for field in dataclasses.fields(Judgement) if field.type == str | None]
 
 
@@ -35,35 +40,61 @@ def draw_samples(
     traces = [[Trace(case, one.ids, one.truncated) for one in own] for case, own in zip(cases, groups, strict=True)]
     table = sample_table(cases, traces)
     table["sample"] += first
-    if isinstance(checkpoint, Thicket):
-        table["member"] = (table["sample"] % checkpoint.size).astype("string")
-    return {"samples": table, "entropy": entropy_table(cases, groups, traces)}
+    return {"samples": _with_members(table, checkpoint), "entropy": entropy_table(cases, groups)}
 
 
 def sample_table(cases: Sequence[Case], groups: Sequence[Sequence[Trace]]) -> pd.DataFrame:
     traces = [trace for own in groups for trace in own]
     table = judge_samples(cases, groups).assign(**_by_first_answer(traces))
     table["ids"] = [trace.ids for trace in traces]
-    return table.assign(entrance_step=_entrance_steps(traces)) if traces[0].needs_hindsight else table
+    return table if cases[0].task.format.finite else table.assign(entrance_step=_entrance_steps(traces))
 
 
-def entropy_table(
-    cases: Sequence[Case], groups: Sequence[Sequence[Sample]], traces: Sequence[Sequence[Trace]]
-) -> pd.DataFrame:
-    groups = [list(map(Trace.with_true_roles, *pair)) for pair in zip(traces, groups, strict=True)]
+def _with_members(samples: pd.DataFrame, checkpoint: Checkpoint) -> pd.DataFrame:
+    if not isinstance(checkpoint, Thicket):
+        return samples
+    return samples.assign(member=(samples["sample"] % checkpoint.size).astype("string"))
+
+
+def entropy_table(cases: Sequence[Case], groups: Sequence[Sequence[Sample]]) -> pd.DataFrame:
     return stack(cases, [_entropy(group) for group in groups])
 
 
 def with_more_samples(stored: Tables, further: Tables) -> Tables:
     """The tables that drawing them all at once would have given."""
-    samples, entropy = (pd.concat([stored[name], further[name]], ignore_index=True) for name in ("samples", "entropy"))
+    samples = pd.concat([stored["samples"], further["samples"]], ignore_index=True)
     samples["ids"] = [tuple(map(int, ids)) for ids in samples["ids"]]
-    entropy = entropy.assign(entropy=entropy["entropy"] * entropy["tokens"], order=entropy["role"].map(ROLE_INDEX))
-    sums = entropy.groupby(["problem", "step", "order", "role"], as_index=False).sum().drop(columns="order")
-    return {
-        "samples": samples[further["samples"].columns],
-        "entropy": sums.assign(entropy=sums["entropy"] / sums["tokens"]),
+    return {"samples": samples[further["samples"].columns], "entropy": _pooled(stored["entropy"], further["entropy"])}
+
+
+def with_more_tokens(
+    stored: Tables, checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling, seed: int
+) -> Tables:
+    """The tables that this length limit would have given, from those of a lower one. Only cut-off samples go on."""
+    rows = stored["samples"].groupby("problem")
+    traces = {
+        (case, row.sample): Trace(case, tuple(map(int, row.ids)), row.truncated)
+        for case in cases
+        for row in rows.get_group(case.key).itertuples()
     }
+    count, entropies = len(traces) // len(cases), [stored["entropy"]]
+    cut_off = [key for key, trace in traces.items() if trace.truncated]
+    starts = [(case.prompt, number, traces[case, number].ids) for case, number in cut_off]
+    continued = continue_samples(checkpoint, starts, count, sampling, seed) if starts else []
+    for (case, number), longer in zip(cut_off, continued, strict=True):
+        new_steps = _entropy([longer]).iloc[len(traces[case, number].ids) :]
+        entropies.append(new_steps.assign(problem=case.key))
+        traces[case, number] = Trace(case, longer.ids, longer.truncated)
+    table = sample_table(cases, [[traces[case, number] for number in range(count)] for case in cases])
+    return {"samples": _with_members(table, checkpoint), "entropy": _pooled(*entropies)}
+
+
+def _pooled(*entropies: pd.DataFrame) -> pd.DataFrame:
+    """One table of entropies from those of other tokens."""
+    table = pd.concat(entropies, ignore_index=True)
+    table = table.assign(entropy=table["entropy"] * table["tokens"], order=table["role"].map(ROLE_INDEX))
+    sums = table.groupby(["problem", "step", "order", "role"], as_index=False).sum().drop(columns="order")
+    return sums.assign(entropy=sums["entropy"] / sums["tokens"])
 
 
 def judged_again(samples: pd.DataFrame, cases: Sequence[Case]) -> pd.DataFrame:
@@ -82,9 +113,9 @@ def _by_first_answer(traces: Sequence[Trace]) -> dict[str, Any]:
         return {}
 
     def by_first(case: Case, one: Trace) -> Judgement:
-        first = through_first_answer(text := task.format.until_stop(one.text))
-        may_differ = first != text and (one.truncated or has_several_answers(text))
-        return task.judge(case.problem, first) if may_differ else judge(case, one)
+        text, by_last = task.format.until_stop(one.text), judge(case, one)
+        may_differ = by_last.reason != Reason.TRUNCATED and has_several_answers(text)
+        return task.judge(case.problem, through_first_answer(text)) if may_differ else by_last
 
     judged = [by_first(trace.case, trace) for trace in traces]
     units = {f"other_{unit}": pd.array([getattr(one, unit) for one in judged], "string") for unit in UNITS}
@@ -103,8 +134,11 @@ def judge_samples(cases: Sequence[Case], groups: Sequence[Sequence[Sample | Trac
 
 
 def judge(case: Case, one: Sample | Trace) -> Judgement:
-    judgement = case.task.judge(case.problem, one.text)
-    return judgement.cut_off() if one.truncated and not case.task.format.has_ended(one.text) else judgement
+    thinks = one.truncated and is_in_a_thought(case.prompt.text[-THOUGHT_OPENS_WITHIN:])
+    at_the_end = case.room is not None and len(one.ids) >= case.room
+    return verdict(
+        case.task, case.problem, one.text, one.truncated, thinks, judge=case.task.judge, out_of_context=at_the_end
+    )
 
 
 def _row(case: Case, index: int, one: Sample | Trace) -> dict[str, Any]:

@@ -177,9 +177,8 @@ def decisive_tokens(batch: Batch) -> Tables:
 
 
 def _no_gap(run: Run) -> str | None:
-    if any(map(layer_map.is_worth_attributing, layer_map.sampled_gaps(run).values())):
-        return None
-    return "The samples show no gap between the checkpoints, so no tokens are handed over to find the decisive ones."
+    reason = layer_map.why_nothing_to_map(run)
+    return reason and f"{reason} So no tokens are handed over to find the decisive ones."
 
 
 def _cost(size: "Sizes") -> Cost:

@@ -122,7 +122,7 @@ def forks(batch: Batch) -> pd.DataFrame:
     for case in batch.cases:
         for writer in (BASE, RL):
             (trace,) = traces_of(batch, case, writer, 1)
-            roles = tree_of(batch, [trace]).step_roles[0]
+            roles = tree_of([trace]).step_roles[0]
             steps = [*_cut_steps(trace, roles, CUTS[batch.is_exact]), len(roles)]
             passed = ["", *(ROLES[Counter(roles[a:b].tolist()).most_common(1)[0][0]].value for a, b in pairwise(steps))]
             keys = {"problem": case.key, "writer": writer, "length": len(roles)}

@@ -25,9 +25,7 @@ def to_restore(batch: Batch) -> Metric:
         return metrics.coverage(batch.unit, batch.samples)
 
     def tree(case: Case) -> Tree:
-        return tree_of(
-            batch, traces_of(batch, case, BASE, TRACES, correct_only=True) or traces_of(batch, case, BASE, 1)
-        )
+        return tree_of(traces_of(batch, case, BASE, TRACES, correct_only=True) or traces_of(batch, case, BASE, 1))
 
     return Metric(tree, lambda _, scored: scored.logprobs.mean())
 

@@ -2,16 +2,15 @@
 
 import pandas as pd
 
-from entrance_lens.analysis.maps import groups
+from entrance_lens.analysis.maps import groups, outcomes, slopes
 from entrance_lens.analysis.maps.groups import Group
-from entrance_lens.analysis.maps.sampled_map import CHAIN
 from entrance_lens.probes.layers import metrics
 from entrance_lens.probes.layers.attribution import BACKWARD_PASSES, GRADIENT_PASSES, attribute_each
-from entrance_lens.probes.layers.sampled_map import MapCell, SampledMap
+from entrance_lens.probes.layers.path import path_samples
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Batch, Probe
 from entrance_lens.runs.store import BASE, RL
 
-PASSES_OF_TWO_MAPS, SAMPLED_STEPS = GRADIENT_PASSES + BACKWARD_PASSES, 3
+PASSES_OF_TWO_MAPS, SAMPLED_STEPS = GRADIENT_PASSES + BACKWARD_PASSES, 5
 
 
 def when(batch: Batch) -> pd.DataFrame:
@@ -42,12 +41,24 @@ def _exact(batch: Batch, chosen: list[Group]) -> pd.DataFrame:
 
 
 def _sampled(batch: Batch, chosen: list[Group]) -> pd.DataFrame:
-    drawn = batch.results.table("samples")
-    drawn = drawn.assign(checkpoint=drawn["checkpoint"].map({BASE: BASE, batch.checkpoint: RL}))
-    sampler = SampledMap(batch.base, batch.model, batch.samples, batch.sampling, batch.seed)
-    chain = sampler.chain(batch.cases, [MapCell(group, groups.ALL_POSITIONS) for group in chosen], drawn)[CHAIN]
-    steps = chain.groupby("problem")[["pass_at_k" if batch.unit == "entropy" else batch.unit, "pass_at_1"]].diff()
-    return chain[["problem", "group"]].join(steps.set_axis(["diversity", "pass_at_1"], axis=1))[chain["step"] > 0]
+    results, keys = batch.results, [case.key for case in batch.cases]
+    in_order, by_key = results.table("problems")["problem"], dict(zip(keys, batch.cases, strict=True))
+    path = []
+    for t, problems in slopes.points(slopes.FIRST_OFFSETS):
+        if cases := [by_key[key] for key in in_order[problems] if key in by_key]:
+            path.append(path_samples(batch.base, batch.model, cases, t, batch.samples, batch.sampling, batch.seed))
+    samples = results.table("samples").query("problem in @keys")
+    samples = samples.assign(checkpoint=samples["checkpoint"].map({BASE: BASE, batch.checkpoint: RL}))
+    tables = {"samples": samples.dropna(subset="checkpoint"), slopes.TABLE: pd.concat(path, ignore_index=True)}
+    pair = results.with_tables(tables)
+    columns = {}
+    for name, measure in (("diversity", "pass_at_k" if batch.unit == "entropy" else batch.unit), ("pass_at_1",) * 2):
+        found = outcomes.slopes_of(pair, measure)
+        by_site = pd.DataFrame(found.pinned(outcomes.sampled_gap(pair, measure)).sum(-1), found.problems)
+        blocks = slopes.blocks_of_sites(by_site.shape[1])
+        names = [groups.group_name(groups.group_of(block, chosen)) for block in blocks]
+        columns[name] = by_site.T.groupby(pd.Index(names, name="group")).sum(min_count=1).T.stack()
+    return pd.DataFrame(columns).reset_index()
 
 
 WHEN = Probe(
@@ -57,6 +68,6 @@ WHEN = Probe(
     tables={"when": "problem group diversity pass_at_1"},
     settings=("samples", "groups"),
     requires=(ONE_SET_OF_LAYERS, VERIFIER),
-    completions=lambda batch: (len(_groups(batch)) - 1) * batch.samples,
+    completions=lambda batch: slopes.POINTS_A_PROBLEM * batch.samples,
     cost=lambda size: size.arms((size.checkpoints - 1) * (PASSES_OF_TWO_MAPS if size.is_exact else SAMPLED_STEPS)),
 )

@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from entrance_lens.engine.packing.tree import Passage
 from entrance_lens.hooks import ROLES, Record, Role, Site, Tree, score
 from entrance_lens.probes.inputs.exact import Case, uncapped
 from entrance_lens.probes.inputs.traces import Trace
@@ -41,16 +40,14 @@ def _rows(run: Run) -> dict[tuple[str, str], np.ndarray]:
     return run.table("samples").groupby(["problem", "checkpoint"]).indices
 
 
-def tree_of(batch: Batch, traces: Sequence[Trace]) -> Tree:
-    """In free text, roles are those of hindsight."""
-    passages = [trace.ids if batch.is_exact else Passage(trace.ids, trace.roles) for trace in traces]
-    return Tree(traces[0].case.prompt, passages)
+def tree_of(traces: Sequence[Trace]) -> Tree:
+    return Tree(traces[0].case.prompt, [trace.ids for trace in traces])
 
 
 def paired(batch: Batch, traces: Sequence[Trace], site: Site) -> Iterator[Paired]:
     together = max(1, TOKENS_AT_ONCE // max(len(trace.ids) for trace in traces))
     for start in range(0, len(traces), together):
-        tree, record = tree_of(batch, traces[start : start + together]), Record([site], WRITTEN)
+        tree, record = tree_of(traces[start : start + together]), Record([site], WRITTEN)
         (base,), (rl,) = (score(model, [tree], uncapped([tree]), record=record) for model in (batch.base, batch.rl))
         nodes = tree.predictors[tree.written]
         places = np.searchsorted(base.recorded_nodes, nodes)

@@ -46,8 +46,11 @@ class Grouping:
 class Case:
     """The trees here are those of a finite format. Free reasoning makes its own from samples, in `FreeCase`."""
 
-    def __init__(self, task: Task, problem: Problem, codec: Codec, instruction: str = "") -> None:
-        self.task, self.problem, self.key = task, problem, problem.key
+    def __init__(
+        self, task: Task, problem: Problem, codec: Codec, instruction: str = "", room: int | None = None
+    ) -> None:
+        """`room` is how many tokens a completion can have in the model's context, where that is known."""
+        self.task, self.problem, self.key, self.room = task, problem, problem.key, room
         self.prompt: Prompt = make_prompt(task, problem, codec, instruction)
 
     @cached_property

@@ -64,6 +64,7 @@ class FreeCase(Case):
     def __init__(self, case: Case, samples: Mapping[str, Sequence[tuple[Sequence[int], bool]]], kept: int) -> None:
         """`samples` has each checkpoint's token ids, and whether they were cut off. `kept` of them are scored."""
         self.task, self.problem, self.key, self.prompt = case.task, case.problem, case.key, case.prompt
+        self.room = case.room
         self.traces = {name: [Trace(self, tuple(ids), cut) for ids, cut in own] for name, own in samples.items()}
         self.kept = kept
         self._candidates = cache(self._encode_candidates)

@@ -1,17 +1,13 @@
-"""A completion, with its openings mapped to tokens. In free text its roles are known only in hindsight."""
+"""A completion, with its openings mapped to tokens. In free text they are found once it is finished."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-import numpy as np
-
 from entrance_lens.engine.packing.tree import Passage
-from entrance_lens.engine.roles import role_indices
-from entrance_lens.engine.sampling.draws import Sample
-from entrance_lens.hooks import ROLES, Role, Tree
+from entrance_lens.hooks import Role
 from entrance_lens.probes.inputs.exact import Case
 
 
@@ -52,29 +48,22 @@ class Trace:
             spans.append(Span(start, bisect_right(ends, end), opening.label, lead, operand, tail))
         return spans
 
-    @property
-    def needs_hindsight(self) -> bool:
-        """Whether a token's role depends on what follows it, so that the sampler could not know it."""
-        return not self.case.task.format.finite
+    def before(self, step: int) -> Passage:
+        """Its start, as the given text before an opening in free text.
 
-    def with_true_roles(self, drawn: Sample) -> Sample:
-        """The sample of which this is the trace."""
-        return replace(drawn, roles=np.array(role_indices(self.roles))) if self.needs_hindsight else drawn
+        Only its true openings have an opening's role. The other places at which one might have begun do not, so that
+        an edit or a record at the opening that follows acts there alone.
+        """
+        return Passage(self.ids[:step], self._roles_of_openings[:step])
 
     @cached_property
-    def roles(self) -> tuple[Role, ...]:
-        """Each token's. Free text with no entrance is all preamble."""
-        if not self.needs_hindsight:
-            return tuple(ROLES[role] for role in Tree(self.case.prompt, [self.ids]).step_roles[0])
+    def _roles_of_openings(self) -> tuple[Role, ...]:
         first = self.spans[0].start if self.spans else len(self.ids)
         roles = [Role.PREAMBLE] * first + [Role.OTHER] * (len(self.ids) - first)
         for number, span in enumerate(self.spans):
-            own = opening_roles(self.case, self.ids[span.start : span.stop], [span.operand], retry=number > 0)
-            roles[span.start : span.stop] = own
+            opening = self.ids[span.start : span.stop]
+            roles[span.start : span.stop] = opening_roles(self.case, opening, [span.operand], retry=number > 0)
         return tuple(roles)
-
-    def before(self, step: int) -> Passage:
-        return Passage(self.ids[:step], self.roles[:step])
 
 
 def opening_roles(case: Case, ids: Sequence[int], operands: Sequence[str], *, retry: bool) -> tuple[Role, ...]:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from entrance_lens.analysis.measures import coverage
+from entrance_lens.analysis.measures import judgement
 from entrance_lens.runs.store import BASE, RL, Run
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ _WHO = {BASE: "the base", RL: "the RL checkpoint"}
 def exact_metric(runner: "Runner") -> str | None:
     """Coverage, if some was lost."""
     asked = runner.resolved.study.attribute
-    lost = asked == "coverage" or (asked == "auto" and coverage.loss(runner.results()).status == "shown")
+    lost = asked == "coverage" or (asked == "auto" and judgement.loss(runner.results()).status == "shown")
     return "coverage" if lost else "entropy"
 
 

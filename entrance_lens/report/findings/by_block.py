@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import pandas as pd
 
 from entrance_lens.analysis.maps import attribution
-from entrance_lens.analysis.measures import coverage
+from entrance_lens.analysis.measures import coverage, judgement
 from entrance_lens.analysis.naming import layer_name, metric_name, role_name
-from entrance_lens.analysis.statistics.contrasts import paired_change
+from entrance_lens.analysis.statistics.contrasts import clear_leader
 from entrance_lens.analysis.statistics.estimators import label_entropies
-from entrance_lens.analysis.statistics.intervals import mean, ratio
+from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean, ratio
 from entrance_lens.runs.store import Run
 from entrance_lens.tasks.roles import ENTRANCE, Role
 
@@ -26,8 +26,8 @@ def _convergence(run: Run, whole: attribution.Completeness) -> Iterator[str]:
 def main_map(run: Run) -> Iterator[str]:
     whole, study = attribution.completeness(run), run.manifest["study"]
     if run.manifest["metric"] == "coverage":
-        sampled = paired_change(coverage.gap(coverage.sampled(run, study["unit"])))
-        yield f"The attributed gap in {metric_name(run)} is {whole.gap:+.3f}, beside a sampled gap of {sampled:+.3f}."
+        sampled = mean(coverage.gap(coverage.sampled(run, study["unit"])))
+        yield f"The attributed gap in {metric_name(run)}, base minus RL, is {whole.gap:+.3f}, beside a sampled gap of {sampled:+.3f}."
     elif run.manifest["metric"] == "own":
         yield f"The attributed gap in {metric_name(run)}, base minus RL, is {whole.gap:+.3f}."
     else:
@@ -40,17 +40,24 @@ def main_map(run: Run) -> Iterator[str]:
         yield "That gap is too small to attribute."
         return
     yield from _convergence(run, whole)
-    if not (top := attribution.top_cells(run)).empty:
-        yield from _margins(run, shares=whole.gap.excludes_zero)
-        layer, role = top.iloc[0][["layer", "role"]]
-        here = "layer == @layer and role == @role"
-        sentence = (
-            f"The largest cell ({layer_name(layer)}, {role_name(run, role)}) is "
-            f"{mean(attribution.cells(run).query(here)['value']):+.3f}"
-        )
-        if "cell_swaps" in run.tables:
-            sentence += f". Swapping that cell alone gives {mean(run.table('cell_swaps').query(here)['effect']):+.3f}"
-        yield f"{sentence}."
+    is_established = whole.gap.excludes_zero
+    if run.manifest["metric"] == "coverage":
+        is_established &= judgement.is_established(run, study["unit"]) or judgement.loss(run).gap.n < MIN_PROBLEMS
+    if not attribution.top_cells(run).empty:
+        yield from _margins(run, shares=is_established)
+        yield from _largest_cell(run)
+
+
+def _largest_cell(run: Run) -> Iterator[str]:
+    cells = attribution.cells(run).set_index("problem").groupby(["layer", "role"])["value"]
+    if (leader := clear_leader(dict(iter(cells)))) is None:
+        return
+    layer, role = leader
+    told = f"The largest cell ({layer_name(layer)}, {role_name(run, role)}) is {mean(cells.get_group(leader)):+.3f}."
+    if "cell_swaps" in run.tables:
+        swapped = run.table("cell_swaps").query("layer == @layer and role == @role").set_index("problem")["effect"]
+        told += f" Swapping that cell alone gives {mean(swapped):+.3f}." * bool(len(swapped))
+    yield told
 
 
 def _why_entropy(run: Run) -> str:
@@ -80,11 +87,11 @@ def _margins(run: Run, shares: bool) -> Iterator[str]:
         + (f", and the positions after it {part(later)}." if later.any() else ".")
     )
     blocks = layers[[layer for layer in layers if layer.isdigit()]]
-    largest = blocks.mean().abs().sort_values(ascending=False, kind="stable").index[:3]
-    yield (
-        f"By layer, the largest parts are {', '.join(f'{part(blocks[b])} in block {b}' for b in largest)}. "
-        f"The embedding, final norm and unembedding carry {part(total - blocks.sum(axis=1))}."
+    leader = clear_leader(dict(blocks.items()))
+    largest = (
+        f"The largest part, {part(blocks[leader])}, is in block {leader}." if leader else "No block clearly leads."
     )
+    yield f"{largest} The embedding, final norm and unembedding carry {part(total - blocks.sum(axis=1))}."
 
 
 def checks_on_the_map(run: Run) -> Iterator[str]:

@@ -2,44 +2,65 @@
 
 from collections.abc import Iterator
 
-from entrance_lens.analysis.maps import layer_map, sampled_map
+from entrance_lens.analysis.maps import layer_map, outcomes, slopes, swaps
 from entrance_lens.analysis.maps.against_control import share_excess
 from entrance_lens.analysis.maps.groups import POSITION_NAMES, group_name
-from entrance_lens.analysis.maps.layer_map import COVERAGE, PASS_AT_1, PASS_AT_K, LayerMap
+from entrance_lens.analysis.maps.layer_map import LayerMap
+from entrance_lens.analysis.maps.outcomes import COVERAGE, PASS_AT_1, PASS_AT_K
+from entrance_lens.analysis.measures import unknown
 from entrance_lens.analysis.naming import outcome_name
+from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.runs.store import Run
 
 UNSETTLED = "These problems do not settle it"
+_AGREEMENT = {
+    "agree": "So the swaps bear the map out",
+    "disagree": "So the swaps and the map disagree: trust the swaps",
+    "unclear": "So the swaps neither confirm nor contradict the map",
+}
 
 
 def layer_findings(run: Run) -> Iterator[str]:
-    maps, sampled = layer_map.maps(run, False), sampled_map.CHAIN in run.tables
+    maps, sampled = layer_map.maps(run), layer_map.is_sampled(run)
     for outcome, found in maps.items():
-        if sampled or outcome != COVERAGE:  # The exact map of coverage is told by role, beside its checks.
+        is_told_by_role = not sampled and outcome == COVERAGE  # Beside the checks of the exact map.
+        if not is_told_by_role and (found.is_established or outcome in outcomes.of_solving(run)):
             yield _where(found, f"The {'sampled' if sampled else 'exact'} gap in {outcome_name(run, outcome)}")
-        divided = layer_map.maps(run)[outcome]
-        if found.is_established and (parts := [group for group in divided.by_group if group not in found.by_group]):
-            shares = ", ".join(f"{divided.share(part):.0%} in {group_name(part)}" for part in parts)
-            yield f"Within {group_name(sum(parts, ()))}, that gap has {shares}."
     diversity = COVERAGE if COVERAGE in maps else PASS_AT_K
-    if {diversity, PASS_AT_1} <= maps.keys():
+    if all(outcome in maps and maps[outcome].is_established for outcome in (diversity, PASS_AT_1)):
         yield same_layers(maps[diversity], maps[PASS_AT_1], outcome_name(run, diversity))
-    if sampled:
-        yield _counts(run)
+    for outcome in outcomes.of_solving(run) if swaps.TABLE in run.tables else ():
+        if maps[outcome].is_established:
+            yield of_swaps(run, outcome)
+    if slopes.TABLE in run.tables and (cut_off := unknown.flags(run.table(slopes.TABLE)).mean()):
+        yield f"Of the samples behind the map, {cut_off:.1%} are cut off or not graded, and get no credit."
 
 
 def _where(found: LayerMap, subject: str) -> str:
-    sentence = f"{subject}, base minus RL, is {found.total:+.3f}"
+    sentence = f"{subject}, base minus RL, is {found.total:+.3f}."
+    if not found.adds_up:
+        return f"{sentence} The slopes do not add up to it, so no share of it is given."
     if not found.is_established:
-        return f"{sentence}. These problems do not establish it, so no share of it is given."
-    first, second, *_ = found.ranked
-    sentence += (
-        f". Its largest part, {found.share(first):.0%}, is in {group_name(first)}, "
-        f"{'not clearly' if found.clear_leader is None else 'clearly'} ahead of the others. "
-        f"Next, in {group_name(second)}, is {found.share(second):.0%}."
-    )
+        return f"{sentence} These problems do not establish it, so no share of it is given."
+    if (leader := found.clear_leader) is None:
+        sentence += " No layer clearly leads it."
+    else:
+        sentence += (
+            f" Its largest part, {found.share(leader):.0%}, is in {group_name(leader)}, clearly ahead of the rest."
+        )
     shares = [f"{POSITION_NAMES[span]}, {found.share(positions=span):.0%}" for span in found.by_positions]
     return f"{sentence} By position: {'; '.join(shares)}." if len(shares) > 1 else sentence
+
+
+def of_swaps(run: Run, outcome: str) -> str:
+    found = swaps.swapped(run, outcome)
+    return (
+        f"On a third of the problems the map chose {group_name(found.blocks)}. On the other {len(found.gap)}, where the "
+        f"gap in {outcome_name(run, outcome)} is {mean(found.gap):+.2f}, it gives them {mean(found.by_the_map):+.2f}. "
+        f"Really swapping them makes {mean(found.in_rl):+.2f} of that gap in RL and {mean(found.in_base):+.2f} in the "
+        f"base, and swapping all else {mean(found.gap - found.in_base):+.2f} and {mean(found.gap - found.in_rl):+.2f}. "
+        f"{_AGREEMENT[found.agreement]}."
+    )
 
 
 def same_layers(lost: LayerMap, accuracy: LayerMap, name: str) -> str:
@@ -61,14 +82,4 @@ def same_layers(lost: LayerMap, accuracy: LayerMap, name: str) -> str:
     return (
         f"{question} {answer}: {of_loss:.0%} of the loss is in {group_name(group)}, and {of_gain:.0%} of the gain, a "
         f"difference of {excess:+.0%}."
-    )
-
-
-def _counts(run: Run) -> str:
-    levels = sampled_map.levels(run, True)
-    total = len(levels) * run.manifest["study"]["samples"]
-    return (
-        f"Along the sampled map's steps, {levels['truncated'].sum() / total:.1%} of the samples are cut off and count "
-        f"as wrong, and {levels['no_entrance'].sum() / total:.1%} have no entrance, so all they write counts as "
-        "before it."
     )

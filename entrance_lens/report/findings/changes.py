@@ -8,7 +8,7 @@ import pandas as pd
 from entrance_lens.analysis.changes import doses, inside, names, timing, tokens
 from entrance_lens.analysis.changes.doses import Response
 from entrance_lens.analysis.naming import as_measured, outcome_name, role_name
-from entrance_lens.analysis.statistics.contrasts import paired_change
+from entrance_lens.analysis.statistics.contrasts import clear_leader
 from entrance_lens.analysis.statistics.intervals import as_bounded, mean, ratio, share
 from entrance_lens.runs.store import BASE, RL, Run
 
@@ -33,7 +33,7 @@ def change_findings(run: Run) -> Iterator[str]:
 
 def _unsettled(found: Response, name: str) -> str:
     return (
-        f"On these {len(found.gap)} problems the gap in {name}, {paired_change(found.gap):+.3f}, is not "
+        f"On these {len(found.gap)} problems the gap in {name}, base minus RL, of {mean(found.gap):+.3f} is not "
         "established, so no share of it is given."
     )
 
@@ -104,7 +104,8 @@ def _leader(by_group: pd.DataFrame, name: str) -> str:
     total = by_group.sum(axis=1)
     if not mean(total).excludes_zero:
         return f"no change in {name} is established"
-    first = (by_group.mean() / total.mean()).idxmax()
+    if (first := clear_leader(dict(by_group.items()))) is None:
+        return f"no layer clearly leads the change in {name}"
     return f"the largest part of the change in {name} is in {first}, {ratio(by_group[first], total):.0%}"
 
 

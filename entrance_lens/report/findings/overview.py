@@ -5,18 +5,22 @@ from collections.abc import Iterator
 import pandas as pd
 
 from entrance_lens.analysis.claims.caveats import in_no_family
-from entrance_lens.analysis.maps import sampled_map
+from entrance_lens.analysis.maps import layer_map
+from entrance_lens.analysis.maps.groups import POSITION_NAMES
 from entrance_lens.analysis.measures import (
     answer_rules,
+    attempts,
     coverage,
     entrances,
     equal_accuracy,
+    judgement,
     plausibility,
     preambles,
     training_probes,
 )
-from entrance_lens.analysis.naming import coverage_name
-from entrance_lens.analysis.statistics.contrasts import paired_change, tested
+from entrance_lens.analysis.measures.judgement import Change, as_it_stands
+from entrance_lens.analysis.naming import UNIT_NAMES, coverage_name, unit_name
+from entrance_lens.analysis.statistics.contrasts import tested
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean, ratio, share
 from entrance_lens.report.findings.by_block import checks_on_the_map, main_map
 from entrance_lens.report.findings.by_group import layer_findings
@@ -41,7 +45,7 @@ def findings(run: Run) -> list[str]:
     found += [*run.manifest.get("skipped", {}).values(), *dict.fromkeys(run.retired.values())]
     by_role = "attribution" in run.tables and "attribution" not in run.retired
     maps = [[*main_map(run), *checks_on_the_map(run)] if by_role else [], list(layer_findings(run))]
-    for sentences in reversed(maps) if sampled_map.CHAIN in run.tables else maps:
+    for sentences in reversed(maps) if layer_map.is_sampled(run) else maps:
         found += sentences
     if "likelihood" in run.tables:
         found.append(_shift(run))
@@ -53,24 +57,33 @@ def findings_alone(run: Run) -> list[str]:
     for k in dict.fromkeys([1, run.manifest["study"]["samples"]]) if coverage.verified(run) else ():
         found.append(f"pass@{k} is {share(coverage.sampled(run, 'pass', k)[BASE])}.")
     diversity = coverage.sampled(run, run.manifest["study"]["unit"])[BASE]
-    found.append(f"Its {coverage_name(run)} is {(share if coverage.enumerated(run) else mean)(diversity)}.")
+    found.append(f"Its {coverage_name(run)} is {share(diversity)}.")
     return [*plausibility.warnings(run), *found, *ungraded_samples(run)]
 
 
-def _change(name: str, values: pd.DataFrame) -> str:
-    values = coverage.paired(values)
-    test = tested(-coverage.gap(values))
-    if not (change := test.estimate).n:
-        return f"{name[0].upper()}{name[1:]} is not defined: no problem has a value in both checkpoints."
-    return (
-        f"{name[0].upper()}{name[1:]} {test.verb} from {values[BASE].mean():.3f} in the base to "
-        f"{values[RL].mean():.3f} after RL, a change of "
-        f"{change:+.3f}{'' if test.is_clear else ', which these problems do not establish'}."
-    )
+def _told(name: str, found: Change) -> str:
+    name = name if name.startswith("pass@") else name[0].upper() + name[1:]
+    if not found.gap.n:
+        return f"{name} is not defined: no problem has a value in both checkpoints."
+    before, after = found.levels.mean()
+    values = f"from {before:.3f} in the base to {after:.3f} after RL, a gap (base minus RL) of {found.gap:+.3f}"
+    if found.doubt:
+        return f"{name} reads {values}, but whether it changed cannot be told. {found.doubt}"
+    return f"{name} {found.verb} {values}{'' if found.direction else ', which these problems do not establish'}."
+
+
+def _of_coverage(run: Run, unit: str) -> str:
+    return _told("predicted " * coverage.is_exact(run) + coverage_name(run, unit), judgement.change(run, unit))
+
+
+def other_units(run: Run) -> list[str]:
+    """Those that count something else than the study's does."""
+    unit = run.manifest["study"]["unit"]
+    return [other for other in UNIT_NAMES if coverage.has_texts(run) and unit_name(run, other) != unit_name(run, unit)]
 
 
 def accuracy_and_coverage(run: Run) -> Iterator[str]:
-    loss, study = coverage.loss(run), run.manifest["study"]
+    loss, study = judgement.loss(run), run.manifest["study"]
     accuracy = coverage.sampled(run, "pass", 1)
     if loss.status == "barely_solved":
         weak = accuracy[[BASE, RL]].mean().max() < 0.25
@@ -82,57 +95,47 @@ def accuracy_and_coverage(run: Run) -> Iterator[str]:
         )
         return
     if coverage.verified(run):
-        for k in dict.fromkeys([1] if coverage.enumerated(run) else [1, study["samples"]]):
-            yield _change(f"pass@{k}", coverage.sampled(run, "pass", k)).replace("Pass@", "pass@")
+        yield _told("pass@1", judgement.change(run, "pass_at_1"))
     if not coverage.enumerated(run):
+        if coverage.verified(run) and study["samples"] > 1:
+            yield _told(f"pass@{study['samples']}", judgement.change(run, "pass_at_k"))
         yield _of_entrances(run, coverage_name(run), coverage.sampled(run, study["unit"]))
         if has_approaches(run):
             yield _of_approaches(run)
         return
-    yield _change(coverage_name(run), coverage.sampled(run, study["unit"]))
-    if coverage.is_exact(run) and (loss.status == "shown") != (
-        mean(coverage.gap(coverage.sampled(run, study["unit"]))).low > 0
-    ):
-        yield f"Exact probabilities, on which the verdicts rest, give a gap of {loss.gap:+.3f}, base minus RL."
+    yield _of_coverage(run, study["unit"])
+    if loss.doubt and loss.status != "unknown":
+        yield loss.doubt
     if loss.status == "too_few_problems":
         yield f"With fewer than {MIN_PROBLEMS} problems, no claim is made about coverage."
+    if attempts.has_retries(run):
+        at_once = judgement.change(attempts.first_attempts(run), study["unit"])
+        yield _told(f"{coverage_name(run)} by first attempts alone", at_once)
     if study.get("pooled"):
         yield from _pool(run)
         return
-    if study["unit"] != "distinct" and not run.table("solutions")["distinct"].equals(
-        run.table("solutions")[study["unit"]]
-    ):
-        yield _change(coverage_name(run, "distinct"), coverage.sampled(run, "distinct"))
-    if entrances.has_solving_openings(run):
-        yield from _by_solving_attempt(run)
+    yield from (_of_coverage(run, unit) for unit in other_units(run))
+    if entrances.has_solving_openings(run) and (outside := in_no_family(run)):
+        name = f"{coverage_name(run, 'family')}, by the opening of the attempt that succeeds,"
+        yield f"{outside} {_told(name, judgement.change(entrances.by_solving_attempt(run), 'family'))}"
     lost, lost_in_any_order = (coverage.gap(coverage.sampled(run, unit)) for unit in ("family", "any_order"))
-    if loss.status == "shown" and mean(lost).low > 0 and not lost.equals(lost_in_any_order):
+    if judgement.loss(run, "family").status == "shown" and mean(lost).low > 0 and not lost.equals(lost_in_any_order):
         yield (
-            f"Reordering alone accounts for {ratio(lost - lost_in_any_order, lost):.0%} of the lost family coverage: "
-            "the family is no longer written, but a solution that it writes is still found under another opening."
+            f"Reordering alone accounts for {ratio(lost - lost_in_any_order, lost):.0%} of the lost ways to begin: "
+            "the opening is no longer written, but a solution that it writes is still found under another."
         )
-
-
-def _by_solving_attempt(run: Run) -> Iterator[str]:
-    if outside := in_no_family(run):
-        name = f"{coverage_name(run, 'family')} by the opening of the attempt that succeeds"
-        yield f"{outside} {_change(name, entrances.solving_family_coverage(run))}"
 
 
 def _of_approaches(run: Run) -> str:
     name = "the number of approaches among equal numbers of correct samples"
-    told = _change(name, equal_accuracy.labels_found(run, "approach"))
+    told = _told(name, as_it_stands(equal_accuracy.labels_found(run, "approach")))
     return f"{told} They are told apart by their intermediate results, which is rough, and no verdict rests on it."
 
 
 def _pool(run: Run) -> Iterator[str]:
     solutions, samples = run.table("solutions"), run.table("samples")
-    if solutions.empty or solutions[coverage.POOLED].any():
-        empty = run.manifest["problems"]["studied"] - solutions["problem"].nunique()
-        yield (
-            "Coverage is a share of the solutions that the task lists or that either checkpoint found, so it cannot "
-            f"be set against another run's. {empty} problems have none, and are left out of it."
-        )
+    if empty := run.manifest["problems"]["studied"] - solutions["problem"].nunique():
+        yield f"No solution is known of {empty} problems, which are left out of coverage."
     if unnamed := int((samples["correct"] & samples["canonical"].isna()).sum()):
         yield f"The task names no solution for {unnamed:,} correct samples, so they cover none."
 
@@ -156,18 +159,31 @@ def _of_entrances(run: Run, name: str, values: pd.DataFrame) -> str:
     """A measure of the entrance leaves out the samples that have none, so their share stands beside it."""
     missing = entrances.share_without(run)
     return (
-        f"{_change(name, values)} No entrance is found in {missing[BASE]:.1%} of the base's samples, and in "
+        f"{_told(name, as_it_stands(values))} No entrance is found in {missing[BASE]:.1%} of the base's samples, and in "
         f"{missing[RL]:.1%} of RL's."
     )
 
 
-def _free_reasoning(run: Run) -> Iterator[str]:
-    habits = preambles.habits(run)
-    yield (
-        f"The base retries in {share(habits.loc[BASE, 'retry_rate']):.0%} of its samples, and RL in "
-        f"{share(habits.loc[RL, 'retry_rate']):.0%}."
+def role_shares(run: Run) -> str | None:
+    if not (shares := attempts.token_shares(run)):
+        return None
+    labels = [label for label in (BASE, RL) if label in shares]
+    parts = (
+        f"{POSITION_NAMES[position]} {' / '.join(f'{shares[label][position].estimate:.0%}' for label in labels)}"
+        for position in shares[BASE]
     )
-    if "switch_rate" in habits and coverage.loss(run).status != "barely_solved":
+    return f"Each role's share of the written tokens{' (base / RL)' * (len(labels) > 1)}: {', '.join(parts)}."
+
+
+def _free_reasoning(run: Run) -> Iterator[str]:
+    yield from filter(None, [role_shares(run)])
+    habits = preambles.habits(run)
+    if habits["retry_rate"].any():
+        yield (
+            f"The base retries in {share(habits.loc[BASE, 'retry_rate']):.0%} of its samples, and RL in "
+            f"{share(habits.loc[RL, 'retry_rate']):.0%}."
+        )
+    if "switch_rate" in habits and habits["switch_rate"].any() and judgement.loss(run).status != "barely_solved":
         yield (
             f"Of the correct samples, {share(habits.loc[BASE, 'switch_rate']):.0%} in the base and "
             f"{share(habits.loc[RL, 'switch_rate']):.0%} after RL end in a solution that their entrance cannot write."
@@ -177,8 +193,8 @@ def _free_reasoning(run: Run) -> Iterator[str]:
         clear = tested(total).is_clear
         told = [f"{ratio(parts[name], total):.0%}" if clear else f"{mean(parts[name]):+.3f}" for name in parts]
         yield (
-            f"Crossing both models with both sets of preambles gives a gap in entrance entropy of "
-            f"{paired_change(total):+.3f} nats. The preamble carries {told[0]} of it, and the choice of entrance "
+            f"Crossing both models with both sets of preambles gives a gap in entrance entropy, base minus RL, of "
+            f"{mean(total):+.3f} nats. The preamble carries {told[0]} of it, and the choice of entrance "
             f"{told[1]}."
         )
 
@@ -187,8 +203,8 @@ def _shift(run: Run) -> str:
     per_token = entrances.shift_by_group(run)["per_token"]
     retry = mean(per_token["first_retry"])
     return (
-        f"From base to RL, the negative log-likelihood of the enumerated solutions shifts by "
+        f"The log-probability of the listed solutions, base minus RL, is "
         f"{mean(per_token['entrance']):+.2f} nats a token at the entrance, {mean(per_token['later_choices']):+.2f} at "
         f"later choices, and {mean(per_token['all_later']):+.2f} over all later tokens."
-        + (f" At the first retry's opening it shifts by {retry:+.2f}." if retry.n else "")
+        + (f" At the first retry's opening it is {retry:+.2f}." if retry.n else "")
     )

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from entrance_lens.analysis.claims.claims import verdicts, wording
 from entrance_lens.analysis.maps import against_control
-from entrance_lens.analysis.maps.layer_map import COVERAGE, PASS_AT_K
-from entrance_lens.analysis.measures import arms, baselines, coverage, sharpening
+from entrance_lens.analysis.maps.outcomes import COVERAGE, PASS_AT_K
+from entrance_lens.analysis.measures import arms, baselines, judgement, sharpening
 from entrance_lens.analysis.naming import outcome_name
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate
 from entrance_lens.runs.control import control_run
@@ -38,7 +38,7 @@ def _of_control(run: Run, control: Run) -> Iterator[str]:
     if outcome := next((name for name in (COVERAGE, PASS_AT_K) if name in maps), None):
         found = maps[outcome]
         told = (
-            f"The gap in {outcome_name(run, outcome)} is {found.gap.control:+.3f} for the reward-free control, and "
+            f"The gap in {outcome_name(run, outcome)}, base minus each, is {found.gap.control:+.3f} for the reward-free control, and "
             f"{found.gap.rl:+.3f} for RL."
         )
         differing = [
@@ -53,7 +53,7 @@ def _of_control(run: Run, control: Run) -> Iterator[str]:
         else:
             yield f"{told} No group of layers or span of positions has a clearly different share of it."
     else:
-        yield f"The reward-free control has a gap of {coverage.loss(control).gap:+.3f}. There is no map to compare."
+        yield f"The reward-free control has a gap of {judgement.loss(control).gap:+.3f}. There is no map to compare."
     theirs = verdicts(control)
     shared = [name for name, own in verdicts(run).items() if own.verdict == theirs[name].verdict == "supported"]
     if shared:

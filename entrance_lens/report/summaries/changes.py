@@ -3,7 +3,7 @@
 from typing import Any
 
 from entrance_lens.analysis.changes import doses, inside, names, timing, tokens
-from entrance_lens.analysis.statistics.contrasts import paired_change
+from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.runs.store import BASE, RL, Run
 
 
@@ -24,7 +24,7 @@ def summarise_changes(run: Run) -> dict[str, Any]:
         if table in run.tables:
             response = doses.response(run, table, doses.diversity(run))
             found[table] = {
-                "gap": vars(paired_change(response.gap)),
+                "gap": vars(mean(response.gap)),
                 "for_80_percent": vars(response.dose_for(method, inside.RESTORED)),
             }
     return found

@@ -8,17 +8,20 @@ import pandas as pd
 
 from entrance_lens.analysis.claims.caveats import caveats
 from entrance_lens.analysis.claims.claims import CLAIMS, verdicts, wording
-from entrance_lens.analysis.claims.questions import QUESTIONS
+from entrance_lens.analysis.claims.questions import QUESTIONS, question
 from entrance_lens.analysis.claims.supporting_evidence import beside
 from entrance_lens.analysis.claims.verdicts import Verdict
-from entrance_lens.analysis.maps import against_control, attribution, layer_map
+from entrance_lens.analysis.maps import against_control, attribution, layer_map, outcomes, swaps
 from entrance_lens.analysis.measures import (
+    attempts,
     coverage,
     entrances,
     equal_accuracy,
+    judgement,
     preambles,
     sharpening,
     training_probes,
+    unknown,
     votes,
 )
 from entrance_lens.analysis.naming import labels_by_pattern
@@ -32,23 +35,12 @@ from entrance_lens.tasks.task import UNITS
 
 COVER_LEVELS = (0.2, 0.5, 0.8)
 """Cover@tau is the share of problems that are solved in at least tau of their samples."""
-_SHARES = (
-    *(f"cover_at_{tau}" for tau in COVER_LEVELS),
-    "solving_family_coverage",
-    "pass_at_1",
-    "pass_at_n",
-    "majority_vote",
-    "retry_rate",
-    "switch_rate",
-    "no_entrance_rate",
-    *(f"{u}_coverage" for u in UNITS),
-)
 
 
 def summarise(run: Run) -> dict[str, Any]:
     if is_alone(run):
         return {"claims": {}, "findings": findings_alone(run), "checkpoints": checkpoint_summaries(run)}
-    loss = coverage.loss(run)
+    loss = judgement.loss(run)
     summary = {
         "claims": claim_summaries(run),
         "findings": findings(run),
@@ -60,6 +52,8 @@ def summarise(run: Run) -> dict[str, Any]:
     }
     if attribution.TRACE_MAP in run.tables:
         summary["trace_attribution"] = _attribution(run, attribution.TRACE_MAP)
+    if swaps.TABLE in run.tables:
+        summary["swaps"] = {outcome: _swaps(run, outcome) for outcome in outcomes.of_solving(run)}
     if "crossed_access" in run.tables:
         parts, of_entropy = preambles.split(run), preambles.entropy_split(run)
         summary["loss_split"] = {name: vars(mean(parts[name])) for name in parts}
@@ -78,6 +72,12 @@ def summarise(run: Run) -> dict[str, Any]:
     if "likelihood" in run.tables:
         summary["shift_ratios"] = {name: vars(value) for name, value in entrances.shift_ratios(run).items()}
     return summary
+
+
+def _swaps(run: Run, outcome: str) -> dict[str, Any]:
+    found = swaps.swapped(run, outcome)
+    parts = {name: vars(mean(getattr(found, name))) for name in ("gap", "by_the_map", "in_rl", "in_base", "both_ways")}
+    return {"blocks": list(found.blocks), "agreement": found.agreement, **parts}
 
 
 def claim_summaries(run: Run) -> dict[str, Any]:
@@ -112,7 +112,7 @@ def _claim(run: Run, name: str) -> dict[str, Any]:
     flagged = [caveat for caveat, names in caveats(run).items() if name in names] if found.contrasts else []
     return claim_entry(found, claim.rule.format(**wording(run)), claim.figure, shown) | {
         "caveats": flagged,
-        "question": QUESTIONS[name].text,
+        "question": question(run, name),
         "effects": {label: vars(own) for label, own in QUESTIONS[name].effects(run).items()} if found.contrasts else {},
     }
 
@@ -138,6 +138,8 @@ def measures_by_problem(run: Run, label: str) -> dict[str, pd.Series]:
         measures["approaches_at_equal_correct"] = counted.get(label, pd.Series(dtype=float))
     if entrances.has_solving_openings(run):
         measures["solving_family_coverage"] = entrances.solving_family_coverage(run)[label]
+    if attempts.has_retries(run):
+        measures["first_attempt_coverage"] = attempts.first_attempt_coverage(run)[label]
     if votes.are_cast(run):
         measures["majority_vote"] = votes.majority(run)[label]
     measures["sampled_entrance_entropy"] = label_entropies(samples, ["problem"], "entrance")["corrected"]
@@ -162,6 +164,7 @@ def _checkpoint(run: Run, label: str) -> dict[str, Any]:
         "samples": len(samples),
         "correct": samples["correct"].sum(),
         "truncated": samples["truncated"].sum(),
+        "unknown": unknown.flags(samples).sum(),
         "no_entrance": samples["entrance"].isna().sum(),
         "no_first_calculation": samples["first_calculation"].isna().sum(),
     }
@@ -175,8 +178,9 @@ def _checkpoint(run: Run, label: str) -> dict[str, Any]:
     if "unit_probabilities" in run.tables:
         counts["correct_but_not_listed"] = (samples["correct"] & ~samples["listed"]).sum()
     return {
-        "measures": {name: vars((share if name in _SHARES else mean)(values)) for name, values in measures.items()},
+        "measures": {name: vars(share(values)) for name, values in measures.items()},
         "counts": {name: int(count) for name, count in counts.items()},
+        "roles": {position: vars(found) for position, found in attempts.token_shares(run).get(label, {}).items()},
         "failures": {reason: int(count) for reason, count in samples["reason"].value_counts().items()},
     }
 
@@ -197,8 +201,8 @@ def _attribution(run: Run, name: str = attribution.MAP) -> dict[str, Any]:
         **({"note": run.retired[name]} if name in run.retired else {}),
         "intervals": {
             "total": vars(whole.gap),
-            "blocks": [vars(mean(layers[block])) for block in blocks],
-            "other": vars(mean(other)),
-            "roles": {role: vars(mean(roles[role])) for role in roles},
+            "blocks": [vars(attribution.part(run, layers[block], name)) for block in blocks],
+            "other": vars(attribution.part(run, other, name)),
+            "roles": {role: vars(attribution.part(run, roles[role], name)) for role in roles},
         },
     }

@@ -9,8 +9,9 @@ from typing import Any
 import pandas as pd
 
 from entrance_lens.analysis.claims.claims import CLAIMS, verdicts
-from entrance_lens.analysis.maps import attribution, layer_map, sampled_map
+from entrance_lens.analysis.maps import attribution, layer_map, outcomes
 from entrance_lens.analysis.maps.groups import group_name
+from entrance_lens.analysis.measures import coverage
 from entrance_lens.analysis.naming import checkpoint_labels, layer_name, metric_name, outcome_name, words
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean
 from entrance_lens.errors import InputError
@@ -48,6 +49,10 @@ def _shared_problems(first: Run, second: Run) -> set[str]:
     for key, why in _MUST_AGREE.items():
         if (ours := first.manifest["study"].get(key)) != (theirs := second.manifest["study"].get(key)):
             raise InputError(f"The runs have {key} {ours!r} and {theirs!r}, so {why}. Run both with the same.")
+    if coverage.is_a_count(first) != coverage.is_a_count(second):
+        raise InputError(
+            "One run's coverage is a number of solutions and the other's a share. Give both the same task."
+        )
     if not (shared := set(first.table("samples")["problem"]) & set(second.table("samples")["problem"])):
         raise InputError("The runs share no problem, so nothing can be paired. Give both the same problems and seed.")
     return shared
@@ -56,8 +61,6 @@ def _shared_problems(first: Run, second: Run) -> set[str]:
 def _notes(first: Run, second: Run, shared: int, counts: list[int]) -> Iterator[str]:
     if shared < max(counts):
         yield f"The runs have {counts[0]} and {counts[1]} problems. Only the {shared} that both have are compared."
-    if first.manifest["study"].get("pooled"):
-        yield "Each run's coverage is a share of its own pool of solutions, so a difference may be one of the pools."
     if shared < MIN_PROBLEMS:
         yield f"With fewer than {MIN_PROBLEMS} problems, draw no conclusion from an interval."
     ours, theirs = (pd.json_normalize(dict(run.manifest["study"])).iloc[0].dropna() for run in (first, second))
@@ -69,7 +72,7 @@ def _notes(first: Run, second: Run, shared: int, counts: list[int]) -> Iterator[
 def _measures(run: Run) -> ByProblem:
     of = {label: measures_by_problem(run, label) for label in (BASE, RL) if label in checkpoint_labels(run)}
     found = {f"{words(name)}, {label}": of[label][name] for name in of[BASE] for label in of}
-    return found | {f"{words(name)}, RL minus base": own - of[BASE][name] for name, own in of.get(RL, {}).items()}
+    return found | {f"{words(name)}, base minus RL": of[BASE][name] - own for name, own in of.get(RL, {}).items()}
 
 
 def _contrasts(run: Run) -> ByProblem:
@@ -88,13 +91,9 @@ def _layers(run: Run) -> ByProblem:
     for table in {attribution.MAP, "accuracy_attribution"} & set(run.tables) - run.retired.keys():
         parts = attribution.by_problem(run, "layer", table)
         found[table] = {f"{metric_name(run, table)}, {layer_name(layer)}": parts[layer] for layer in parts}
-    if sampled_map.CHAIN in run.tables:
-        for outcome, measure in layer_map.sampled_outcomes(run).items():
-            steps = sampled_map.steps(run, measure, split=False).groupby(["problem", "blocks"])["value"].sum()
-            found[outcome] = {
-                f"{outcome_name(run, outcome)}, {group_name(blocks)}": values.droplevel("blocks")
-                for blocks, values in steps.groupby("blocks")
-            }
+    for outcome in outcomes.of_solving(run) if layer_map.is_sampled(run) else ():
+        by_group = layer_map.of_outcome(run, outcome).by_group.items()
+        found[outcome] = {f"{outcome_name(run, outcome)}, {group_name(group)}": values for group, values in by_group}
     return {label: values for name in sorted(found) for label, values in found[name].items()}
 
 

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.probes.inputs.traces import Trace
 from entrance_lens.runs.work import digest
 from entrance_lens.studies.running.manifest import problem_fingerprint
+from entrance_lens.studies.study import Study
 from entrance_lens.tasks.files import file_lists
 from entrance_lens.tasks.files.columns import lookup
 from entrance_lens.tasks.files.completion_files import Completion, CompletionFiles
@@ -34,8 +35,36 @@ class GivenSamples:
 
 
 def read_samples(
-    source: str, cases: Sequence[Case], count: int, limit: int, columns: Mapping[str, str]
-) -> GivenSamples:
+    study: Study, cases: Sequence[Case], limit: int, *, is_budget: bool
+) -> tuple[dict[str, GivenSamples], int]:
+    """By label, the study's files of samples, and its length limit.
+
+    Without a budget the limit is the one that the files were drawn with, if that cut any sample off. Otherwise it is
+    enough for the longest.
+    """
+    files = study.samples_from or {}
+    given = {label: _read_file(file, cases, study.samples, study.columns) for label, file in files.items()}
+    traces = [trace for samples in given.values() for group in samples.traces.values() for trace in group]
+    if not is_budget:
+        cut_at = [len(trace.ids) for trace in traces if trace.truncated]
+        limit = max(cut_at) if cut_at else max(limit, *(len(trace.ids) for trace in traces))
+    return {label: _within(limit, samples, files[label]) for label, samples in given.items()}, limit
+
+
+def _within(limit: int, given: GivenSamples, source: str) -> GivenSamples:
+    def cut(trace: Trace) -> Trace:
+        if trace.truncated and len(trace.ids) < LEAST_CUT_LENGTH * limit:
+            raise InputError(
+                f"{source}: a sample was cut off at {len(trace.ids):,} tokens, and this study allows {limit:,}. Its "
+                "edited samples would get more room than these had. Give the limit that they were drawn with as "
+                "--max-new-tokens."
+            )
+        return Trace(trace.case, trace.ids[:limit], truncated=trace.truncated or len(trace.ids) > limit)
+
+    return replace(given, traces={key: list(map(cut, group)) for key, group in given.traces.items()})
+
+
+def _read_file(source: str, cases: Sequence[Case], count: int, columns: Mapping[str, str]) -> GivenSamples:
     """The first `count` completions of each case, in a file, a folder or the files of a pattern."""
     if source == file_lists.STANDARD_INPUT:
         raise InputError("A study reads its samples again when it resumes, so they must be in a file.")
@@ -47,7 +76,7 @@ def read_samples(
             counts["beyond the study's number of samples"] += 1
             continue
         try:
-            own.append(_as_drawn(by_key[one.problem.key], one, limit))
+            own.append(_as_drawn(by_key[one.problem.key], one))
         except InputError as error:
             raise InputError(f"{one.place}: {error}") from None
     if len(names) > 1:
@@ -90,8 +119,8 @@ class _OfStudy(CompletionFiles):
         return None
 
 
-def _as_drawn(case: Case, one: Completion, limit: int) -> Trace:
-    """It ends at its first stop text or end token, or at the length limit. A server may have dropped either ending."""
+def _as_drawn(case: Case, one: Completion) -> Trace:
+    """It ends at its first stop text or end token, unless it was cut off. A server may have dropped either ending."""
     prompt, codec = case.prompt, case.prompt.codec
     if one.ids is None:
         is_open = not one.truncated and not any(stop in one.text for stop in prompt.stops)
@@ -101,15 +130,10 @@ def _as_drawn(case: Case, one: Completion, limit: int) -> Trace:
         ids = one.ids
     else:
         raise InputError("its `token_ids` do not spell its text. They are from another tokenizer.")
-    if (end := _end(prompt, ids)) is None and not one.truncated and len(ids) < limit:
-        ids += codec.end_ids[:1]
-        end = len(ids)
-    if end is None and len(ids) < LEAST_CUT_LENGTH * limit:
-        raise InputError(
-            f"a sample was cut off at {len(ids):,} tokens, and this study allows {limit:,}. Its edited samples would "
-            "get more room than these had. Give the limit that they were drawn with as --max-new-tokens."
-        )
-    return Trace(case, ids[: min(end or limit, limit)], truncated=end is None or end > limit)
+    end = _end(prompt, ids)
+    if end is None and not one.truncated:
+        return Trace(case, ids + codec.end_ids[:1], truncated=False)
+    return Trace(case, ids[:end], truncated=end is None)
 
 
 def _closing(case: Case) -> str:

@@ -42,7 +42,7 @@ def _request(resolved: Resolved, model: str, case: Case) -> dict[str, Any]:
         "model": model,
         "prompt": case.prompt.ids,
         "n": resolved.study.samples,
-        "max_tokens": sampling.max_new_tokens,
+        "max_tokens": sampling.max_new_tokens if resolved.length.is_budget else resolved.length.most,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": sampling.top_k or -1,

@@ -33,7 +33,7 @@ _EXACT = (access.ACCESS, LIKELIHOOD, MEMBERS, layer_jobs.EXACT_ATTRIBUTION, *int
 _SAMPLED = (
     sampled_access.ACCESS,
     replace(LIKELIHOOD, requires=(*LIKELIHOOD.requires, ONE_SET_OF_LAYERS)),
-    *(map_jobs.SAMPLED_ATTRIBUTION, map_jobs.MAP, map_jobs.MAP_BY_BLOCK),
+    *(map_jobs.SAMPLED_ATTRIBUTION, map_jobs.MAP),
     *interventions.SAMPLED,
 )
 BUILT_IN: dict[Measuring, dict[str, Probe]] = {

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from entrance_lens.analysis.maps.groups import POSITIONS
 from entrance_lens.engine import budget
 from entrance_lens.engine.costs import Costs
 from entrance_lens.engine.sampling.room import Room
@@ -109,7 +108,6 @@ class Sizes:
     blocks: int
     heads: int
     instructions: int
-    map_steps: int
     both_ways: int
     """2 if scoring is done both with top-p and without, and otherwise 1."""
     enumerable: bool
@@ -220,7 +218,6 @@ def _sizes(resolved: Resolved, cases: Sequence[Case], written: float) -> Sizes:
         blocks=config.num_hidden_layers,
         heads=config.num_attention_heads,
         instructions=len(resolved.task.format.diversity_prompts),
-        map_steps=len(POSITIONS) * (len(resolved.groups) + (study.split or 1) - 1) - 1,
         both_ways=1 + resolved.sampling.cuts,
         enumerable=resolved.enumerable,
         is_exact=resolved.measuring.is_exact,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from entrance_lens.analysis.measures import arms as measured
-from entrance_lens.analysis.measures import coverage, sharpening
+from entrance_lens.analysis.measures import judgement, sharpening
 from entrance_lens.analysis.statistics import racing
 from entrance_lens.hooks import Temperature
 from entrance_lens.models.checkpoint import Checkpoint
@@ -146,7 +146,9 @@ def _steering_job(runner: "Runner") -> Job:
 
 def _prompt_job(runner: "Runner", name: str, cases: Sequence[Case]) -> Job:
     def measure(cases: Sequence[Case]) -> Tables:
-        instructed = [Case(c.task, c.problem, runner.resolved.codec, _instructions(runner)[name]) for c in cases]
+        instructed = [
+            Case(c.task, c.problem, runner.resolved.codec, _instructions(runner)[name], c.room) for c in cases
+        ]
         return _measure(runner, [Arm("prompt", name, 0.0, runner.pair[1])], instructed)
 
     samples = runner.resolved.study.samples
@@ -168,7 +170,7 @@ def _sharpening(runner: "Runner") -> Iterator[Job]:
     run = runner.results()
     if not sharpening.is_measured(run):
         runner.skip("sharpening", "The RL checkpoint writes no entrance to which a temperature could be fitted.")
-    elif coverage.loss(run).status != "barely_solved":
+    elif judgement.loss(run).status != "barely_solved":
         best = sharpening.best_temperature(run)
         yield _job(runner, "unedited checkpoints", "unedited", protocol.unedited)
         yield _job(
@@ -198,7 +200,7 @@ def _of_arms(name: str, jobs: Callable[["Runner"], Iterator[Job]], cost: Callabl
     """Every arm is read against the two unedited checkpoints, so those come first."""
 
     def stages(runner: "Runner") -> Iterator[Job]:
-        if coverage.loss(runner.results()).status == "barely_solved":
+        if judgement.loss(runner.results()).status == "barely_solved":
             runner.skip("arms", "Blends, controls and prompts are skipped: too few samples are correct.")
             return
         yield _job(runner, "unedited checkpoints", "unedited", protocol.unedited)

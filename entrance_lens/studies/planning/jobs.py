@@ -10,13 +10,11 @@ import pandas as pd
 
 from entrance_lens.analysis.measures import plausibility
 from entrance_lens.analysis.measures.coverage import POOLED
-from entrance_lens.probes.behaviour.given_samples import given_samples
-from entrance_lens.probes.behaviour.samples import draw_samples, with_more_samples
 from entrance_lens.probes.inputs.exact import Case, Tables, solution_table, stack
 from entrance_lens.probes.layers.residuals import save_streams
 from entrance_lens.probes.probe import Batch, Cost, Probe, Stages
-from entrance_lens.progress import say
 from entrance_lens.runs.work import Work, digest
+from entrance_lens.studies.planning import sample_jobs
 from entrance_lens.studies.running.job import Job
 from entrance_lens.studies.running.manifest import pair_labels, work_of
 from entrance_lens.tasks.task import UNITS
@@ -25,16 +23,18 @@ if TYPE_CHECKING:
     from entrance_lens.studies.running.runner import Runner
 
 
+_METHODS_IN_FREE_TEXT = {"when": "slopes", "decisive": "roles told beforehand", "forks": "roles told beforehand"}
+"""They key these probes' work, so that a stored run which grows does not mix in that of another method."""
+
+
 def study_jobs(runner: "Runner") -> Iterator[tuple[Probe, Job]]:
     """A checkpoint between the base and the last is probed while it is loaded, for the trajectory alone."""
     resolved, pair = runner.resolved, pair_labels(runner.manifest)
     probes = [probe for probe in resolved.probes.values() if probe is not SAMPLES]
     yield PROBLEMS, Job("problems", Work("problems", {}), partial(_problem_tables, resolved.selection), runner.cases)
+    yield from ((SAMPLES, job) for job in sample_jobs.to_settle_the_limit(runner))
     for label in resolved.sources:
-        if label in resolved.given_samples:
-            yield from _given_samples_jobs(runner, label)
-        else:
-            yield SAMPLES, _samples_job(runner, label)
+        yield from ((SAMPLES, job) for job in sample_jobs.of_checkpoint(runner, label))
         if label not in pair:
             for probe in (probe for probe in probes if probe.of == "every_checkpoint"):
                 yield from _jobs(runner, probe, label)
@@ -63,6 +63,8 @@ def _jobs(runner: "Runner", probe: Probe, label: str | None) -> Iterator[tuple[P
     if probe.name in resolved.own_probes:
         depends["code"] = resolved.own_probes[probe.name]
         depends["after"] = sorted(runner.keys_of(probe.after))
+    if not resolved.measuring.is_exact and probe.name in _METHODS_IN_FREE_TEXT:
+        depends["method"] = _METHODS_IN_FREE_TEXT[probe.name]
     alone = label
     if probe.of == "against_base":
         alone, depends["against"] = None, weights[label]
@@ -107,41 +109,6 @@ def _batch(runner: "Runner", probe: Probe, label: str | None, cases: Sequence[Ca
         runner.checkpoint,
         resolved.measuring.measure_arms,
     )
-
-
-def _samples_job(runner: "Runner", label: str) -> Job:
-    """A problem that has fewer samples stored gets only the rest."""
-    study, sampling, shelf = runner.resolved.study, runner.resolved.sampling, runner.shelf
-    work = work_of(runner.manifest, "samples", label, reads_trees=False, samples=study.samples)
-    fewer = {n: shelf.finished(work.with_samples(n)) for n in shelf.sample_counts(work) if n < study.samples}
-
-    def kept_of(case: Case) -> int:
-        return next((count for count, problems in fewer.items() if runner.fingerprints[case.key] in problems), 0)
-
-    def samples(cases: Sequence[Case]) -> Tables:
-        groups = []
-        for kept in sorted(set(map(kept_of, cases))):
-            own = [case for case in cases if kept_of(case) == kept]
-            drawn = draw_samples(runner.checkpoint(label), own, study.samples, sampling, study.seed, first=kept)
-            stored = {name: shelf.rows(runner.done(work.with_samples(kept), own), name) for name in drawn}
-            groups.append(with_more_samples(stored, drawn) if kept else drawn)
-        return {name: pd.concat([group[name] for group in groups], ignore_index=True) for name in groups[0]}
-
-    return Job("samples", work, samples, runner.cases, label, study.samples)
-
-
-def _given_samples_jobs(runner: "Runner", label: str) -> Iterator[tuple[Probe, Job]]:
-    """A warning is given at once, so that a wrong file can be stopped before hours of probes."""
-    study, traces = runner.resolved.study, runner.resolved.given_samples[label].traces
-
-    def read(cases: Sequence[Case]) -> Tables:
-        groups = [traces[case.key] for case in cases]
-        return given_samples(runner.checkpoint(label), cases, groups, study.traces, runner.resolved.sampling)
-
-    work = work_of(runner.manifest, "given_samples", label, reads_trees=False, samples=study.samples)
-    yield SAMPLES, Job("reading samples", work, read, runner.cases, label)
-    for warning in () if runner.replica else plausibility.warnings(runner.results(), label):
-        say(f"Warning: {warning}")
 
 
 def _saving_job(runner: "Runner", label: str, cases: Sequence[Case]) -> Job:

@@ -9,27 +9,25 @@ from entrance_lens.tasks.task import Enumerable, Task
 
 PROBES = (
     *("samples", "first_token", "access", "likelihood", "lens", "staircase", "residuals", "weights", "direct"),
-    *("attribution", "sweeps", "heads", "shapley", "trace_attribution", "sharpening", "blends", "controls"),
+    *("attribution", "sweeps", "heads", "shapley", "sharpening", "blends", "controls"),
     *("prompts", "examples", "confidence", "members", "map"),
     *("decisive", "forks", "when", "directions", "spectrum", "ranks", "neurons"),
 )
 """In the order in which they run."""
-COSTLY = ("staircase", "sweeps", "heads", "shapley", "trace_attribution", "controls")
+COSTLY = ("staircase", "sweeps", "heads", "shapley", "controls")
 """In the default only for a small model in a finite format."""
 OF_THE_CHANGE = PROBES[PROBES.index("decisive") :]
 """They say what changed, and run if they are asked for. `decisive` is in the default where answers are only checked."""
-INCLUDE_THE_MAP = {"attribution", "trace_attribution"}
-CHANGEABLE = ("samples", "attribute", "groups", "split", "margin", "save_residuals")
+CHANGEABLE = ("samples", "attribute", "groups", "margin", "save_residuals")
 """The settings that a probe can depend on. All others stay as they are for as long as a run is stored."""
 
 
 def choose_probes(
-    given: Sequence[str | Probe], task: Task, thickets: Sequence[bool], *, small: bool, grouped: bool = False
+    given: Sequence[str | Probe], task: Task, thickets: Sequence[bool], *, small: bool
 ) -> dict[str, Probe]:
     """A built-in probe that the study has no use for is refused if it is named, and otherwise passed over.
 
-    `thickets` says which of the checkpoints are thickets, in training order. `grouped` says whether the study
-    chooses the map's groups. The user's own probes come last.
+    `thickets` says which of the checkpoints are thickets, in training order. The user's own probes come last.
     """
     from entrance_lens.probes.measuring import measuring_for
     from entrance_lens.studies.planning.built_in import BUILT_IN
@@ -39,8 +37,6 @@ def choose_probes(
     offered = {**BUILT_IN[measuring], **{probe.name: probe for probe in own}}
     unfit = {name: other.needs for other, probes in BUILT_IN.items() for name in probes if name not in offered}
     unfit |= {name: lack for name, probe in offered.items() if (lack := probe.lacks(task, thickets))}
-    if grouped:
-        unfit.setdefault("trace_attribution", "a group for each block, so it takes no --groups or --split")
 
     names = [str(one) for one in given if not is_own(one)]
     names += [name for probe in own for name in (probe.name, *probe.after)]
@@ -53,7 +49,7 @@ def choose_probes(
     wanted = (wanted & offered.keys()) - unfit.keys()
     while missing := {before for name in wanted for before in offered[name].after} - wanted:
         wanted |= missing
-    if wanted & INCLUDE_THE_MAP:
+    if "attribution" in wanted:
         wanted.discard("map")
     return {name: offered[name] for name in (*PROBES, *(probe.name for probe in own)) if name in wanted}
 

@@ -8,10 +8,17 @@ from entrance_lens import folders
 from entrance_lens.errors import InputError
 from entrance_lens.runs import retired, store
 from entrance_lens.runs.store import BASE, RL
-from entrance_lens.studies.planning.probe_choice import CHANGEABLE, INCLUDE_THE_MAP
+from entrance_lens.studies.planning.probe_choice import CHANGEABLE
 from entrance_lens.studies.resolve import Resolved, resolve
-from entrance_lens.studies.running.manifest import problems_record, prompts_record, study_manifest, texts_digest
+from entrance_lens.studies.running.manifest import (
+    limits_of,
+    problems_record,
+    prompts_record,
+    study_manifest,
+    texts_digest,
+)
 from entrance_lens.studies.study import Study
+from entrance_lens.tasks.task import DEFAULT_UNIT
 
 _MAY_CHANGE = (*CHANGEABLE, "problems", "probes", "own_probes", "weights")
 """Stored work is keyed by these, so a change to one leaves it right."""
@@ -19,12 +26,17 @@ _FOR_VERDICTS = ("margin", "claims", "control", "steps")
 
 
 def resolve_for_folder(study: Study, loaded: Mapping[str, Any], tokenizer: Any) -> Resolved:
-    """A stored run goes on with the defaults that it began with: the least number of solutions, and no pooling."""
+    """A stored run goes on with the defaults that it began with: its unit, problems, length limit and pooling."""
     if not (study.folder / store.MANIFEST).exists():
         return resolve(study, loaded, tokenizer, pools=True)
-    stored = store.read_manifest(study.folder)["study"]
-    study = study.model_copy(update={"min_solutions": study.min_solutions or stored.get("min_solutions") or 1})
-    return resolve(study, loaded, tokenizer, pools=stored.get("unit") != "entropy")
+    stored = store.read_manifest(study.folder)
+    if "sampling" not in stored["study"]:  # It is no comparison, and `manifest_for` refuses it.
+        return resolve(study, loaded, tokenizer, pools=True)
+    unit, least = stored["study"]["unit"], stored["study"].get("min_solutions") or 1
+    kept = {"min_solutions": study.min_solutions or least}
+    if not study.unit and unit not in ("entropy", DEFAULT_UNIT):
+        kept["unit"] = unit
+    return resolve(study.model_copy(update=kept), loaded, tokenizer, pools=unit != "entropy", stored=stored)
 
 
 def manifest_for(resolved: Resolved, folder: Path) -> dict[str, Any]:
@@ -37,7 +49,9 @@ def manifest_for(resolved: Resolved, folder: Path) -> dict[str, Any]:
 
     stored = store.read_manifest(folder)
     then, now = _comparable(stored, wanted["study"]), wanted["study"]
-    folders.require_same(folder, "study", _without(then, *_MAY_CHANGE), _without(now, *_MAY_CHANGE))
+    folders.require_same(folder, "study", _fixed(then), _fixed(now))
+    limit = resolved.sampling.max_new_tokens
+    wanted["length"]["limits"] = sorted({*limits_of(stored), limit})
     same_rows = stored.get("prompts", {}).get("rows") in (None, wanted["prompts"]["rows"])
     asked = _without(now, "margin") | {"probes": _without_implied(now["probes"], then["probes"], resolved)}
     same_work = same_rows and not folders.first_difference(_without(then, "margin"), asked)
@@ -56,6 +70,11 @@ def manifest_for(resolved: Resolved, folder: Path) -> dict[str, Any]:
     return wanted | kept | given
 
 
+def _fixed(study: Mapping[str, Any]) -> dict[str, Any]:
+    """All that a stored run cannot change."""
+    return _without(study, *_MAY_CHANGE) | {"sampling": _without(study.get("sampling") or {}, "max_new_tokens")}
+
+
 def _without(study: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in study.items() if key not in keys}
 
@@ -70,7 +89,7 @@ def _without_implied(probes: list[str], stored: list[str], resolved: Resolved) -
 
 def _comparable(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str, Any]:
     """The stored study, with today's words for what has not changed in substance."""
-    study = stored["study"]
+    study = retired.without_retired_settings(stored["study"])
     if wanted["task_code"] and any(study.get(key) == wanted[key] for key in ("task", "task_code")):
         study = {**study, "task": wanted["task"], "task_code": wanted["task_code"]}
     format = study.get("format") or {}
@@ -85,13 +104,22 @@ def _with_verdict_settings(stored: dict[str, Any], wanted: Mapping[str, Any]) ->
     given |= {key: wanted["given"][key] for key in _FOR_VERDICTS if key in wanted["given"]}
     study = {**stored["study"], "margin": wanted["study"]["margin"]}
     steps = {"steps": wanted["steps"]} if "steps" in stored else {}
-    return _without(stored, "control") | steps | {"study": study} | ({"given": given} if "given" in stored else {})
+    length = {"length": wanted["length"]} if "length" in stored else {}
+    return (
+        _without(stored, "control")
+        | length
+        | steps
+        | {"study": study}
+        | ({"given": given} if "given" in stored else {})
+    )
 
 
 def _what_is_lost(then: Mapping[str, Any], now: Mapping[str, Any], resolved: Resolved, *, finished: bool) -> str | None:
     """An unfinished run may drop a probe, such as one that fails."""
     if then["samples"] > now["samples"]:
         return f"samples is {then['samples']} there and {now['samples']} here"
+    if (limit := then["sampling"]["max_new_tokens"]) > resolved.sampling.max_new_tokens:
+        return f"its samples have up to {limit} tokens, and these {resolved.sampling.max_new_tokens}"
     if (count := then["problems"]["count"]) > len(resolved.problems):
         return f"it has {count} problems, and this one {len(resolved.problems)}"
     if problems_record(resolved.problems[:count]) != then["problems"]:
@@ -100,7 +128,7 @@ def _what_is_lost(then: Mapping[str, Any], now: Mapping[str, Any], resolved: Res
     for label, weights in then["weights"].items():
         if weights != now["weights"][BASE] if label == BASE else weights not in later:
             return f"weights.{label} is {weights!r} there, which is not among these checkpoints in its place"
-    probes = {*now["probes"], *(["map"] if INCLUDE_THE_MAP & set(now["probes"]) else [])}
+    probes = {*now["probes"], *(["map"] if "attribution" in now["probes"] else [])}
     if finished and (missing := [name for name in then["probes"] if name not in probes]):
         return f"it also has the probes {', '.join(missing)}"
     return "it saves residuals" if finished and then["save_residuals"] > now["save_residuals"] else None

@@ -19,3 +19,5 @@ class Job:
     """Becomes the `checkpoint` column of its tables."""
     samples: int | None = None
     """About how many it draws for a problem, so that the time left can be told before a unit is done."""
+    is_provisional: bool = False
+    """Whether its rows are only kept for later jobs to read or go on from, and are no part of the results."""

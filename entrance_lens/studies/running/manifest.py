@@ -12,7 +12,7 @@ from entrance_lens.runs.store import BASE, FORMAT_VERSION, RL
 from entrance_lens.runs.work import Work, digest
 from entrance_lens.studies.running.versions import versions
 from entrance_lens.tasks.format import Sampling
-from entrance_lens.tasks.task import Problem
+from entrance_lens.tasks.task import DEFAULT_UNIT, Problem
 
 if TYPE_CHECKING:
     from entrance_lens.studies.resolve import Resolved
@@ -49,6 +49,7 @@ def study_manifest(resolved: "Resolved") -> dict[str, Any]:
             "format": resolved.task.format.model_dump(mode="json", exclude={"sampling", "size", "critique", *unused}),
             "problems": problems_record(resolved.problems),
             "min_solutions": None if given["min_solutions"] == 1 else given["min_solutions"],
+            "min_solutions_of": DEFAULT_UNIT if resolved.counted_solutions == DEFAULT_UNIT else None,
             "sampling": resolved.sampling.model_dump(),
             "probes": list(resolved.probes),
             "own_probes": resolved.own_probes or None,
@@ -64,6 +65,7 @@ def study_manifest(resolved: "Resolved") -> dict[str, Any]:
         ),
         "prompts": prompts_record(resolved, resolved.problems),
         "seed": resolved.study.seed,
+        "length": {"limits": [resolved.sampling.max_new_tokens], "is_budget": resolved.length.is_budget},
         "checkpoints": [
             {"label": label, "name": source.name, "fingerprint": fingerprints[label]}
             for label, source in resolved.sources.items()
@@ -117,7 +119,20 @@ def work_of(manifest: Mapping[str, Any], job: str, label: str | None, *, reads_t
     """A job on one checkpoint, or with no label on the pair. It goes by their weights, whatever they are called."""
     study, pair = manifest["study"], pair_labels(manifest)
     depends["weights"] = [study["weights"][own] for own in ([label] if label else pair)]
+    if (limit := study["sampling"]["max_new_tokens"]) != limits_of(manifest)[0]:
+        depends["limit"] = limit
     if reads_trees and study["format"]["style"] == "free":
         sampled = {own: study["weights"][own] for own in ([label] if label and label not in pair else pair)}
         depends |= {"trees_from": sampled, "label": label, "samples": study["samples"]}
     return Work(job, depends)
+
+
+def limits_of(manifest: Mapping[str, Any]) -> list[int]:
+    """Every length limit that the run has had, the first one first. Work under a later one has that in its key."""
+    return manifest["length"]["limits"] if "length" in manifest else [manifest["study"]["sampling"]["max_new_tokens"]]
+
+
+def with_limit(manifest: Mapping[str, Any], tokens: int) -> dict[str, Any]:
+    study = {**manifest["study"], "sampling": {**manifest["study"]["sampling"], "max_new_tokens": tokens}}
+    length = {**manifest["length"], "limits": sorted({*limits_of(manifest), tokens})}
+    return {**manifest, "study": study, "length": length}

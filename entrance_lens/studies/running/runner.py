@@ -23,10 +23,11 @@ from entrance_lens.progress import bar, say
 from entrance_lens.runs import parts, store
 from entrance_lens.runs.store import BASE, RL, Run
 from entrance_lens.runs.work import Done, Shelf, SoFar, Work, take_apart
+from entrance_lens.studies.elsewhere.writers import refuse_the_others_samples
 from entrance_lens.studies.resolve import Resolved, resolve
 from entrance_lens.studies.running import upgrade
 from entrance_lens.studies.running.job import Job
-from entrance_lens.studies.running.manifest import pair_labels, problem_fingerprint, work_of
+from entrance_lens.studies.running.manifest import pair_labels, problem_fingerprint, with_limit, work_of
 from entrance_lens.studies.study import Study
 
 Jobs = Callable[["Runner"], Iterator[tuple[Probe, Job]]]
@@ -57,6 +58,11 @@ class Runner:
     def note(self, **entries: object) -> None:
         """Add to the manifest. Jobs are drawn anew each time that a study runs, and so note the same again."""
         self.manifest |= entries
+
+    def raise_limit(self, tokens: int) -> None:
+        """For all jobs that are drawn from now on."""
+        self.resolved = self.resolved.with_limit(tokens)
+        self.manifest |= with_limit(self.manifest, tokens)
 
     def skip(self, what: str, reason: str) -> None:
         """Say, here and in the report, why the study goes without something."""
@@ -105,13 +111,13 @@ class Runner:
 
     def keys_of(self, probes: Sequence[str]) -> set[str]:
         """Those of the work that these probes have asked for."""
-        return {job.work.key for probe, job in self._jobs if probe.name in probes}
+        return {job.work.key for probe, job in self._jobs if probe.name in probes and not job.is_provisional}
 
     def results(self) -> SoFar:
         """The tables of the jobs that have been drawn so far."""
         if self.replica:
             self.shelf.refresh()
-        done = [self.done(job.work, job.cases, job.checkpoint) for _, job in self._jobs]
+        done = [self.done(job.work, job.cases, job.checkpoint) for _, job in self._jobs if not job.is_provisional]
         return SoFar(self.shelf, self.manifest, done)
 
     def _job(self, number: int) -> tuple[Probe, Job] | None:
@@ -121,7 +127,7 @@ class Runner:
         """
         while len(self._jobs) <= number and (drawn := next(self._coming, None)):
             probe, job = drawn
-            taken = self._drawn[job.work.key, job.checkpoint]
+            taken = set() if job.is_provisional else self._drawn[job.work.key, job.checkpoint]
             if cases := [case for case in job.cases if case.key not in taken]:
                 taken.update(case.key for case in cases)
                 self._jobs.append((probe, replace(job, cases=cases)))
@@ -146,6 +152,8 @@ class Runner:
             upgrade.adopt(Run(self.folder, stored), self)
         elif "tables" in stored:
             take_apart(Run(self.folder, stored), self.shelf)
+        if not stored:
+            self._check_given_samples()
         if "tables" not in stored:
             store.write_json(self.folder / store.MANIFEST, self.manifest)
 
@@ -170,6 +178,15 @@ class Runner:
                 number += 1
         return self.results().finish()
 
+    def _check_given_samples(self) -> None:
+        """Before anything is stored, so that the same folder can take the right files."""
+        for label, given in self.resolved.given_samples.items():
+            if label in (BASE, RL) and RL in self.resolved.sources:
+                with memory_budget(self.manifest["memory"]):
+                    refuse_the_others_samples(label, given, self.pair, self.resolved.sampling)
+        if self.resolved.given.uses_ray:
+            self._loaded.clear()
+
     def _pending(self, number: int, job: Job) -> list[Unit]:
         """Units are cut where a fresh run would cut them, so that a resumed one rounds as that would."""
         finished, size = self.shelf.finished(job.work), self.manifest["problems_per_unit"]
@@ -189,5 +206,5 @@ def _replica(study: str, manifest: str, folder: Path, jobs: Jobs) -> Runner:
     if not (folder / store.MANIFEST).is_file():
         raise InputError(f"A worker cannot see {folder}. All nodes must share the file system.")
     stored = json.loads(manifest)
-    resolved = resolve(Study.model_validate_json(study), pools=bool(stored["study"]["pooled"]))
+    resolved = resolve(Study.model_validate_json(study), pools=bool(stored["study"]["pooled"]), stored=stored)
     return Runner(resolved, folder, stored, jobs, replica=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from entrance_lens.engine.edits import Edit
-from entrance_lens.engine.prompts import Prompt
-from entrance_lens.hooks import ROLES, Gates, Role, Sampling, Tree, memory_budget, sample, score
+from entrance_lens.engine.prompts import NO_ROLES, Prompt
+from entrance_lens.hooks import ROLES, Gates, Sampling, Tree, memory_budget, sample, score
 from entrance_lens.models.checkpoint import Checkpoint, load, moved_tensors, refuse_thickets
 from entrance_lens.models.devices import choose_devices, choose_dtype
 from entrance_lens.models.network.architectures import ARCHITECTURES
@@ -111,7 +111,7 @@ def _proofs(tested: Sequence[Checkpoint], whole: Sequence[Checkpoint]) -> list[P
     """On random tokens, against ordinary forward passes of the `transformers` models, each `whole` on one device."""
     base, rl = tested
     ids = _random_ids(rl.codec.tokenizer)
-    prompt = Prompt("check", "", tuple(ids.tolist()), "", rl.codec, lambda _: Role.OTHER)
+    prompt = Prompt("check", "", tuple(ids.tolist()), "", rl.codec, NO_ROLES)
     (drawn,) = sample(rl, [prompt], SAMPLES, SAMPLING)
     tree, sites = Tree(prompt, [one.ids for one in drawn]), list(rl.network.units)
 

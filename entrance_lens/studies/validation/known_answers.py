@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from entrance_lens.analysis.maps import attribution, groups, layer_map
-from entrance_lens.analysis.measures import coverage, preambles
+from entrance_lens.analysis.maps.outcomes import COVERAGE
+from entrance_lens.analysis.measures import judgement, preambles
 from entrance_lens.analysis.statistics.intervals import Estimate
 from entrance_lens.runs.store import Run
 from entrance_lens.tasks.roles import ENTRANCE, Role
@@ -87,7 +88,7 @@ def ranked_first(pair: Pair, run: Run) -> str:
         return ""
     if not pair.rambles:
         return str(attribution.by_problem(run, "layer").mean().idxmax())
-    group = layer_map.maps(run)[layer_map.COVERAGE].ranked[0]
+    group = layer_map.of_outcome(run, COVERAGE).ranked[0]
     return str(group[0]) if len(group) == 1 else groups.group_name(group)
 
 
@@ -95,7 +96,7 @@ def shares(pair: Pair, run: Run) -> dict[str, Estimate]:
     """For a pair with a decoy: the sampled map's share of the gap for the `cause`, and for the `decoy`."""
     if not (pair.layer and pair.decoy):
         return {}
-    found = layer_map.maps(run)[layer_map.COVERAGE]
+    found = layer_map.of_outcome(run, COVERAGE)
     by_wording = pair.decoy.changes == "wording"
     decoy = found.share((pair.decoy.block,)) if by_wording else found.share(positions=groups.ENTRANCE)
     return {"cause": found.share((int(pair.layer),)), "decoy": decoy}
@@ -103,7 +104,7 @@ def shares(pair: Pair, run: Run) -> dict[str, Estimate]:
 
 def misses(pair: Pair, run: Run, verdicts: dict[str, str]) -> list[str]:
     found = [f"{claim} is {verdicts[claim]}" for claim, right in pair.expected.items() if verdicts[claim] not in right]
-    if (pair.layer or pair.everywhere) and coverage.loss(run).status != "shown":
+    if (pair.layer or pair.everywhere) and judgement.loss(run).status != "shown":
         found.append("no loss of coverage was shown")
     if pair.layer and (first := ranked_first(pair, run)) != pair.layer:
         found.append(f"{first} is ranked first")
@@ -117,10 +118,9 @@ def misses(pair: Pair, run: Run, verdicts: dict[str, str]) -> list[str]:
 
 
 def _misses_in_free_text(pair: Pair, run: Run) -> Iterator[str]:
-    found = layer_map.maps(run)[layer_map.COVERAGE]
+    found = layer_map.of_outcome(run, COVERAGE)
     first = max(found.by_positions, key=lambda span: found.by_positions[span].mean())
-    right = {groups.AFTER if role == Role.RETRY else groups.ENTRANCE for role in pair.roles}
-    if first not in right:
+    if first not in map(groups.position_of, pair.roles):
         yield f"the positions '{first}' are ranked first"
     if Role.PREAMBLE in pair.roles and preambles.entropy_split(run).mean().idxmax() != "preamble":
         yield "the narrowing is blamed on the entrance, and not on the preamble"

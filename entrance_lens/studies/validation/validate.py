@@ -116,8 +116,8 @@ def _probes(pair: Pair) -> dict[str, object]:
     if pair.describes:
         return {"probes": descriptions.PROBES[pair.describes]}
     if pair.decoy:
-        return {"probes": "map", "groups": f"{pair.layer},{pair.decoy.block}"}
-    return {"probes": (*PROBES, "trace_attribution") if pair.rambles else PROBES}
+        return {"probes": "map"}
+    return {"probes": PROBES}
 
 
 def _run_folder(nursery: Nursery, name: str) -> Path:

@@ -28,6 +28,7 @@ class Reason(StrEnum):
     WRONG_ARITHMETIC = "wrong_arithmetic"
     WRONG_VALUE = "wrong_value"
     TRUNCATED = "truncated"
+    OUT_OF_CONTEXT = "out_of_context"
     TIMEOUT = "timeout"
     GRADER_ERROR = "grader_error"
     NOT_VERIFIED = "not_verified"
@@ -35,6 +36,8 @@ class Reason(StrEnum):
 
 UNGRADED = (Reason.TIMEOUT.value, Reason.GRADER_ERROR.value)
 """The grader failed, so it is not known whether the answer is right."""
+UNKNOWN = (Reason.TRUNCATED.value, *UNGRADED)
+"""Such a sample is not counted as correct, and no conclusion may rest on its being wrong."""
 
 
 class Rejected(Exception):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from entrance_lens.errors import InputError
@@ -16,10 +16,11 @@ from entrance_lens.tasks.countdown.parser import Rejected, final_answer, plain_o
 from entrance_lens.tasks.countdown.verifier import Answer, read_answer, read_steps
 from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.questions import Question
-from entrance_lens.tasks.roles import Role, expression_role, free_role, opening_role, step_role
+from entrance_lens.tasks.roles import Reading, Role, WholeText, expression_role, opening_role, step_role
 from entrance_lens.tasks.task import Judgement, Solution, Traits
 from entrance_lens.tasks.text.approaches import approach
 from entrance_lens.tasks.text.openings import Opening, find_entrance, find_openings, summarise
+from entrance_lens.tasks.text.reading import FreeText, Rules
 
 MAX_SEEN_OPERATORS = 8
 _OPENING = re.compile(r"[\s(]*([0-9]+) *([-+*/])")
@@ -121,19 +122,19 @@ class Countdown:
     def openings(self, problem: Puzzle, completion: str) -> list[Opening]:
         return find_openings(self.format.until_stop(completion), self._question(problem), problem.numbers)
 
-    def may_open(self, problem: Puzzle, line: str) -> bool:
-        return bool(find_entrance(line, self._question(problem), problem.numbers))
-
     def _question(self, problem: Puzzle) -> str:
         """The text in which any example stands."""
         question = problem.prompt or self.format.prompt + "".join(turn.content for turn in self.format.messages)
         return question if isinstance(question, str) else "".join(message.content for message in question)
 
+    def reading(self, problem: Puzzle) -> Reading:
+        if self.format.finite:
+            return WholeText(partial(self.solution_role, problem))
+        return FreeText(Rules(self._question(problem), problem.numbers, starts_at_once=self.format.verifies_steps))
+
     def role(self, problem: Puzzle, text: str) -> Role:
-        lead_in = self.format.lead_in
-        if self.format.finite or (lead_in and text.startswith(lead_in)):
-            return self.solution_role(problem, text[len(lead_in) :])
-        return Role.PREAMBLE if lead_in.startswith(text) else free_role(text)
+        """The role of the position that follows this start of a completion."""
+        return self.reading(problem).after(text).role
 
     def solution_role(self, problem: Puzzle, text: str) -> Role:
         if self.format.style == "expression":

@@ -20,6 +20,7 @@ _BETWEEN_LISTED = re.compile(
     r"(?:[\s$]|\\[()\[\] ,;]|\\q?quad)*+(?:\w{1,3} ?= ?)?"
 )
 ANSWER_PHRASE = re.compile(r"\banswer(?: is\b:?|\*{0,2}:)", re.IGNORECASE)
+_ANSWER_LINE = re.compile(rf"(?:{ANSWER_PHRASE.pattern}|^####(?= *[-$0-9]))[ *]*+[^\n]{{1,200}}+(?=\n)", re.I | re.M)
 _REST_OF_LINE = re.compile(r"(?:[\s*]|\\\[|\$\$)*+[^\n]*")
 
 
@@ -84,3 +85,25 @@ def through_first_answer(completion: str) -> str:
 def has_several_answers(completion: str) -> bool:
     """Whether more than one is marked, so that the first and the last may differ."""
     return len(tagged(completion) or boxed(completion) or ANSWER_PHRASE.findall(completion)) > 1
+
+
+def through_last_whole_answer(completion: str, *, starts_in_a_thought: bool) -> str | None:
+    r"""A cut-off completion as if it had stopped after its last whole answer, or None if it has none.
+
+    A box or an answer's line inside a thought that is still open may be only a guess. Answer tags count anywhere.
+
+    >>> through_last_whole_answer(r"So \boxed{4}. Next, \boxed{", starts_in_a_thought=False)
+    'So \\boxed{4}'
+    """
+    closed_tags = [tag for tag in tagged(completion) if completion[: tag.end].lower().endswith(CLOSING_TAG)]
+    if closed_tags:
+        return completion[: closed_tags[-1].end]
+    thought_end = completion.rfind("</think>")
+    if is_in_a_thought(completion) or (starts_in_a_thought and thought_end < 0):
+        return None
+    ends = [box.end for box in boxed(completion)] or [line.end() for line in _ANSWER_LINE.finditer(completion)]
+    return completion[: ends[-1]] if ends and ends[-1] > thought_end else None
+
+
+def is_in_a_thought(text: str) -> bool:
+    return text.rfind("<think>") > text.rfind("</think>")

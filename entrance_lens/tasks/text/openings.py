@@ -33,8 +33,8 @@ _OPERAND = re.compile(rf"(?<![\w^.])(?<![\^_]\{{)(?<![0-9]:)(?:{NUMBER})")
 _FRACTION = re.compile(r"frac\{[^{}\n]*\Z")
 _AS_QUANTITY = re.compile(r"(?:th|rd|nd)|[}$)\\]{0,4} ?(?!is\b|gives|equals|which|would|makes|=)[A-Za-z]")
 _VARIABLE = re.compile(r"[xyznA-Z]\b(?! ?[0-9$(])")
-_NEW_ATTEMPT = re.compile(r"\b(?:try|trying|again|another|instead|different|(?:how|what) about|alternativ)", re.I)
-_SUMMARY = re.compile(r"\b(?:so|therefore|thus|answer|solution|final|check|verify|equation|expression)\b", re.I)
+NEW_ATTEMPT = re.compile(r"\b(?:try|trying|again|another|instead|different|(?:how|what) about|alternativ)", re.I)
+SUMMARY = re.compile(r"\b(?:so|therefore|thus|answer|solution|final|check|verify|equation|expression)\b", re.I)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Opening:
 
 
 @dataclass(frozen=True)
-class _Chain:
+class Chain:
     """One written expression, with all that it is said to equal."""
 
     opening: Opening
@@ -59,6 +59,10 @@ class _Chain:
     result: str | None
     expression_end: int
     end: int
+
+    def leaves(self, available: Counter[str]) -> Counter[str]:
+        """The numbers that are left once it has used its operands and added its result."""
+        return available - Counter(self.operands) + Counter([self.result] if self.result else [])
 
 
 def find_openings(text: str, question: str = "", given: Sequence[int] = ()) -> list[Opening]:
@@ -70,30 +74,28 @@ def find_openings(text: str, question: str = "", given: Sequence[int] = ()) -> l
     >>> [o.label for o in find_openings("1. Try 30 + 7 = 37, 37 + 20 = 57\\n- 20 - 7 = 13", given=[30, 20, 7])]
     ['30+', '20-']
     """
-    chains = dropwhile(partial(_is_copied, text, question, given), _chains(text))
     found: list[Opening] = []
     fresh, available = Counter(map(str, given)), Counter[str]()
     previous = 0
-    for chain in chains:
+    for chain in dropwhile(partial(is_copied, text, question, given), chains(text)):
         used, between = Counter(chain.operands), text[previous : chain.opening.start]
         if found and END_OF_REASONING.search(between):
             break
-        if not found or _starts_again(between, used, available, fresh):
+        if not found or starts_again(between, used, available, fresh):
             found.append(chain.opening)
-            available = fresh.copy()
-        available.subtract({number: min(count, available[number]) for number, count in used.items()})
-        available.update([chain.result] if chain.result else [])
+            available = fresh
+        available = chain.leaves(available)
         previous = chain.end
     return found
 
 
 def find_entrance(text: str, question: str = "", given: Sequence[int] = ()) -> list[Opening]:
     """The first of `find_openings` alone, without reading on."""
-    chains = dropwhile(partial(_is_copied, text, question, given), _chains(text))
-    return [chain.opening for chain in islice(chains, 1)]
+    not_copied = dropwhile(partial(is_copied, text, question, given), chains(text))
+    return [chain.opening for chain in islice(not_copied, 1)]
 
 
-def _is_copied(text: str, question: str, given: Sequence[int], chain: _Chain) -> bool:
+def is_copied(text: str, question: str, given: Sequence[int], chain: Chain) -> bool:
     """An expression from the question still counts if it is of the given numbers or, with none, is worked out."""
     written, asked = _bare(text[chain.opening.start : chain.expression_end]), _bare(question)
     if written not in asked:
@@ -111,16 +113,16 @@ def summarise(openings: Sequence[Opening]) -> tuple[str | None, str | None, int]
     return (openings[0].label, openings[0].calculation, len(openings) - 1) if openings else (None, None, 0)
 
 
-def _starts_again(between: str, used: Counter[str], available: Counter[str], fresh: Counter[str]) -> bool:
+def starts_again(between: str, used: Counter[str], available: Counter[str], fresh: Counter[str]) -> bool:
     if not fresh:
         return bool(SECOND_THOUGHT.search(between))
     if not used <= fresh:
         return False
     goes_on = all(count <= available[number] for number, count in used.items())
-    return bool(_NEW_ATTEMPT.search(between)) or not (goes_on or _SUMMARY.search(between))
+    return bool(NEW_ATTEMPT.search(between)) or not (goes_on or SUMMARY.search(between))
 
 
-def _chains(text: str) -> Iterator[_Chain]:
+def chains(text: str) -> Iterator[Chain]:
     place = 0
     while first := _OPERAND.search(text, place):
         place, before = first.end(), text[max(0, first.start() - 40) : first.start()]
@@ -142,7 +144,7 @@ def _chains(text: str) -> Iterator[_Chain]:
         operands = [plain_number(first[0]), *(plain_number(step["number"]) for step in steps)]
         label = operands[0] + operator
         opening = Opening(first.start(), first.end(), steps[0].end("operator"), label, label + operands[1])
-        yield _Chain(opening, operands, result, expression_end, place)
+        yield Chain(opening, operands, result, expression_end, place)
 
 
 def _steps(text: str, place: int) -> list[re.Match[str]]:

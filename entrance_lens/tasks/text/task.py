@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from entrance_lens.errors import InputError
@@ -13,10 +13,11 @@ from entrance_lens.tasks.files.cells import conversation_or
 from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.math import grading
 from entrance_lens.tasks.questions import Question, read_question, users_words
-from entrance_lens.tasks.roles import Role, free_role, opening_role
+from entrance_lens.tasks.roles import Reading, Role, WholeText, opening_role
 from entrance_lens.tasks.task import Judgement, Traits
 from entrance_lens.tasks.text.approaches import approach
 from entrance_lens.tasks.text.openings import Opening, find_openings, summarise
+from entrance_lens.tasks.text.reading import FreeText, Rules
 
 QUESTION_COLUMNS = ("problem", "question", "extra_info.question", "prompt", "input")
 
@@ -91,10 +92,18 @@ class TextTask:
     def known_solutions(self, problem: TextProblem) -> Collection[str]:
         return ()
 
-    def role(self, problem: TextProblem, text: str) -> Role:
+    def reading(self, problem: TextProblem) -> Reading:
         if self.pattern:
-            return Role.OTHER if self.pattern.search(text) else Role.PREAMBLE
-        return free_role(text)
+            return WholeText(partial(self.role, problem))
+        return FreeText(Rules(problem.question, find_openings=self._calculations))
+
+    def role(self, problem: TextProblem, text: str) -> Role:
+        """Where a pattern finds the entrance, nothing tells where its match will start. So all that comes before the
+        match's end has the entrance's role."""
+        assert self.pattern
+        match = self.pattern.search(text + self.traits.ahead)
+        may_go_on = not match or match.end() > len(text)
+        return Role.FIRST_OPERAND if may_go_on else Role.OTHER
 
     def openings(self, problem: TextProblem, completion: str) -> list[Opening]:
         """A pattern's first group is the label, if it has one. The rest of the match is what closes the opening."""
@@ -106,10 +115,6 @@ class TextTask:
         return [
             Opening(m.start(group), m.end(group), m.end(), label, label) for m, label in labelled if label and m[group]
         ]
-
-    def may_open(self, problem: TextProblem, line: str) -> bool:
-        """A pattern may reach over several lines."""
-        return bool(self.pattern or self._calculations(line, problem.question))
 
     def entrances(self, problem: TextProblem) -> dict[str, list[str]]:
         return {}

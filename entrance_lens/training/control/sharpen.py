@@ -35,7 +35,7 @@ from entrance_lens.runs import store
 from entrance_lens.settings import read_text
 from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.format import load_format
-from entrance_lens.tasks.task import Enumerable
+from entrance_lens.tasks.task import DEFAULT_UNIT, Enumerable
 from entrance_lens.training.adapters import save_trained, trainable, with_new_adapter
 from entrance_lens.training.control.distil import SelfDistillation
 from entrance_lens.training.control.settings import RECORD, Sharpening
@@ -180,7 +180,7 @@ class _Control:
             return np.array([np.concatenate([one.entropies for one in own]).mean() for own in groups])
         task, arms = self.setting.task, [Arm.named("measured", model)]
         found = measuring_for(task.format).measure_arms(arms, self.measured, self.samples, sampling, self.settings.seed)
-        return found["arms"][task.format.default_unit].dropna().to_numpy()
+        return found["arms"][DEFAULT_UNIT].dropna().to_numpy()
 
 
 def _crossing(is_past: Callable[[float], bool]) -> float:

@@ -10,7 +10,6 @@ from entrance_lens.engine.sampling.draws import Sample
 from entrance_lens.hooks import ROLES, Sampling, Tree, sample
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.probes.inputs.traces import Trace
 from entrance_lens.tasks.judging import verdict
 from entrance_lens.tasks.task import Judgement
 
@@ -31,7 +30,7 @@ class Rollout:
 
     @classmethod
     def drawn(cls, case: Case, one: Sample) -> "Rollout":
-        roles = tuple(ROLES[role] for role in Trace(case, one.ids, one.truncated).with_true_roles(one).roles)
+        roles = tuple(ROLES[role] for role in one.roles)
         judgement = verdict(case.task, case.problem, one.text, one.truncated)
         return cls(
             case, Passage(one.ids, roles), one.text, judgement, one.logprobs.tolist(), float(one.entropies.mean())
@@ -39,8 +38,9 @@ class Rollout:
 
     @classmethod
     def given(cls, case: Case, ids: tuple[int, ...], truncated: bool = False) -> "Rollout":
-        trace = Trace(case, ids, truncated)
-        return cls(case, Passage(ids, trace.roles), trace.text, verdict(case.task, case.problem, trace.text, truncated))
+        roles = tuple(ROLES[role] for role in Tree(case.prompt, [ids]).step_roles[0])
+        text = case.prompt.codec.decode(ids)
+        return cls(case, Passage(ids, roles), text, verdict(case.task, case.problem, text, truncated))
 
 
 def draw(policy: Checkpoint, cases: Sequence[Case], count: int, sampling: Sampling, seed: int) -> list[list[Rollout]]:
