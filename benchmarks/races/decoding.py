@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from unittest import mock
 
 import numpy as np
-import torch
 
 import entrance_lens as el
 from entrance_lens import hooks
-from entrance_lens.analysis.maps.groups import holds
+from entrance_lens.analysis.windows import thirds
 from entrance_lens.engine.edits import Edit
 from entrance_lens.engine.sampling.step_choice import VARIABLE
-from entrance_lens.hooks import ENTRANCE, ROLES, Gates, ModuleSwap, Role, Sampling, branches, sample
+from entrance_lens.hooks import ENTRANCE, ModuleSwap, Role, Sampling, branches, sample
 from entrance_lens.tasks.countdown.generator import held_out
+from entrance_lens.tasks.roles import WholeText
 from races import subjects
 from races.sampling import endless
 from races.subjects import BASE, RL
@@ -28,14 +28,11 @@ def _size() -> tuple[int, int]:
     return (64, 96) if subjects.device() == "cpu" else (256, 512)
 
 
-def _writer(role_before: Role) -> Callable[..., Run]:
-    """As in a map, each prompt has many samples. They are hot, so that they part at once and share nothing."""
+def _writer() -> Callable[..., Run]:
+    """Each prompt has many samples. They are hot, so that they part at once and share nothing."""
     (prompt, _), (rows, length) = endless(), _size()
-    prompt = dataclasses.replace(
-        prompt,
-        role_after=lambda text: Role.OTHER if len(text) > ENTRANCE_CHARACTERS else role_before,
-        is_settled=lambda text: len(text) > ENTRANCE_CHARACTERS,
-    )
+    reading = WholeText(lambda text: Role.OTHER if len(text) > ENTRANCE_CHARACTERS else Role.FIRST_OPERAND)
+    prompt = dataclasses.replace(prompt, reading=reading)
     prompts = [dataclasses.replace(prompt, key=str(number)) for number in range(PROMPTS)]
 
     def timed(name: str, edits: Sequence[Edit] = ()) -> Run:
@@ -57,24 +54,16 @@ def _speeds(*runs: Run) -> str:
 
 def edited() -> dict[str, Result]:
     base, blocks = subjects.ours(BASE), subjects.ours(RL).network.blocks
-    thirds, sites = [tuple(third.tolist()) for third in np.array_split(np.arange(blocks), 3)], branches(range(blocks))
-    at_entrance, in_text = _writer(Role.FIRST_OPERAND), _writer(Role.PREAMBLE)
-    plain = at_entrance("no edit")
-    runs = {"swapped_sampling": at_entrance("swap", [ModuleSwap(base, branches(thirds[2]), [Role.PROMPT, *ENTRANCE])])}
-
-    chosen = torch.rand(PROMPTS, 3, len(ROLES), generator=torch.manual_seed(0)) < 0.5
-    gates = chosen[:, [next(n for n, third in enumerate(thirds) if holds(third, site.block)) for site in sites]].float()
-    runs["map_step_mixed"] = in_text("each prompt its own gates", [Gates(base, sites, gates)])
-    gates[:, :, ROLES.index(Role.OTHER)] = torch.tensor([float(holds(thirds[1], site.block)) for site in sites])
-    runs["map_step"] = in_text("alike after the entrance", [Gates(base, sites, gates)])
-    return {name: Result(run, [plain], _speeds(run, plain)) for name, run in runs.items()}
+    timed, late = _writer(), branches(thirds(blocks)["late"])
+    plain, swapped = timed("no edit"), timed("swap", [ModuleSwap(base, late, [Role.PROMPT, *ENTRANCE])])
+    return {"swapped_sampling": Result(swapped, [plain], _speeds(swapped, plain))}
 
 
 def compiled() -> dict[str, Result]:
     runs = []
     for step in ("compiled", "plain"):
         with mock.patch.dict(os.environ, {VARIABLE: step}):
-            runs.append(_writer(Role.FIRST_OPERAND)(f"the {step} step"))
+            runs.append(_writer()(f"the {step} step"))
     return {"compiled_step": Result(runs[0], runs[1:], _speeds(*runs))}
 
 

@@ -8,6 +8,7 @@ import transformers
 
 from entrance_lens.hooks import ActivationPatch, ForcedPrefix, Role, Sampling, Site, Tree, sample, score
 from entrance_lens.models.codec import Codec
+from entrance_lens.tasks.roles import WholeText
 from races import subjects
 from races.subjects import BASE, RL
 from races.track import Result, race
@@ -25,7 +26,7 @@ def endless():
     codec = Codec(subjects.ours(RL).codec.tokenizer)
     codec.end_ids = ()
     role = lambda text: Role.OTHER if text else Role.FIRST_OPERAND  # noqa: E731
-    prompt = dataclasses.replace(subjects.prompt(), stop="", codec=codec, role_after=role)
+    prompt = dataclasses.replace(subjects.prompt(), stop="", codec=codec, reading=WholeText(role))
     torch.manual_seed(0)
     return prompt, torch.tensor([prompt.ids], device=subjects.device())
 

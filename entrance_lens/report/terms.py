@@ -28,8 +28,8 @@ def terms(run: Run) -> dict[str, str]:
     found = {
         "base, RL": "The checkpoints before and after reinforcement learning. A gap is the base's value minus RL's.",
         "pass@k": "The share of problems that k samples solve. pass@1 is accuracy.",
-        "coverage@k": "The share of a problem's distinct solutions, ways to begin or spellings that k samples find. Where "
-        "solutions cannot be listed, it is their number.",
+        "coverage@k": "The share of a problem's distinct solutions, ways to begin or spellings that k samples find. "
+        "Where solutions cannot be listed, it is their number.",
         "entrance": f"Where a solution begins: {entrance_in_words(run)}. One way to write it is an opening.",
         "way to begin": "All the solutions with one opening. The paper calls it a family.",
         "distinct solution, spelling": "30 + 20 - 7 and 30 - (7 - 20) are two spellings of one distinct solution. "

@@ -113,7 +113,7 @@ class Format(Settings):
     sampling: Sampling = Sampling()
     size: StudySize = StudySize()
     first_limit: int | None = Field(default=None, ge=1, le=MAX_NEW_TOKENS, exclude=True)
-    """The length limit where `sampling` gives none. A study starts from it, and goes on with the samples it cuts off."""
+    """The length limit where `sampling` gives none. A study starts from it, and goes on with cut-off samples."""
 
     @model_validator(mode="before")
     @classmethod

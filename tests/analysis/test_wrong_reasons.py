@@ -1,52 +1,15 @@
 """Runs whose contrasts hold although the claim is false, each beside one in which it is true."""
 
-from pathlib import Path
-
 import calibration
 import numpy as np
 import pandas as pd
 import pytest
+from analysis_runs import EVEN, LABELS, NAMES, NARROW, SAMPLES, arms_of, around, run_of, samples_of
 
 from entrance_lens.analysis.claims.caveats import caveats
 from entrance_lens.analysis.claims.claims import CLAIMS
 from entrance_lens.analysis.measures import coverage, entrances, equal_accuracy, families, judgement
 from entrance_lens.analysis.statistics.intervals import mean
-from entrance_lens.runs.store import Run
-
-NAMES, SAMPLES, LABELS = [f"{n:02}" for n in range(60)], 16, list("abcd")
-EVEN, NARROW = [0.2] * 4, [0.8, 0, 0, 0]
-
-
-def samples_of(base, rl, seed=0):
-    """From each checkpoint's chance of writing each solution."""
-    table = calibration.grid(checkpoint=["base", "rl"], problem=NAMES, sample=range(SAMPLES))
-    rng, size = np.random.default_rng(seed), len(table) // 2
-    drawn = np.concatenate([rng.choice([*LABELS, None], size, p=[*p, max(0, 1 - sum(p))]) for p in (base, rl)])
-    label = pd.array(drawn, "string")
-    table = table.assign(family=label, canonical=label, distinct=label, correct=~label.isna(), listed=True)
-    return table.assign(entrance="1+", truncated=False, reason="wrong_value", first_calculation=label)
-
-
-def run_of(samples=None, probes=("access", "blends", "prompts"), unit="canonical", **tables):
-    solutions = calibration.grid(problem=NAMES, family=LABELS)
-    tables = {
-        "samples": samples_of(EVEN, NARROW) if samples is None else samples,
-        "solutions": solutions.assign(canonical=solutions["family"], distinct=solutions["family"]),
-        "problems": pd.DataFrame({"problem": NAMES, "selection": np.arange(len(NAMES)) % 3 == 0}),
-        **tables,
-    }
-    study = {"unit": unit, "samples": SAMPLES, "alpha": 0.5, "margin": 0.02, "probes": ["samples", *probes]}
-    study["format"] = {"style": "free", "diversity_prompts": ["Be creative."]}
-    return Run(Path(), {"study": study, "problems": {"studied": len(NAMES)}, "tables": []}, tables)
-
-
-def around(value, seed=0):
-    return value + np.random.default_rng(seed).normal(0, 0.02, len(NAMES))
-
-
-def arms_of(gains, accuracy=0.0):
-    noisy = {key: around(gain, seed) for seed, (key, gain) in enumerate(gains.items())}
-    return calibration._arms(NAMES, noisy, accuracy)["arms"]
 
 
 def test_lost_accuracy_alone_is_no_fall_in_coverage():
@@ -54,7 +17,7 @@ def test_lost_accuracy_alone_is_no_fall_in_coverage():
     found = CLAIMS["coverage_falls"].judge(run)
     assert (found.verdict, found.effect.low > 0.3) == ("inconclusive", True)
     assert "lost accuracy" in found.reason
-    assert not mean(equal_accuracy.coverage_gap(run)).excludes_zero
+    assert not mean(equal_accuracy.coverage_gap(run, "canonical")).excludes_zero
     assert CLAIMS["coverage_falls"].judge(run_of()).verdict == "supported"
 
 
@@ -72,7 +35,7 @@ def test_the_exact_gap_decides_where_it_accounts_for_the_correct_samples():
     assert judgement.loss(run_of(unlisted, unit_probabilities=exact)).status == "not_shown"
     weaker = run_of(alike, unit_probabilities=probabilities(EVEN, [0.1] * 4))
     assert judgement.loss(weaker).status == "shown"
-    assert equal_accuracy.coverage_gap(weaker).abs().max() < 1e-12
+    assert equal_accuracy.coverage_gap(weaker, "canonical").abs().max() < 1e-12
 
 
 @pytest.mark.parametrize(
@@ -121,7 +84,7 @@ def test_samples_with_no_entrance_count_for_neither_access_nor_execution():
     crossed = samples.assign(checkpoint=samples["checkpoint"].map({"base": "rl", "rl": "base"}))
     run = run_of(samples, crossed_samples=crossed)
     parts = families.loss_split(run)
-    assert parts.sum(axis=1).tolist() == pytest.approx(coverage.judged_gap(run).tolist())
+    assert parts.sum(axis=1).tolist() == pytest.approx(coverage.gap(coverage.judged(run, "canonical")).tolist())
     assert parts["no entrance"].mean() == pytest.approx(parts.sum(axis=1).mean(), abs=0.05)
     assert CLAIMS["access_not_execution"].judge(run).verdict == "inconclusive"
     flagged = {caveat: names for caveat, names in caveats(run).items() if "no entrance" in caveat}

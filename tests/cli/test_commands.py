@@ -75,7 +75,7 @@ def test_the_shipped_study_files_resolve(capsys, study, monkeypatch):
         ("compare {pair} --format stops --out {tmp}/out", "No format is called 'stops'"),
         ("compare {pair} --device abacus --out {tmp}/out", "The device 'abacus' is not available"),
         ("compare {pair} --task math --out {tmp}/out", "This task generates no problems"),
-        ("compare {pair} --probes trace_attribution --out {tmp}/out", "needs free reasoning"),
+        ("compare {pair} --probes map --out {tmp}/out", "needs free reasoning"),
         ("validate --pairs retry --out {tmp}/out", "No pair is called 'retry'"),
         ("report {tmp}", "not a run folder"),
         ("solve 1 2 3 4 5 6 7 8 9 10 11 12 --target 5", "2 to 6 numbers"),

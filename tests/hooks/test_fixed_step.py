@@ -17,6 +17,7 @@ from entrance_lens.engine.sampling.pages import PAGE
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import ROLES, Gates, Hook, Record, Role, Sampling, Site, branches, memory_budget, sample
 from entrance_lens.models.network.parts import Positions
+from entrance_lens.tasks.roles import EARLY_ROLES, WholeText
 
 pytestmark = pytest.mark.unchecked
 SHORT, LONG = Sampling(temperature=1.6, max_new_tokens=10), Sampling(temperature=1.6, max_new_tokens=2 * PAGE + 5)
@@ -60,7 +61,9 @@ def role_by_length(text):
 def endless(pair):
     codec = copy.copy(pair.rl.codec)
     codec.end_ids = ()
-    return [dataclasses.replace(prompt, stop="", codec=codec, role_after=role_by_length) for prompt in pair.prompts]
+    return [
+        dataclasses.replace(prompt, stop="", codec=codec, reading=WholeText(role_by_length)) for prompt in pair.prompts
+    ]
 
 
 def assert_same(ours, theirs):
@@ -182,21 +185,23 @@ def test_batches_have_few_sizes_and_little_padding():
 
 
 @pytest.mark.parametrize("step", ["plain", "compiled"])
-def test_once_all_rows_are_settled_only_one_checkpoints_modules_run(llama, draw, stand_in, monkeypatch, step):
+def test_once_all_rows_are_past_the_entrance_only_one_checkpoints_modules_run(llama, draw, stand_in, monkeypatch, step):
     """Block 0 is the base's up to the entrance, and block 1 after it."""
     monkeypatch.setattr(step_choice, "TRIAL_STEPS", 0)
     gates = torch.zeros(len(llama.prompts), 4, len(ROLES))
-    gates[:, :2, ROLES.index(Role.PREAMBLE)] = gates[:, 2:, ROLES.index(Role.OTHER)] = 1
+    gates[:, :2, ROLES.index(Role.PREAMBLE)] = gates[:, 2:, [role not in EARLY_ROLES for role in ROLES]] = 1
+    reading = WholeText(lambda text: Role.OTHER if len(text) > 3 else Role.PREAMBLE)
     drawn, runs = {}, {}
-    for settles in (None, lambda text: len(text) > 3):
-        sides = {"role_after": lambda text: Role.OTHER if len(text) > 3 else Role.PREAMBLE, "is_settled": settles}
-        prompts, counts = [dataclasses.replace(prompt, **sides) for prompt in endless(llama)], Counter()
+    for settles in (True, False):
+        if not settles:
+            monkeypatch.setattr(WholeText, "is_past_entrance", False)
+        prompts, counts = [dataclasses.replace(prompt, reading=reading) for prompt in endless(llama)], Counter()
         with ExitStack() as hooks:
             for place in itertools.product(("base", "rl"), (0, 1)):
                 projection = getattr(llama, place[0]).model.model.layers[place[1]].self_attn.q_proj
                 hooks.enter_context(projection.register_forward_hook(lambda *_, at=place, to=counts: to.update([at])))
             edits = [Gates(llama.base, branches([0, 1]), gates)]
-            drawn[bool(settles)], runs[bool(settles)] = draw(step, llama.rl, prompts, LONG, edits=edits), counts
+            drawn[settles], runs[settles] = draw(step, llama.rl, prompts, LONG, edits=edits), counts
     assert_same(drawn[True], drawn[False])
     assert set(runs[False].values()) == {LONG.max_new_tokens} == {runs[True]["rl", 0], runs[True]["base", 1]}
     assert runs[True]["base", 0] == runs[True]["rl", 1] < 10

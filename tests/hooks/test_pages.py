@@ -10,6 +10,7 @@ from tiny import plain_logits
 
 from entrance_lens.engine.sampling import cache, pages
 from entrance_lens.hooks import ForcedPrefix, ModuleSwap, Role, Sampling, branches, memory_budget, sample
+from entrance_lens.tasks.roles import WholeText
 
 pytestmark = pytest.mark.unchecked
 
@@ -42,7 +43,7 @@ def test_rows_are_admitted_by_what_they_use_and_not_by_the_length_limit(llama, m
 def test_long_samples_over_many_pages_have_the_models_own_probabilities(pair):
     codec = copy.copy(pair.rl.codec)
     codec.end_ids = ()
-    prompt = dataclasses.replace(pair.prompts[0], stop="", codec=codec, role_after=lambda _: Role.OTHER)
+    prompt = dataclasses.replace(pair.prompts[0], stop="", codec=codec, reading=WholeText(lambda _: Role.OTHER))
     (drawn,) = sample(pair.rl, [prompt], 3, Sampling(max_new_tokens=140), edits=[ForcedPrefix([tuple(range(40, 80))])])
     for one in drawn:
         table = plain_logits(pair.rl.model, prompt, one.ids).log_softmax(-1)
@@ -52,7 +53,7 @@ def test_long_samples_over_many_pages_have_the_models_own_probabilities(pair):
 def test_pages_move_down_after_a_donor_has_sat_out_their_growth(llama):
     """The donor stops while each row has one page. Three rows end together when each has three."""
     prompt = dataclasses.replace(
-        llama.prompts[0], stop="", role_after=lambda text: Role.FIRST_OPERAND if len(text) < 4 else Role.OTHER
+        llama.prompts[0], stop="", reading=WholeText(lambda text: Role.FIRST_OPERAND if len(text) < 4 else Role.OTHER)
     )
     short, long = [(40 + row, *[50] * 70, 0) for row in range(3)], (43, *[50] * 80)
 

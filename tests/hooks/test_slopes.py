@@ -25,21 +25,33 @@ def logprobs(pair, drawn, sampling, edits):
     return np.array([scored.logprobs.item() for scored in hooks.score(pair.rl, trees, sampling, edits=edits)])
 
 
+def test_the_slopes_are_the_differences_between_real_blends(pair):
+    assert_slopes_are_differences(pair, {"top_p": 0.9})
+
+
 @pytest.mark.parametrize("cuts", [{}, {"top_p": 0.9, "top_k": 20}])
-def test_the_slopes_are_the_differences_between_real_blends(pair, cuts):
+def test_they_are_so_under_other_cuts(llama, cuts):
+    assert_slopes_are_differences(llama, cuts)
+
+
+def assert_slopes_are_differences(pair, cuts):
     sampling, sites = SoftSampling(temperature=0.8, max_new_tokens=6, **cuts), list(pair.rl.network.units)
     blend, drawn = drawn_at(pair, 0.3, sampling)
     found = slopes(pair.rl, blend, drawn, sampling).sum(-1)
     for moved in (sites, sites[1:2], sites[4:5], sites[-2:-1]):
         others = [WeightBlend(pair.base, rest, 0.3) for rest in [[site for site in sites if site not in moved]] if rest]
-        ends = [logprobs(pair, drawn, sampling, [*others, WeightBlend(pair.base, moved, 0.3 + s)]) for s in (-STEP, STEP)]
+        ends = [
+            logprobs(pair, drawn, sampling, [*others, WeightBlend(pair.base, moved, 0.3 + s)]) for s in (-STEP, STEP)
+        ]
         expected = (ends[1] - ends[0]) / (2 * STEP)
         assert np.abs(expected).max() > 1e-3
-        assert found[:, list(map(sites.index, moved))].sum(1) == pytest.approx(expected, abs=0.03 * np.abs(expected).max())
+        assert found[:, list(map(sites.index, moved))].sum(1) == pytest.approx(
+            expected, abs=0.03 * np.abs(expected).max()
+        )
 
 
 def test_a_roles_slope_is_that_of_a_gate_at_that_role_and_no_budget_changes_it(llama):
-    """An MLP's slope at the recipient is its output's difference only to first order, so the norm is held against it."""
+    """A gate mixes outputs, which is the same as mixing weights only for a site that is linear in them."""
     sampling, norm = Sampling(max_new_tokens=6), hooks.Site("final_norm")
     blend, drawn = drawn_at(llama, 0.0, sampling)
     found = slopes(llama.rl, blend, drawn, sampling)
@@ -64,6 +76,7 @@ def test_a_narrow_soft_edge_is_the_hard_one(monkeypatch, cuts):
     monkeypatch.setattr(nucleus, "EDGE", 1e-5)
     logits = torch.randn(50, 3000, generator=torch.Generator().manual_seed(0)) * torch.linspace(1, 8, 50)[:, None]
     soft, hard = (
-        next_token(logits, torch.zeros(50).long(), kind(**cuts)).probabilities(3000) for kind in (SoftSampling, Sampling)
+        next_token(logits, torch.zeros(50).long(), kind(**cuts)).probabilities(3000)
+        for kind in (SoftSampling, Sampling)
     )
     assert (soft - hard).abs().sum(1).max() < 2e-3

@@ -64,7 +64,7 @@ def test_the_organisms_numbers_are_whole_tokens_and_unknown_words_are_refused():
     codec, steps = Codec.for_sources([Saved("organism:rl")]), Countdown(load_format("steps"))
     prompt = Case(steps, Puzzle((1, 3, 4, 5), 18), codec).prompt
     text = "".join(map(codec.piece, prompt.encode([" 3 * 4 = 12 ; 5 + 1"])[0]))
-    assert prompt.role_after(text) == "other"
+    assert prompt.reading.after(text).role == "other"
     with pytest.raises(InputError, match="no token for '99'"):
         Case(steps, Puzzle((1, 3, 4, 99), 18), codec)
 

@@ -59,9 +59,8 @@ def test_openings_map_to_tokens_through_split_characters(single_digits):
     codec = Codec(tiny.byte_tokenizer([" 45", " 4", " try"] * 9, single_digits=single_digits))
     (trace,) = written(codec, "Déjà vu 😀: 45 × 2 = 90. No, try 4+45").traces["rl"]
     assert [codec.decode(trace.ids[span.start : span.stop]).strip() for span in trace.spans] == ["45 ×", "4+"]
-    by_role = {
-        role: codec.decode([i for i, r in zip(trace.ids, trace.roles, strict=True) if r == role]) for role in ROLES
-    }
+    roles = trace.before(len(trace.ids)).roles
+    by_role = {role: codec.decode([i for i, r in zip(trace.ids, roles, strict=True) if r == role]) for role in ROLES}
     assert by_role["preamble"].strip() == "Déjà vu 😀:"
     assert (by_role["first_operator"], by_role["retry"].strip()) == (" ×", "4+")
     assert by_role["boundary"] == ("5" if single_digits else "")

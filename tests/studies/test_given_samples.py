@@ -122,13 +122,30 @@ def test_bare_texts_without_their_stop_are_judged_as_they_were_drawn(own, tmp_pa
     assert "3 beyond the study's number of samples, 1 rows of other problems" in run.manifest["notes"][0]
 
 
-def test_samples_of_another_model_get_a_warning_and_a_changed_file_is_refused(own, tmp_path, capsys):
-    file = evaluation(own, "base", tmp_path / "rl.jsonl")
-    run = read(tmp_path / "run", {"rl": file})
-    assert "Warning: The checkpoint 'rl' is unlikely to have written its samples" in capsys.readouterr().err
-    assert "outside its top-p" in run.summary["findings"][0]
+def test_exchanged_files_are_refused_and_the_folder_then_takes_the_right_ones(own, tmp_path):
+    files = {label: evaluation(own, label, tmp_path / f"{label}.jsonl") for label in ("base", "rl")}
+    for label, other in (("base", "rl"), ("rl", "base")):
+        with pytest.raises(InputError, match=f"given for '{label}' are likelier under '{other}'.*exchanged"):
+            read(tmp_path / "run", {label: files[other]})
+    read(tmp_path / "run", {"rl": files["rl"]})
     with pytest.raises(InputError, match="samples_from"):
-        read(tmp_path / "run", {"rl": evaluation(own, "rl", file)})
+        read(tmp_path / "run", {"rl": evaluation(own, "base", files["rl"])})
+
+
+def test_a_response_that_a_file_has_twice_is_refused(own, tmp_path):
+    rows = [
+        {"numbers": problem.numbers.tolist(), "target": problem.target, "id": problem.problem}
+        | {"choices": [choice | {"index": index} for index, choice in enumerate(choices[:4])]}
+        for problem, choices in drawn(own, "rl")
+    ]
+    (tmp_path / "rl.jsonl").write_text("\n".join(map(json.dumps, rows * 2)))
+    with pytest.raises(InputError, match=r"line 4: sample 0 .* is repeated from .*line 1"):
+        read(tmp_path / "run", {"rl": tmp_path / "rl.jsonl"})
+
+
+def test_without_a_budget_the_limit_is_the_one_that_the_file_was_drawn_with(own, tmp_path):
+    run = read(tmp_path / "run", {"rl": evaluation(own, "rl", tmp_path / "rl.jsonl")}, max_new_tokens=None)
+    assert run.table("samples")["tokens"].equals(own.table("samples")["tokens"])
 
 
 def test_samples_that_were_drawn_colder_get_a_warning(own, tmp_path):

@@ -8,7 +8,6 @@ import pytest
 import tiny
 
 from entrance_lens import InputError, Run, compare, open_run
-from entrance_lens.analysis.maps.layer_map import is_worth_attributing
 from entrance_lens.figures import figure_table
 from entrance_lens.report import methods_text, report
 from entrance_lens.runs import store
@@ -20,68 +19,64 @@ pytestmark = pytest.mark.usefixtures("few_strengths")
 STORED = Path(__file__).parents[1] / "fixtures" / "run-v1-free"
 THINK = ("organism:think-base", "organism:think-rl")
 AS_STORED = {"problems": 3, "samples": 6, "traces": 3, "attribute": "coverage", "unit": "family", "device": "cpu"}
-AS_STORED["probes"] = "attribution,trace_attribution,blends"
+AS_STORED["probes"] = "attribution,blends"
 
 
 def resolved(**settings):
     return resolve.resolve(Study.parse({"base": THINK[0], "rl": THINK[1]} | settings, "test"))
 
 
-def test_the_chosen_groups_and_the_parts_of_the_largest_add_up_to_the_sampled_gaps(tmp_path, no_figures):
+def test_the_chosen_groups_and_the_blocks_add_up_to_the_sampled_gaps(tmp_path, no_figures):
     settings = {"format": "steps-free", "problems": 4, "samples": 8, "top_p": 0.9, "device": "cpu"}
-    run = compare("organism:base", "organism:rl", out=tmp_path, probes="map", groups="4", split=2, **settings)
+    run = compare("organism:base", "organism:rl", out=tmp_path, probes="map", groups="4", **settings)
     base, rl = (entry["measures"] for entry in run.summary["checkpoints"])
-    measures = {"coverage": "canonical_coverage", "pass_at_1": "pass_at_1", "pass_at_k": "pass_at_n"}
-    assert list(run.summary["map"]) == list(measures)
+    measures = {"coverage": "distinct_coverage", "pass_at_1": "pass_at_1", "pass_at_k": "pass_at_n"}
+    assert list(run.summary["map"]) == [*measures, "length", "cut_off"]
     for outcome, name in measures.items():
         found = run.summary["map"][outcome]
         assert found["total"] == pytest.approx(base[name]["estimate"] - rl[name]["estimate"])
-        assert sum(cell["estimate"] for cell in found["cells"]) == pytest.approx(found["total"])
-        assert [(cell["blocks"], cell["positions"]) for cell in found["cells"]] == [
-            (blocks, positions)
-            for blocks in ([0, 1, 2], [3, 5], [4], [])
-            for positions in ("prompt", "entrance", "after")
-        ]
+        assert sum(cell["estimate"] for cell in found["cells"]) == pytest.approx(found["total"], abs=1e-6)
+        groups = {tuple(group["blocks"]): group["estimate"] for group in found["intervals"]["groups"]}
+        assert list(groups) == [(0, 1, 2, 3, 5), (4,), ()]
+        blocks = [block["estimate"] for block in found["blocks"]]
+        assert (blocks[4], sum(blocks) + groups[()]) == pytest.approx((groups[4,], found["total"]), abs=1e-6)
+        assert list(found["intervals"]["positions"])[:3] == ["prompt", "entrance", "first_attempt"]
 
 
 def test_a_gap_too_small_to_attribute_gets_a_message_and_no_sampling(tmp_path, no_figures):
     run = compare(THINK[1], THINK[1], out=tmp_path, problems=2, samples=4, probes="attribution", device="cpu")
     findings = " ".join(run.summary["findings"])
-    assert "so there is no sampled map" in findings and "That gap is too small to attribute." in findings
-    assert run.summary["map"] == {} and "map_chain" not in run.tables
-    noise = pd.Series([0.1, -0.1] * 10)
-    assert [is_worth_attributing(gap) for gap in (noise, noise + 0.1, noise[:4])] == [False, True, True]
+    assert "So no map is drawn" in findings and "That gap is too small to attribute." in findings
+    assert run.summary["map"] == {} and "path_samples" not in run.tables
 
 
 def test_checkpoints_that_write_no_entrance_get_a_message_and_no_integration(tmp_path, monkeypatch):
     monkeypatch.setattr(report, "save_figure", tiny.unsaved)
-    run = compare(*THINK, out=tmp_path, problems=2, samples=4, max_new_tokens=2, probes="attribution", groups="thirds")
+    run = compare(*THINK, out=tmp_path, problems=2, samples=4, max_new_tokens=1, probes="attribution", groups="thirds")
     assert "No sample of the base or the RL checkpoint has an entrance" in " ".join(run.summary["findings"])
     assert run.summary["attribution"] is None
-    assert {cell["positions"] for cell in run.summary["map"]["pass_at_1"]["cells"]} == {"all"}
+    assert {cell["positions"] for cell in run.summary["map"]["pass_at_1"]["cells"]} == {"prompt", "preamble"}
 
 
-def test_the_think_organism_is_studied_on_problems_with_something_to_lose():
-    def fewest(study):
-        return min(len({one.canonical for one in study.task.solutions(problem)}) for problem in study.problems)
+def test_the_think_organism_is_studied_on_problems_with_several_distinct_solutions():
+    def fewest(study, unit="distinct"):
+        return min(len({getattr(one, unit) for one in study.task.solutions(problem)}) for problem in study.problems)
 
-    assert [fewest(resolved(**given)) for given in ({}, {"min_solutions": 1}, {"problems": 200})] == [3, 1, 2]
-    with pytest.raises(InputError, match="problems with 4 or more solutions"):
-        resolved(problems=200, min_solutions=4)
+    assert [fewest(resolved(**given)) for given in ({}, {"min_solutions": 1}, {"problems": 200})] == [2, 1, 1]
+    by_spellings = resolved(unit="canonical", min_solutions=3)
+    assert (fewest(by_spellings, "canonical"), fewest(by_spellings)) == (3, 1)
+    with pytest.raises(InputError, match="Only 97 solvable held-out problems with 2 or more distinct solutions"):
+        resolved(problems=200, min_solutions=2)
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"groups": "0-9"}, "blocks, which are 0 to 5"),
-        ({"groups": "thirds", "probes": "trace_attribution"}, "takes no --groups"),
-        ({"probes": "samples", "split": 2}, "which no probe here draws"),
-        ({"base": "organism:base", "rl": "organism:rl", "split": 2}, "no group to split"),
-    ],
-)
-def test_settings_that_the_map_cannot_follow_are_refused_before_any_work(settings, message):
-    with pytest.raises(InputError, match=message):
-        resolved(**settings)
+def test_groups_that_the_model_lacks_are_refused_before_any_work():
+    with pytest.raises(InputError, match="blocks, which are 0 to 5"):
+        resolved(groups="0-9")
+
+
+def test_a_study_file_that_asked_for_finer_groups_gets_the_map_by_block(tmp_path):
+    (tmp_path / "old.toml").write_text('base = "a"\nrl = "b"\nsplit = 2\nprobes = ["blends", "trace_attribution"]')
+    assert api.study_from_file(tmp_path / "old.toml", None).probes == ("blends", "map")
 
 
 def test_a_finished_run_with_retired_tables_opens_whole_with_notes(tmp_path, monkeypatch):
@@ -106,7 +101,7 @@ def test_an_unfinished_run_keeps_its_samples_and_makes_its_maps_again(tmp_path, 
     for path in folder.glob("parts/*/samples.parquet"):  # As if an older grader had read them otherwise.
         pd.read_parquet(path).assign(correct=False).to_parquet(path)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(map_jobs, "SampledMap", None)
+        patch.setattr(map_jobs, "path_samples", None)
         compare(*THINK, out=folder, **AS_STORED)
     run, stored = compare(*THINK, out=folder, **AS_STORED), Run(STORED, store.read_manifest(STORED))
     for name in ("samples", "forced_samples"):
@@ -114,5 +109,5 @@ def test_an_unfinished_run_keeps_its_samples_and_makes_its_maps_again(tmp_path, 
     assert run.table("samples")["correct"].tolist() == stored.table("samples")["correct"].tolist()
     assert not run.retired and "screen" not in run.tables
     assert run.summary["attribution"]["metric"] == "entropy"
-    assert run.summary["trace_attribution"]["total"] == pytest.approx(run.summary["map"]["coverage"]["total"])
+    assert len(run.summary["map"]["coverage"]["blocks"]) == 6
     assert not run.table("arms").duplicated(["kind", "window", "value", "problem"]).any()

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 from entrance_lens import load_format
+from entrance_lens.models.defaults import FORMAT_FILE
 from entrance_lens.models.sources.adapters import base_name
 from entrance_lens.studies.api import study_from_file
 
@@ -22,4 +23,9 @@ def test_the_adapters_are_small_and_stack_in_any_clone():
 def test_the_study_file_names_the_pair_and_has_enough_problems_for_every_verdict():
     study = study_from_file(STUDIES / "real-pair.toml", None)
     assert [Path(name).resolve() for name in (study.base, *study.rl)] == [(PAIR / n).resolve() for n in ("base", "rl")]
-    assert study.problems >= 30 and not load_format(study.format).finite
+    assert study.problems >= 30
+
+
+def test_each_folder_names_the_format_that_it_was_trained_in():
+    for config in PAIR.glob("*/adapter_config.json"):
+        assert load_format(str(config.with_name(FORMAT_FILE))) == load_format(str(PAIR / "format.toml"))

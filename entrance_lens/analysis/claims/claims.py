@@ -140,7 +140,7 @@ _BUILT_IN = (
     ),
     Claim(
         "entrance_shift",
-        "Where {entrance_unit} are lost, the likelihood shift per token is larger at the entrance than at later choices.",
+        "Where {entrance_unit} are lost, the likelihood shifts more a token at the entrance than at later choices.",
         entrance_shift,
         probe="likelihood",
         unless=conditions.no_lost_entrances,
@@ -148,8 +148,8 @@ _BUILT_IN = (
     ),
     Claim(
         "open_inside",
-        "In the ways to begin that RL seldom takes, its forced first attempts succeed more often than chance, and over half as often as "
-        "the base's, or its own in frequent ones.",
+        "In the ways to begin that RL seldom takes, its forced first attempts succeed more often than chance, and "
+        "over half as often as the base's, or its own in frequent ones.",
         open_inside,
         probe="access",
         unless=conditions.no_lost_entrances,

@@ -116,7 +116,7 @@ def slopes_of(
     credit: Credit,
     scale: pd.Series | None = None,
 ) -> Slopes:
-    """`value` gives each sample's, in the path's table and in the study's. `scale` multiplies each problem's outcome."""
+    """`value` gives each sample's in either table. `scale` multiplies each problem's outcome."""
     columns = [column for column in path if column.startswith(SCORES)]
     scores = np.stack([np.stack(path[column]) for column in columns], axis=-1)
     on_path, at_ends = value(path).to_numpy(), value(samples).to_numpy()

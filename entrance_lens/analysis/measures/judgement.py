@@ -1,4 +1,4 @@
-"""Whether an outcome changed, and whether solutions were lost. Every verb, verdict and map rests on this one judgement."""
+"""Whether an outcome changed, and whether solutions were lost. Every verb, verdict and map rests on this."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -57,10 +57,7 @@ def _if_unknown_decide(run: Run, measure: str, found: Change) -> str | None:
     supposed = as_it_stands(coverage.judged(unknown.at_best(run, behind), measure))
     if supposed.direction == found.direction:
         return None
-    return (
-        f"{unknown.in_words(run)}, and if {unknown.WHO[behind]} ended well the gap would be {supposed.gap:+.2f}. "
-        "More tokens or a working grader would settle it."
-    )
+    return f"{unknown.in_words(run)}, and if {unknown.WHO[behind]} ended well the gap would be {supposed.gap:+.2f}."
 
 
 def _if_the_rule_decides(run: Run, measure: str, found: Change) -> str | None:

@@ -63,7 +63,7 @@ def at_best(run: Run, label: str, rarest: bool = True) -> Run:
 
 
 def extremes(run: Run, table: str, favoured: str) -> Iterator[Run]:
-    """The run if the unknown samples of this table that the query `favoured` selects ended well, and if the rest did."""
+    """The run if those of this table's unknown samples that the query selects ended well, and if the rest did."""
     if table not in run.tables or not flags(samples := run.table(table)).any():
         return
     selected = pd.Series(samples.index.isin(samples.query(favoured).index), samples.index)

@@ -84,9 +84,9 @@ def as_bounded(found: Estimate, most: float, spec: str) -> str:
 def mean(values: ArrayLike, scale: float = 1.0) -> Estimate:
     """The mean over problems. Those with no value are left out, and `n` says how many remain.
 
-    A bootstrap cannot draw a value that no problem showed. So where most problems have one value, unseen ones may differ
-    from it as the others do. If none differs, Clopper and Pearson's bound says how many may, each by `scale`. Values
-    that all lie between -1 and 1 are taken for differences of shares, and the interval stays between those too.
+    A bootstrap cannot draw a value that no problem showed. So where most problems have one value, unseen ones may
+    differ from it as the others do. If none differs, Clopper and Pearson's bound says how many may, each by `scale`.
+    Values that all lie between -1 and 1 are taken for differences of shares, and the interval stays there too.
     """
     values = present(values)
     if not len(values):

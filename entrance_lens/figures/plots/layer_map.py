@@ -35,8 +35,8 @@ def heatmap(run: Run, outcome: str) -> pd.DataFrame:
 
 def _plot(outcome: str, name: str, reading: str) -> Plot:
     caption = (
-        f"Each cell is the change in {name} as those layers move to the base's weights at those positions. {reading} The "
-        f"cells add up to the gap, base minus RL, and the grey bars sum rows and columns. {READING}"
+        f"Each cell is the change in {name} as those layers move to the base's weights at those positions. "
+        f"{reading} The cells add up to the gap, base minus RL, and the grey bars sum rows and columns. {READING}"
     )
     title = f"The sampled map of {name}"
     notes = ((stored_chain.CHAIN, "The entrance's column includes any text before it."),)

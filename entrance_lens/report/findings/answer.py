@@ -19,7 +19,7 @@ from entrance_lens.analysis.naming import (
     outcome_name,
     unit_name,
 )
-from entrance_lens.analysis.statistics.intervals import share
+from entrance_lens.analysis.statistics.intervals import ratio, share
 from entrance_lens.report.findings.by_group import of_swaps
 from entrance_lens.report.findings.confounds import confounds, mostly_unanswered
 from entrance_lens.report.findings.overview import other_units
@@ -106,10 +106,11 @@ def _change(run: Run, name: str, measure: str, *, is_first: bool = False) -> str
     base, *_, rl = (entry["name"] for entry in run.manifest["checkpoints"])
     ends = (f" in '{base}'", f" in '{rl}'") if kind_of(run) == "scored" else (" before RL", " after it")
     meaning = f" (base minus RL; 95% interval, {found.gap.n} problems)" if is_first else ""
-    values = f"from {_levels(found, ends) if is_first else _levels(found)}, a gap of {found.gap:+.2f}{meaning}"
+    told = f"{name} {found.verb} from {_levels(found, ends) if is_first else _levels(found)}"
+    told += f", a gap of {found.gap:+.2f}{meaning}"
     if found.doubt:
-        return f"{name} reads {values}, but whether it changed cannot be told from these samples. {found.doubt}"
-    return f"{name} {found.verb} {values}{'' if found.direction else ', which is no clear change'}."
+        return f"{told}, but whether it changed cannot be told from these samples. {found.doubt}"
+    return f"{told}{'' if found.direction else ', which is no clear change'}."
 
 
 def _where(run: Run) -> str:
@@ -131,8 +132,8 @@ def _where(run: Run) -> str:
     else:
         last = run.manifest["model"]["blocks"] - 1
         layers = (
-            f"By layer, the largest part, {found.share(leader):.0%}, is in {groups.group_name(leader)} (the blocks are 0 "
-            f"to {last}), clearly ahead of the rest."
+            f"By layer, the largest part, {found.share(leader):.0%}, is in {groups.group_name(leader)} (the blocks "
+            f"are 0 to {last}), clearly ahead of the rest."
         )
     swapped = [of_swaps(run, outcome)] if swaps.TABLE in run.tables else []
     return " ".join([_by_position(run, found, change), layers, *swapped])
@@ -147,6 +148,8 @@ def _by_position(run: Run, found: LayerMap, change: str) -> str:
         places[leader] = f"in {groups.POSITION_NAMES[leader]}"
     shares = {span: f"{found.share(positions=span):.0%}" for span in places if span in found.by_positions}
     others = "".join(f", {part} {places[span]}" for span, part in shares.items() if span != groups.ENTRANCE)
+    elsewhere = sum(values for span, values in found.by_positions.items() if span not in places)
+    others += f", and {ratio(elsewhere, found.gap):.0%} elsewhere"
     told = (
         f"Of {change}, {shares[groups.ENTRANCE]} arises {places[groups.ENTRANCE]} ({entrance_in_words(run)}){others}."
     )

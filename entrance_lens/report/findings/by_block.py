@@ -27,7 +27,10 @@ def main_map(run: Run) -> Iterator[str]:
     whole, study = attribution.completeness(run), run.manifest["study"]
     if run.manifest["metric"] == "coverage":
         sampled = mean(coverage.gap(coverage.sampled(run, study["unit"])))
-        yield f"The attributed gap in {metric_name(run)}, base minus RL, is {whole.gap:+.3f}, beside a sampled gap of {sampled:+.3f}."
+        yield (
+            f"The attributed gap in {metric_name(run)}, base minus RL, is {whole.gap:+.3f}, beside a sampled gap of "
+            f"{sampled:+.3f}."
+        )
     elif run.manifest["metric"] == "own":
         yield f"The attributed gap in {metric_name(run)}, base minus RL, is {whole.gap:+.3f}."
     else:

@@ -55,11 +55,11 @@ def _where(found: LayerMap, subject: str) -> str:
 def of_swaps(run: Run, outcome: str) -> str:
     found = swaps.swapped(run, outcome)
     return (
-        f"On a third of the problems the map chose {group_name(found.blocks)}. On the other {len(found.gap)}, where the "
-        f"gap in {outcome_name(run, outcome)} is {mean(found.gap):+.2f}, it gives them {mean(found.by_the_map):+.2f}. "
-        f"Really swapping them makes {mean(found.in_rl):+.2f} of that gap in RL and {mean(found.in_base):+.2f} in the "
-        f"base, and swapping all else {mean(found.gap - found.in_base):+.2f} and {mean(found.gap - found.in_rl):+.2f}. "
-        f"{_AGREEMENT[found.agreement]}."
+        f"On a third of the problems the map chose {group_name(found.blocks)}. On the other {len(found.gap)}, where "
+        f"the gap in {outcome_name(run, outcome)} is {mean(found.gap):+.2f}, it gives them "
+        f"{mean(found.by_the_map):+.2f}. Really swapping them makes {mean(found.in_rl):+.2f} of that gap in RL and "
+        f"{mean(found.in_base):+.2f} in the base, and swapping all else {mean(found.gap - found.in_base):+.2f} and "
+        f"{mean(found.gap - found.in_rl):+.2f}. {_AGREEMENT[found.agreement]}."
     )
 
 

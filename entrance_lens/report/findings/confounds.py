@@ -28,8 +28,8 @@ def mostly_unanswered(run: Run) -> str | None:
     remedy = (
         "Most are cut off, so raise the length limit." if is_cut_off else "Check the prompt, the format and the task."
     )
-    told = [" and ".join(f"{share:.0%} of those of '{names[label]}'" for label, share in shares.items())]
-    told = [f"{told[0]} have none that can be read, so the numbers below say little about solving.", remedy]
+    how_many = " and ".join(f"{share:.0%} of those of '{names[label]}'" for label, share in shares.items())
+    told = [f"{how_many} have none that can be read, so the numbers below say little about solving.", remedy]
     texts = run.table(WRONG_EXAMPLES) if WRONG_EXAMPLES in run.tables else samples
     texts = texts.sort_values("reason", key=lambda reasons: ~reasons.isin(_UNANSWERED), kind="stable")
     for row in texts[texts["checkpoint"].isin(shares.index)].drop_duplicates("checkpoint").sort_index().itertuples():
@@ -52,7 +52,7 @@ def confounds(run: Run) -> Iterator[str]:
     yield from (sentence for sentence, claims in caveats(run).items() if judged.intersection(claims))
     yield from dict.fromkeys(run.retired.values())
     if kind_of(run) == "scored":
-        yield "The samples were drawn elsewhere. The comparison is fair only if both had the same prompt and temperature."
+        yield "The samples were drawn elsewhere, and compare fairly only if they had one prompt and temperature."
     yield from _on_meaning(run)
     yield "The intervals allow for other problems, and not for another training run."
 
@@ -60,7 +60,7 @@ def confounds(run: Run) -> Iterator[str]:
 def _on_meaning(run: Run) -> Iterator[str]:
     judged, control = verdicts(run), control_run(run)
     if judged["beyond_sharpening"].verdict == "contradicted":
-        yield "RL's change at the entrance is mostly what a lower temperature gives, so it may say little about rewards."
+        yield "RL's change at the entrance is mostly a lower temperature's, so it may say little about rewards."
     if judged["late_layers"].verdict != "supported" or "blend" not in arms.kinds(run):
         return
     if control and verdicts(control)["late_layers"].verdict == "supported":

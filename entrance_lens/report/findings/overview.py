@@ -68,7 +68,7 @@ def _told(name: str, found: Change) -> str:
     before, after = found.levels.mean()
     values = f"from {before:.3f} in the base to {after:.3f} after RL, a gap (base minus RL) of {found.gap:+.3f}"
     if found.doubt:
-        return f"{name} reads {values}, but whether it changed cannot be told. {found.doubt}"
+        return f"{name} goes {values}, but whether it changed cannot be told. {found.doubt}"
     return f"{name} {found.verb} {values}{'' if found.direction else ', which these problems do not establish'}."
 
 

@@ -38,8 +38,8 @@ def _of_control(run: Run, control: Run) -> Iterator[str]:
     if outcome := next((name for name in (COVERAGE, PASS_AT_K) if name in maps), None):
         found = maps[outcome]
         told = (
-            f"The gap in {outcome_name(run, outcome)}, base minus each, is {found.gap.control:+.3f} for the reward-free control, and "
-            f"{found.gap.rl:+.3f} for RL."
+            f"The gap in {outcome_name(run, outcome)}, base minus each, is {found.gap.control:+.3f} for the "
+            f"reward-free control, and {found.gap.rl:+.3f} for RL."
         )
         differing = [
             f"{name}, {own.rl.estimate:.0%} for RL against {own.control.estimate:.0%} ({own.difference:+.0%})"

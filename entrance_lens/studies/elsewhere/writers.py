@@ -32,9 +32,9 @@ def refuse_the_others_samples(label: str, given: GivenSamples, pair: Sequence[Ch
     lead = by_label[other] - by_label[label]
     if len(lead) > 1 and lead.mean() > max(LEAST_NATS, STANDARD_ERRORS * lead.std(ddof=1) / math.sqrt(len(lead))):
         raise InputError(
-            f"The samples that are given for '{label}' are likelier under '{other}', by {lead.mean():.2f} nats a sample "
-            f"over {len(lead)} of them. The files of --samples-from seem to be exchanged. If they are not, give the "
-            "prompt, temperature and top-p that they were drawn with."
+            f"The samples that are given for '{label}' are likelier under '{other}', by {lead.mean():.2f} nats a "
+            f"sample over {len(lead)} of them. The files of --samples-from seem to be exchanged. If they are not, "
+            "give the prompt, temperature and top-p that they were drawn with."
         )
 
 

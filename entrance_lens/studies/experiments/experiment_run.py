@@ -27,6 +27,7 @@ from entrance_lens.studies.resolve import resolve
 from entrance_lens.studies.running.manifest import ONLY_WHERE
 from entrance_lens.studies.running.versions import versions
 from entrance_lens.studies.study import choose_unit
+from entrance_lens.tasks.task import DEFAULT_UNIT, Enumerable
 from entrance_lens.training.fit import recipe_task
 from entrance_lens.training.recipe import Recipe
 
@@ -56,7 +57,7 @@ def run_experiment(experiment: Experiment, folder: Path) -> Run:
         "format_version": store.FORMAT_VERSION,
         "study": experiment.model_dump(mode="json", exclude=set(ONLY_WHERE), exclude_none=True),
         "given": {"file": experiment.file},
-        "experiment": {},
+        "experiment": {"unit": experiment.unit or DEFAULT_UNIT},
         "versions": versions(),
         "threads": experiment.choose_threads(),
     }
@@ -65,6 +66,8 @@ def run_experiment(experiment: Experiment, folder: Path) -> Run:
     if "tables" in manifest:
         return Run(folder, manifest)
     store.write_json(folder / store.MANIFEST, manifest)
+    if "unit" not in manifest["experiment"]:
+        experiment = _with_the_unit_it_began_with(experiment)
     parts.remove_damaged(folder)
     trained = {
         (arm, seed): (recipe.model_copy(update={"seed": seed}), folder / "trained" / arm / f"seed-{seed}")
@@ -96,6 +99,14 @@ def run_experiment(experiment: Experiment, folder: Path) -> Run:
         "controls": _controls(experiment),
     }
     return Run(folder, manifest | {"problems": resolved.problem_counts}, tables)
+
+
+def _with_the_unit_it_began_with(experiment: Experiment) -> Experiment:
+    """For an unfinished run that records none: families in a finite format, and otherwise canonical solutions."""
+    task = recipe_task(next(iter(experiment.arms.values())))
+    if experiment.unit or not isinstance(task, Enumerable):
+        return experiment
+    return experiment.model_copy(update={"unit": "family" if task.format.finite else "canonical"})
 
 
 def _controls(experiment: Experiment) -> dict[str, str]:

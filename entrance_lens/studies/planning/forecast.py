@@ -2,6 +2,7 @@
 
 Tokens are counted at full depth, so a variant that starts halfway up counts for half. In free reasoning a short trial
 finds the samples' length. Without one, each is taken to reach the length limit, so the tokens are an upper bound.
+A study with no budget is taken to stop at `PATIENCE` tokens.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -18,6 +19,7 @@ from entrance_lens.models.devices import choose_dtype
 from entrance_lens.pool import on_threads
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.probes.probe import Cost
+from entrance_lens.studies.length import PATIENCE
 from entrance_lens.studies.planning.jobs import SAMPLES
 from entrance_lens.studies.planning.timing import time_a_byte, time_a_token, try_samples
 from entrance_lens.studies.resolve import Resolved
@@ -129,6 +131,8 @@ class Sizes:
 
 
 def forecast(resolved: Resolved) -> Forecast:
+    if not resolved.length.is_budget:
+        resolved = resolved.with_limit(max(resolved.sampling.max_new_tokens, min(resolved.length.most, PATIENCE)))
     study, model = resolved.study, resolved.last.skeleton
     costs, on_cpu = Costs(model.config, resolved.dtype.itemsize), resolved.device.type == "cpu"
     weights, limit = resolved.parameters * costs.itemsize, resolved.sampling.max_new_tokens

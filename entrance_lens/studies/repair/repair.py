@@ -1,6 +1,6 @@
 """Find a blend on some problems, confirm it by sampling on others, and save it only if it holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import transformers
 from entrance_lens import folders
 from entrance_lens.analysis.claims.verdicts import Verdict, decide
 from entrance_lens.analysis.constants import ALPHA
+from entrance_lens.analysis.measures import unknown
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean, share
 from entrance_lens.analysis.windows import paper_windows, thirds
 from entrance_lens.engine.plan import Plan
@@ -19,12 +20,13 @@ from entrance_lens.errors import InputError
 from entrance_lens.hooks import WeightBlend, branches, memory_budget
 from entrance_lens.models.checkpoint import Checkpoint, refuse_thickets, save
 from entrance_lens.pool import on_threads
-from entrance_lens.probes.inputs.exact import Case
+from entrance_lens.probes.behaviour.samples import draw_samples, with_more_tokens
+from entrance_lens.probes.inputs.exact import Case, solution_table
 from entrance_lens.probes.interventions.arms import Arm, sampled_arms
 from entrance_lens.probes.layers.metrics import exact
 from entrance_lens.progress import bar, say
 from entrance_lens.runs import store
-from entrance_lens.runs.store import BASE, RL
+from entrance_lens.runs.store import BASE, RL, Run
 from entrance_lens.studies.repair.card import REPAIR, Row, diversity_word, repair_card
 from entrance_lens.studies.repair.race import Race
 from entrance_lens.studies.repair.removal import Removal, best_removal
@@ -66,6 +68,7 @@ def repair(study: Study) -> Repair:
     base, rl = map(resolved.load, (BASE, RL))
 
     with memory_budget(study.memory), on_threads(study.choose_threads()):
+        resolved = _with_settled_limit(resolved, {BASE: base, RL: rl}, select)
         if resolved.measuring.is_exact:
             metrics = exact(study.samples)
             search = Search(base, rl, select, metrics, resolved.sampling, measure, study.margin, len(confirm))
@@ -79,8 +82,9 @@ def repair(study: Study) -> Repair:
         winner, runner_up = (removed, blend) if removal_wins else (blend, removed)
         repaired = replace(winner, kind=REPAIR)
         arms = [repaired, runner_up, *_rivals(base, rl, uniform)]
-        covered, accuracy = _confirm(arms, confirm, resolved, measure)
+        drawn = _confirm(arms, confirm, resolved)
 
+    covered, accuracy = _outcomes(drawn, measure)
     rows = {
         name: Row(
             share(covered[name]),
@@ -90,16 +94,51 @@ def repair(study: Study) -> Repair:
         )
         for name in (arm.kind for arm in arms)
     }
-    contrasts = {
-        f"{diversity_word(resolved)} gained": covered[REPAIR] - covered["RL"],
-        "pass@1 change plus the margin": accuracy[REPAIR] - accuracy["RL"] + study.margin,
-    }
-    verdict, alphas = decide(contrasts, len(resolved.problems)), dict(zip(layers(rl), best.tolist(), strict=True))
+    verdict, alphas = _verdict(drawn, resolved, measure), dict(zip(layers(rl), best.tolist(), strict=True))
     chosen = removal if removal_wins else None
     result = Repair(alphas, rows, verdict, repair_card(resolved, chosen or alphas, rows, verdict), chosen)
     if result.confirmed:
         _save(repaired, resolved, result, [case.key for case in confirm], out)
     return result
+
+
+def _verdict(drawn: Run, resolved: Resolved, measure: str) -> Verdict:
+    """A repair is confirmed only if it would be however the samples that are cut off or not graded ended."""
+
+    def judged(run: Run) -> Verdict:
+        covered, accuracy = _outcomes(run, measure)
+        contrasts = {
+            f"{diversity_word(resolved)} gained": covered[REPAIR] - covered["RL"],
+            "pass@1 change plus the margin": accuracy[REPAIR] - accuracy["RL"] + resolved.study.margin,
+        }
+        return decide(contrasts, len(resolved.problems))
+
+    verdict, extremes = judged(drawn), unknown.extremes(drawn, "arm_samples", f"kind == {REPAIR!r}")
+    if verdict.verdict == "inconclusive" or all(judged(run).verdict == verdict.verdict for run in extremes):
+        return verdict
+    reason = "It depends on how the samples that are cut off or not graded would end."
+    return replace(verdict, verdict="inconclusive", reason=reason)
+
+
+def _outcomes(drawn: Run, measure: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """[problem, arm]: the measure and pass@1."""
+    table = drawn.table("arms").pivot(index="problem", columns="kind")
+    return table[measure], table["pass_at_1"]
+
+
+def _with_settled_limit(resolved: Resolved, pair: Mapping[str, Checkpoint], cases: Sequence[Case]) -> Resolved:
+    """Without a budget, the length limit that a study of these problems would reach."""
+    if resolved.length.is_budget:
+        return resolved
+    count, seed = resolved.study.samples, resolved.study.seed
+    drawn = {label: draw_samples(model, cases, count, resolved.sampling, seed) for label, model in pair.items()}
+    while True:
+        samples = {label: tables["samples"] for label, tables in drawn.items()}
+        higher = resolved.length.next_limit(resolved.sampling.max_new_tokens, samples)
+        if higher is None:
+            return resolved
+        resolved = resolved.with_limit(higher)
+        drawn = {label: with_more_tokens(drawn[label], pair[label], cases, resolved.sampling, seed) for label in pair}
 
 
 def _rivals(base: Checkpoint, rl: Checkpoint, uniform: np.ndarray) -> Iterator[Arm]:
@@ -125,16 +164,16 @@ def _measure(resolved: Resolved) -> str:
     return "pass_at_k"
 
 
-def _confirm(arms: list[Arm], cases: list[Case], resolved: Resolved, measure: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """[problem, arm]: the measure and pass@1, from samples."""
+def _confirm(arms: list[Arm], cases: list[Case], resolved: Resolved) -> Run:
+    """The arms' samples and outcomes, as a run that is not stored."""
     parts, study = [], resolved.study
     with bar("confirming by sampling", len(cases)) as advance:
         for chunk in np.array_split(np.arange(len(cases)), -(-len(cases) // 32)):
-            own = [cases[index] for index in chunk.tolist()]
-            parts.append(sampled_arms(arms, own, study.samples, resolved.sampling, study.seed)["arms"])
-            advance(len(own))
-    table = pd.concat(parts).pivot(index="problem", columns="kind")
-    return table[measure], table["pass_at_1"]
+            some = [cases[index] for index in chunk.tolist()]
+            parts.append(sampled_arms(arms, some, study.samples, resolved.sampling, study.seed))
+            advance(len(some))
+    tables = {name: pd.concat([part[name] for part in parts], ignore_index=True) for name in parts[0]}
+    return Run(Path(), {"study": {"unit": resolved.unit}, "tables": []}, tables | {"solutions": solution_table(cases)})
 
 
 @torch.no_grad()
