@@ -5,7 +5,7 @@ INFLATE ?= ../shared/inflate.py
 PROBLEMS ?= 30
 FIGURES := demo/figures/attribution demo/figures/frontier remedies/figures/methods_frontier \
 	remedies/figures/methods_layers remedies/figures/reliability thickets/figures/votes \
-	thickets/figures/votes_over_training real-pair-large/figures/map_coverage changes/figures/cross_sampling
+	thickets/figures/votes_over_training real-pair/figures/map_coverage changes/figures/cross_sampling
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 # Modules are compiled at their first import. Unless that is kept, every new process compiles torch again.
@@ -51,8 +51,8 @@ unit: .venv/.installed-dev
 figures: demo .venv/.installed-dev
 	$(BIN)/entrance-lens run studies/remedies.toml --workers $(WORKERS)
 	$(BIN)/entrance-lens run studies/thickets.toml --workers $(WORKERS)
-	$(BIN)/entrance-lens run studies/real-pair-large.toml --workers $(WORKERS)
-	$(BIN)/entrance-lens compare organism:base organism:rl-50 organism:rl-150 organism:rl --out runs/changes \
+	$(BIN)/entrance-lens run studies/real-pair.toml --workers $(WORKERS)
+	$(BIN)/entrance-lens compare organism:base organism:rl-50 organism:rl-150 organism:rl --unit family --out runs/changes \
 	  --probes decisive,forks,when,directions,ranks,neurons
 	cp $(FIGURES:%=runs/%.png) figures/
 

@@ -14,7 +14,7 @@ import entrance_lens
 from entrance_lens import figures, hooks
 
 MODULES = (entrance_lens, hooks, figures)
-METHODS = {"Batch": ("outcomes",), "Plot": ("of_means",), "Run": ("table",)}
+METHODS = {"Batch": ("outcomes",), "Plot": ("of_means",), "Map": ("by", "plot", "edit"), "Run": ("table", "map")}
 CONSTANTS = {
     "ENTRANCE": "The three roles that make up the entrance.",
     "ROLES": "Every `Role`, in the order of `Gates`.",

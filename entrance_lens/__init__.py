@@ -1,5 +1,6 @@
 """Find which layers and token positions lost solution coverage between two checkpoints.
 
+The map alone:      attribute, Map
 A whole study:      compare, run_study, forecast, score_files, open_run, diff_runs, Run
 Your own additions: Probe, Batch, Plot, Claim, Metric; a task is a plain class
 An experiment:      load_checkpoint, load_task, load_problems, load_format, resample, resample_from, and `hooks`
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from entrance_lens.analysis.statistics.intervals import Estimate
     from entrance_lens.analysis.statistics.public import coverage_at_k, mean_interval, paired_difference, pass_at_k
     from entrance_lens.errors import InputError
+    from entrance_lens.figures.map import Map
     from entrance_lens.figures.panels import Plot
     from entrance_lens.models.checkpoint import load_checkpoint
     from entrance_lens.probes.changes.forks import resample_from
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from entrance_lens.probes.probe import Batch, Probe
     from entrance_lens.runs.store import Run, open_run
     from entrance_lens.studies.api import compare, diff_runs, forecast, run_study
+    from entrance_lens.studies.attribute import attribute
     from entrance_lens.studies.callback import EntranceCallback
     from entrance_lens.studies.loading import load_problems, load_task
     from entrance_lens.studies.scoring import score_files
@@ -43,11 +46,13 @@ __all__ = [
     "EntranceCallback",
     "Estimate",
     "InputError",
+    "Map",
     "Metric",
     "Plot",
     "Probe",
     "Puzzle",
     "Run",
+    "attribute",
     "compare",
     "coverage_at_k",
     "diff_runs",
@@ -74,11 +79,13 @@ _HOMES = {
     "EntranceCallback": "studies.callback",
     "Estimate": "analysis.statistics.intervals",
     "InputError": "errors",
+    "Map": "figures.map",
     "Metric": "probes.layers.metrics",
     "Plot": "figures.panels",
     "Probe": "probes.probe",
     "Puzzle": "tasks.countdown.task",
     "Run": "runs.store",
+    "attribute": "studies.attribute",
     "compare": "studies.api",
     "coverage_at_k": "analysis.statistics.public",
     "diff_runs": "studies.api",

@@ -27,7 +27,7 @@ def snippets(page, language):
 @pytest.mark.parametrize(
     "code",
     snippets("python", "python") + snippets("report", "python") + snippets("extending", "python"),
-    ids=["study", "engine", "positions", "experiment", "sweep", "hook", "figure", "metric"],
+    ids=["study", "map", "engine", "positions", "experiment", "sweep", "hook", "figure", "metric"],
 )
 def test_the_python_snippets_run(code, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -51,8 +51,8 @@ def diversity_name(run: Run, measure: str) -> str:
 
 
 def outcome_name(run: Run, outcome: str) -> str:
-    if outcome == "coverage":
-        return coverage_name(run)
+    if outcome == "coverage" or outcome in UNIT_NAMES:
+        return coverage_name(run, outcome if outcome in UNIT_NAMES else None)
     if outcome in ("length", "cut_off"):
         return "length in tokens" if outcome == "length" else "the share that is cut off"
     return f"pass@{1 if outcome == 'pass_at_1' else run.manifest['study']['samples']}"

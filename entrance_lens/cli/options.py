@@ -25,7 +25,8 @@ Limit = Annotated[int | None, Option(metavar="N", help="Study only the first N p
 Exclude = Annotated[str | None, Option(metavar="FILE", help="Problems to leave out, such as the training set.")]
 Columns = Annotated[str | None, Option(metavar="FIELD=NAME,...", help="The file's own column names.")]
 MinSolutions = Annotated[
-    int | None, Option(metavar="N", help="Only problems with N or more solutions. [default: 1, or the format's]")
+    int | None,
+    Option(metavar="N", help="Only problems with N or more distinct solutions. [default: 1, or the format's]"),
 ]
 Groups = Annotated[str | None, Option(metavar="A-B,C-D", help="Groups of blocks, thirds, or blocks for each one.")]
 Traces = Annotated[int | None, Option(help="Samples a problem to teacher-force in free reasoning. [default: 16]")]
@@ -35,8 +36,8 @@ TopK = Annotated[int | None, Option(help="Draw only from the K likeliest tokens.
 Answer = Annotated[
     str | None, Option(metavar="last|first", help="Which of several answers counts. [default: the last before a stop]")
 ]
-MaxNewTokens = Annotated[int | None, Option(help=_FORMATS_OWN)]
-Unit = Annotated[str | None, Option(help="What coverage counts: family, canonical or distinct.")]
+MaxNewTokens = Annotated[int | None, Option(help="A budget. [default: the format's, or as many as bring answers]")]
+Unit = Annotated[str | None, Option(help="Count distinct solutions, family (ways to begin) or canonical (spellings).")]
 Margin = Annotated[float | None, Option(help="How much pass@1 a repair may cost. [default: 0.02]")]
 Seed = Annotated[int | None, Option(help="For problems and samples. [default: 0]")]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1, ... [default: auto]")]

@@ -10,6 +10,7 @@ import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
@@ -122,6 +123,14 @@ class Run:
             if note := retired.notes(self.manifest).get(name):
                 self._tables[name].attrs["note"] = note
         return self._tables[name].copy(deep=False)
+
+    def map(self, outcome: Any = None) -> Any:
+        """A `Map`, with no model loaded.
+
+        Args:
+            outcome: As for `attribute`. By default, the one that the report's answer tells.
+        """
+        return import_module("entrance_lens.figures.map").map_of(self, outcome)  # A map is built on runs.
 
     def with_tables(self, tables: Mapping[str, pd.DataFrame], without: Sequence[str] = ()) -> "Run":
         """This run as it would be with these tables in place of its own. Nothing is stored.

@@ -84,7 +84,7 @@ def test_among_equal_parts_a_leader_is_seldom_named_and_a_true_one_is():
     def leader(sizes):
         return clear_leader({name: pd.Series(rng.normal(size, 0.3, len(NAMES))) for name, size in enumerate(sizes)})
 
-    assert sum(leader([0.1, 0.1, 0.1]) is not None for _ in range(100)) <= 5
+    assert sum(leader([0.1, 0.1, 0.1]) is not None for _ in range(400)) <= 0.05 * 400
     assert (leader([0.1, 0.5, 0.1]), leader([-0.1, -0.5, 0.1])) == (1, 1)
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -64,10 +63,6 @@ def _read_range(text: str, blocks: int) -> Group:
 def holds(group: Group, block: int | None) -> bool:
     """Whether a site of this block is in the group. The embedding and the readout have no block."""
     return group == OUTSIDE if block is None else block in group
-
-
-def group_of(block: int | None, groups: Sequence[Group]) -> Group:
-    return next(group for group in groups if holds(group, block))
 
 
 def position_of(role: str) -> str:

@@ -9,11 +9,13 @@ import pandas as pd
 
 from entrance_lens.analysis.maps import attribution, groups, outcomes, slopes, stored_chain
 from entrance_lens.analysis.maps.groups import OUTSIDE, Group
-from entrance_lens.analysis.maps.outcomes import COVERAGE, CUT_OFF, LENGTH, PASS_AT_1, PASS_AT_K
+from entrance_lens.analysis.maps.outcomes import COVERAGE, CUT_OFF, LENGTH, PASS_AT_1, PASS_AT_K, Outcome
 from entrance_lens.analysis.measures import judgement
 from entrance_lens.analysis.statistics.contrasts import clear_leader, tested
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate, allowing_for_unseen, mean, ratio
 from entrance_lens.runs.store import Run, derived, is_alone, kind_of
+
+CELL_KEYS = ("block", "part", "position")
 
 
 @dataclass(frozen=True)
@@ -129,49 +131,50 @@ def leading_outcome(run: Run) -> str | None:
 @derived
 def of_outcome(run: Run, outcome: str, grouping: str | None = None) -> LayerMap:
     measure = outcomes.of_solving(run).get(outcome, outcome)
-    grouping = grouping or run.manifest["study"].get("groups") or groups.EACH_BLOCK
-    if slopes.TABLE in run.tables:
-        found = _by_slopes(run, measure, grouping)
-    elif stored_chain.CHAIN in run.tables:
+    if stored_chain.CHAIN in run.tables:
+        steps = stored_chain.steps(run, measure).set_index("problem").groupby(["blocks", "positions"])["value"]
         acting = frozenset(stored_chain.levels(run).query("acts")["blocks"])
-        found = replace(
-            _from_rows(stored_chain.steps(run, measure), outcomes.sampled_gap(run, measure)), sampled=acting
-        )
+        found = LayerMap(_in_order(dict(iter(steps))), outcomes.sampled_gap(run, measure), sampled=acting)
     else:
-        found = _exact(run, attribution.MAP if outcome == COVERAGE else attribution.ACCURACY_MAP, grouping)
+        values, gap, adds_up = by_site(run, outcome)
+        grouping = grouping or run.manifest["study"].get("groups") or groups.EACH_BLOCK
+        found = LayerMap(in_groups(values, grouping), gap, adds_up=adds_up)
     is_judged = outcome in (LENGTH, CUT_OFF) or judgement.is_established(run, measure)
     return replace(found, is_established=is_judged and found.adds_up and tested(found.gap).is_clear)
 
 
-def _by_slopes(run: Run, measure: str, grouping: str) -> LayerMap:
+@derived
+def by_site(run: Run, outcome: Outcome) -> tuple[pd.DataFrame, pd.Series, bool]:
+    """[problem, cell], with `CELL_KEYS` for the columns; each problem's gap; and whether the cells add up to it."""
+    if slopes.TABLE not in run.tables:
+        name = attribution.MAP if outcome == COVERAGE else attribution.ACCURACY_MAP
+        table = run.table(name).assign(position=lambda table: table["role"].map(groups.position_of))
+        table = table[table["position"].isin([groups.PROMPT, groups.ENTRANCE, groups.AFTER])]
+        values = table.groupby(["problem", *CELL_KEYS], sort=False)["value"].sum().unstack(list(CELL_KEYS), sort=False)
+        ends = run.table(f"{name}_gap").set_index("problem").sort_index()
+        return values.sort_index(), ends["base"] - ends["rl"], True
+
+    measure = outcomes.of_solving(run).get(outcome, outcome) if isinstance(outcome, str) else outcome
     found, gap = outcomes.slopes_of(run, measure), outcomes.sampled_gap(run, measure)
     adds_up = found.agrees_with(gap)
-    values, blocks = found.pinned(gap) if adds_up else found.cells, slopes.blocks_of_sites(found.cells.shape[1])
-    written = {groups.position_of(role) for role in run.table("entropy")["role"].unique()}
-    cells = {}
-    for group in groups.layer_groups(grouping, run.manifest["model"]["blocks"]):
-        by_position = values[:, [groups.holds(group, block) for block in blocks]].sum(axis=1)
-        for place, position in enumerate(found.positions):
-            if position in (groups.PROMPT, *written) or found.cells[..., place].any():
-                cells[group, position] = pd.Series(by_position[:, place], found.problems)
-    return LayerMap(_in_order(cells), gap, adds_up=adds_up)
-
-
-def _exact(run: Run, name: str, grouping: str) -> LayerMap:
-    table, ends = run.table(name), run.table(f"{name}_gap").set_index("problem").sort_index()
-    chosen = groups.layer_groups(grouping, table["block"].max() + 1)
-    group_of = {block: group for group in chosen for block in group}
-    rows = table.assign(
-        blocks=[group_of.get(block, OUTSIDE) for block in table["block"]],
-        positions=table["role"].map(groups.position_of),
+    cells = found.pinned(gap) if adds_up else found.cells
+    keys = [(*site, position) for site in slopes.sites(cells.shape[1]) for position in found.positions]
+    values = pd.DataFrame(
+        cells.reshape(len(cells), -1), found.problems, pd.MultiIndex.from_tuples(keys, names=CELL_KEYS)
     )
-    rows = rows[rows["positions"].isin([groups.PROMPT, groups.ENTRANCE, groups.AFTER])]
-    return _from_rows(rows, ends["base"] - ends["rl"])
+    written = {groups.PROMPT, *map(groups.position_of, run.table("entropy")["role"].unique())}
+    written |= {position for place, position in enumerate(found.positions) if found.cells[..., place].any()}
+    return values.loc[:, values.columns.get_level_values("position").isin(written)], gap, adds_up
 
 
-def _from_rows(rows: pd.DataFrame, gap: pd.Series) -> LayerMap:
-    cells = {key: own.groupby("problem")["value"].sum() for key, own in rows.groupby(["blocks", "positions"])}
-    return LayerMap(_in_order(cells), gap)
+def in_groups(by_site: pd.DataFrame, grouping: str) -> dict[tuple[Group, str], pd.Series]:
+    blocks, positions = (by_site.columns.get_level_values(key) for key in ("block", "position"))
+    cells = {
+        (group, position): by_site.loc[:, blocks.isin(group or [-1]) & (positions == position)].sum(axis=1, min_count=1)
+        for group in groups.layer_groups(grouping, blocks.max() + 1)
+        for position in positions.unique()
+    }
+    return _in_order(cells)
 
 
 def _in_order(cells: dict[tuple[Group, str], pd.Series]) -> dict[tuple[Group, str], pd.Series]:

@@ -1,17 +1,28 @@
 """The outcomes that a map can be of, each with its sampled gap and its slopes along the path."""
 
+import math
+from collections.abc import Callable
 from functools import partial
+from numbers import Real
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis.maps import slopes
 from entrance_lens.analysis.maps.slopes import CreditForFinding, Slopes, credit_for_a_mean
 from entrance_lens.analysis.measures import coverage
+from entrance_lens.errors import InputError
 from entrance_lens.runs.store import Run, derived
 
 COVERAGE, PASS_AT_1, PASS_AT_K, LENGTH, CUT_OFF = "coverage", "pass_at_1", "pass_at_k", "length", "cut_off"
 _MEANS = {PASS_AT_1: "correct", LENGTH: "tokens", CUT_OFF: "truncated"}
 """The outcomes that are the mean of a column."""
+
+
+Outcome = str | Callable[[Any, str], float]
+"""A name, or the user's function of a problem and a completion's text."""
 
 
 def of_solving(run: Run) -> dict[str, str]:
@@ -20,18 +31,38 @@ def of_solving(run: Run) -> dict[str, str]:
     return covered | ({PASS_AT_1: PASS_AT_1, PASS_AT_K: PASS_AT_K} if coverage.verified(run) else {})
 
 
-def sampled_gap(run: Run, measure: str) -> pd.Series:
+def sampled_gap(run: Run, measure: Outcome) -> pd.Series:
     """Base minus RL, from the two checkpoints' samples alone. The measure may be a unit of coverage."""
-    if measure not in (LENGTH, CUT_OFF):
+    if isinstance(measure, str) and measure not in (LENGTH, CUT_OFF):
         return coverage.gap(coverage.sampled_outcome(run, measure))
-    return coverage.gap(run.table("samples").groupby(["problem", "checkpoint"])[_MEANS[measure]].mean().unstack())
+    samples = run.table("samples")
+    return coverage.gap(
+        _values(run, measure, samples).groupby([samples["problem"], samples["checkpoint"]]).mean().unstack()
+    )
+
+
+def _values(run: Run, measure: Outcome, samples: pd.DataFrame) -> pd.Series:
+    """Each sample's, for an outcome that is their mean. A user's function gets the problem's row, as attributes."""
+    if isinstance(measure, str):
+        return samples[_MEANS[measure]].astype(float)
+    problems = {}
+    for row in run.table("problems").to_dict("records"):
+        fields = {
+            name: tuple(value.tolist()) if isinstance(value, np.ndarray) else value for name, value in row.items()
+        }
+        problems[row["problem"]] = SimpleNamespace(key=row["problem"], **fields)
+    values = [measure(problems[key], text) for key, text in zip(samples["problem"], samples["completion"], strict=True)]
+    for value in values:
+        if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
+            raise InputError(f"An outcome must give each sample a finite number, and it gave {value!r}.")
+    return pd.Series(values, samples.index, float)
 
 
 @derived
-def slopes_of(run: Run, measure: str) -> Slopes:
+def slopes_of(run: Run, measure: Outcome) -> Slopes:
     of_values = partial(slopes.slopes_of, run.table(slopes.TABLE), run.table("samples"))
-    if measure in _MEANS:
-        return of_values(lambda samples: samples[_MEANS[measure]].astype(float), credit_for_a_mean)
+    if callable(measure) or measure in _MEANS:
+        return of_values(partial(_values, run, measure), credit_for_a_mean)
     if measure == PASS_AT_K:
         solved = CreditForFinding(lambda _: {"solved"})
         return of_values(lambda samples: samples["correct"].map({True: "solved", False: ""}), solved)

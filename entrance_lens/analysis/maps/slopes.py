@@ -146,10 +146,11 @@ def _noise_shares(terms: np.ndarray, scores: np.ndarray) -> Float[np.ndarray, "s
     return np.zeros(scores.shape[1:])
 
 
-def blocks_of_sites(sites: int) -> list[int | None]:
-    """In the order of the scores: the embedding, each block's attention and MLP, the final norm and the unembedding.
+def sites(count: int) -> list[tuple[int, str]]:
+    """The block and the part of each, in the order of the scores. Outside the blocks, the block is -1.
 
-    >>> blocks_of_sites(7)
-    [None, 0, 0, 1, 1, None, None]
+    >>> sites(5)
+    [(-1, 'embedding'), (0, 'attention'), (0, 'mlp'), (-1, 'final_norm'), (-1, 'unembedding')]
     """
-    return [None, *(site // 2 for site in range(sites - 3)), None, None]
+    in_blocks = [(block, part) for block in range((count - 3) // 2) for part in ("attention", "mlp")]
+    return [(-1, "embedding"), *in_blocks, (-1, "final_norm"), (-1, "unembedding")]

@@ -14,7 +14,10 @@ from entrance_lens.runs.store import Run
 
 
 def heatmap(run: Run, outcome: str) -> pd.DataFrame:
-    found = layer_map.of_outcome(run, outcome)
+    return heatmap_of(layer_map.of_outcome(run, outcome), outcome_name(run, outcome), settings_line(run))
+
+
+def heatmap_of(found: layer_map.LayerMap, name: str, note: str) -> pd.DataFrame:
     rows = [
         {"series": "cell", "y": group_name(group), "span": POSITION_NAMES[span]} | vars(found.part(group, span))
         for group, span in found.cells
@@ -24,13 +27,10 @@ def heatmap(run: Run, outcome: str) -> pd.DataFrame:
         for span in found.by_positions
     ]
     rows += [{"series": ROW_SUM, "y": group_name(group)} | vars(found.part(group)) for group in found.by_group]
-    title = f"Base minus RL in {outcome_name(run, outcome)}: {found.total:+.3f}"
-    table, quantity = (
-        pd.DataFrame(rows),
-        f"{outcome if outcome == 'coverage' else outcome_name(run, outcome)}, base minus RL",
-    )
+    title = f"Base minus RL in {name}: {found.total:+.3f}"
+    table, quantity = pd.DataFrame(rows), f"{'coverage' if name.startswith('coverage') else name}, base minus RL"
     look = np.where((table["series"] == "cell") & (table["span"] == POSITION_NAMES[groups.ENTRANCE]), ENTRANCE, "")
-    return figure(panel("cell", table, "span", quantity, "positions", panel=title, look=look), note=settings_line(run))
+    return figure(panel("cell", table, "span", quantity, "positions", panel=title, look=look), note=note)
 
 
 def _plot(outcome: str, name: str, reading: str) -> Plot:

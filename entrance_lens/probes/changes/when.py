@@ -30,8 +30,12 @@ def _groups(batch: Batch) -> list[Group]:
     return groups.layer_groups(setting, manifest["model"]["blocks"])
 
 
+def _name_of_each_block(chosen: list[Group]) -> dict[int, str]:
+    return {block: groups.group_name(group) for group in chosen for block in group or (-1,)}
+
+
 def _exact(batch: Batch, chosen: list[Group]) -> pd.DataFrame:
-    name_of = {block: groups.group_name(group) for group in chosen for block in group or (-1,)}
+    name_of = _name_of_each_block(chosen)
     wanted = {"diversity": metrics.coverage(batch.unit, batch.samples), "pass_at_1": metrics.PASS_AT_1}
     maps, columns = attribute_each(batch.base, batch.model, batch.cases, list(wanted.values()), batch.sampling), {}
     for name, tables in zip(wanted, maps, strict=True):
@@ -55,8 +59,7 @@ def _sampled(batch: Batch, chosen: list[Group]) -> pd.DataFrame:
     for name, measure in (("diversity", "pass_at_k" if batch.unit == "entropy" else batch.unit), ("pass_at_1",) * 2):
         found = outcomes.slopes_of(pair, measure)
         by_site = pd.DataFrame(found.pinned(outcomes.sampled_gap(pair, measure)).sum(-1), found.problems)
-        blocks = slopes.blocks_of_sites(by_site.shape[1])
-        names = [groups.group_name(groups.group_of(block, chosen)) for block in blocks]
+        names = [_name_of_each_block(chosen)[block] for block, _ in slopes.sites(by_site.shape[1])]
         columns[name] = by_site.T.groupby(pd.Index(names, name="group")).sum(min_count=1).T.stack()
     return pd.DataFrame(columns).reset_index()
 

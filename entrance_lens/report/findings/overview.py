@@ -159,8 +159,8 @@ def _of_entrances(run: Run, name: str, values: pd.DataFrame) -> str:
     """A measure of the entrance leaves out the samples that have none, so their share stands beside it."""
     missing = entrances.share_without(run)
     return (
-        f"{_told(name, as_it_stands(values))} No entrance is found in {missing[BASE]:.1%} of the base's samples, and in "
-        f"{missing[RL]:.1%} of RL's."
+        f"{_told(name, as_it_stands(values))} No entrance is found in {missing[BASE]:.1%} of the base's samples, "
+        f"and in {missing[RL]:.1%} of RL's."
     )
 
 
@@ -168,11 +168,12 @@ def role_shares(run: Run) -> str | None:
     if not (shares := attempts.token_shares(run)):
         return None
     labels = [label for label in (BASE, RL) if label in shares]
+    whose = " (base / RL)" * (len(labels) > 1)
     parts = (
         f"{POSITION_NAMES[position]} {' / '.join(f'{shares[label][position].estimate:.0%}' for label in labels)}"
         for position in shares[BASE]
     )
-    return f"Each role's share of the written tokens{' (base / RL)' * (len(labels) > 1)}: {', '.join(parts)}."
+    return f"Each role's share of the written tokens{whose}: {', '.join(parts)}."
 
 
 def _free_reasoning(run: Run) -> Iterator[str]:
@@ -193,8 +194,8 @@ def _free_reasoning(run: Run) -> Iterator[str]:
         clear = tested(total).is_clear
         told = [f"{ratio(parts[name], total):.0%}" if clear else f"{mean(parts[name]):+.3f}" for name in parts]
         yield (
-            f"Crossing both models with both sets of preambles gives a gap in entrance entropy, base minus RL, of "
-            f"{mean(total):+.3f} nats. The preamble carries {told[0]} of it, and the choice of entrance "
+            f"Crossing both models with both sets of preambles gives a gap in entrance entropy, base minus RL, "
+            f"of {mean(total):+.3f} nats. The preamble carries {told[0]} of it, and the choice of entrance "
             f"{told[1]}."
         )
 

@@ -1,0 +1,129 @@
+"""The map as a value: to sum, to plot, and to turn into edits."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import pandas as pd
+
+from entrance_lens.analysis.maps import groups, layer_map, outcomes, stored_chain
+from entrance_lens.analysis.maps.layer_map import CELL_KEYS, LayerMap
+from entrance_lens.analysis.naming import outcome_name, settings_line
+from entrance_lens.analysis.statistics.intervals import Estimate, mean
+from entrance_lens.errors import InputError
+from entrance_lens.figures.drawing.layout import WIDTH, plot
+from entrance_lens.figures.plots.layer_map import heatmap_of
+from entrance_lens.runs.store import Run
+from entrance_lens.tasks.roles import ROLES
+from entrance_lens.tasks.task import UNITS
+
+
+@dataclass(frozen=True, repr=False)
+class Map:
+    """One outcome's gap, base minus RL, divided among the sites and the kinds of position.
+
+    Get one from `attribute` or `Run.map`, and not by making one.
+
+    Args:
+        outcome: Its name.
+        values: A row for each problem, and a column for each `block`, `part` and `position`. The parts outside the
+            blocks have the block -1.
+        gap: Each problem's.
+        adds_up: False if the slopes missed the gap. The map then cannot be trusted.
+        base: The checkpoint that `edit` takes modules from, or its name.
+        note: The settings, for the plot.
+
+    Example:
+        found = attribute("organism:think-base", "organism:think-rl", problems=24, samples=8)
+        found.by("position")
+    """
+
+    outcome: str
+    values: pd.DataFrame
+    gap: pd.Series
+    adds_up: bool
+    base: Any
+    note: str
+
+    def __repr__(self) -> str:
+        return f"Map of {self.outcome}, base minus RL: {self.total:+.3f} on {self.total.n} problems"
+
+    @property
+    def total(self) -> Estimate:
+        """The gap, with its interval."""
+        return mean(self.gap)
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """A row for each cell: its `block`, `part` and `position`, `estimate`, `low`, `high` and `n`."""
+        return self._summed(list(CELL_KEYS)).reset_index()
+
+    def by(self, *keys: str) -> pd.DataFrame:
+        """The cells summed, with intervals. By `block`, the parts outside the blocks are left out.
+
+        Args:
+            keys: One or more of `block`, `part` and `position`.
+        """
+        if not keys or not set(keys) <= set(CELL_KEYS):
+            raise InputError(f"A map is summed by one or more of: {', '.join(CELL_KEYS)}.")
+        sums = self._summed(list(keys))
+        return sums[sums.index.get_level_values("block") >= 0] if "block" in keys else sums
+
+    def _summed(self, keys: list[str]) -> pd.DataFrame:
+        sums = self.values.T.groupby(level=keys, sort=False).sum(min_count=1).T
+        typical = math.sqrt((self.values**2).mean(axis=None)) or 1.0
+        return pd.DataFrame([vars(mean(values, typical)) for _, values in sums.items()], sums.columns)
+
+    def plot(self, ax: Any = None, width: float = WIDTH) -> Any:
+        """The heatmap of blocks by positions, with each sum's interval. Returns its axes.
+
+        Args:
+            ax: Matplotlib axes to draw into.
+            width: Of a new figure, in inches.
+        """
+        by_block = LayerMap(layer_map.in_groups(self.values, groups.EACH_BLOCK), self.gap)
+        return plot(heatmap_of(by_block, self.outcome, self.note), ax=ax, width=width)
+
+    def edit(
+        self,
+        blocks: int | Sequence[int] | None = None,
+        parts: str | Sequence[str] | None = None,
+        positions: str | Sequence[str] | None = None,
+    ) -> list[Any]:
+        """The edits that give RL the base's modules in these cells, for `hooks.sample` or `hooks.score`.
+
+        Args:
+            blocks: By default all, and the parts outside them.
+            parts: Such as `attention` or `mlp`. By default, all.
+            positions: Such as `entrance` or `retry`. By default, all.
+        """
+        hooks = import_module("entrance_lens.hooks")  # Only this much of a map needs torch.
+        cells = self.values.columns.to_frame(index=False)
+        for key, wanted in zip(CELL_KEYS, (blocks, parts, positions), strict=True):
+            if wanted is not None:
+                wanted = [wanted] if isinstance(wanted, int | str) else list(wanted)
+                if not wanted or not set(wanted) <= set(cells[key]):
+                    raise InputError(f"Here a {key} is one of: {', '.join(map(str, cells[key].unique()))}.")
+                cells = cells[cells[key].isin(wanted)]
+        chosen = cells[["part", "block"]].drop_duplicates().itertuples(index=False)
+        sites = [hooks.Site(part, None if block < 0 else block) for part, block in chosen]
+        roles = [role for role in ROLES if positions is None or groups.position_of(role) in set(cells["position"])]
+        return [hooks.ModuleSwap(self.base, sites, roles)]
+
+
+def map_of(run: Run, outcome: str | Callable[[Any, str], float] | None = None) -> Map:
+    mapped = layer_map.mapped(run)
+    if not mapped or stored_chain.CHAIN in run.tables:
+        raise InputError("This run has no map by block. Run it again with the probe 'attribution', or 'map'.")
+    outcome = outcome or layer_map.leading_outcome(run) or mapped[0]
+    if layer_map.is_sampled(run):
+        mapped += UNITS if outcomes.COVERAGE in mapped else ()
+    if outcome not in mapped and not (callable(outcome) and layer_map.is_sampled(run)):
+        others = "or a function of a problem and a text" if layer_map.is_sampled(run) else "and in free text more"
+        raise InputError(f"This run has no map of {outcome!r}. It has: {', '.join(mapped)}; {others}.")
+    name = getattr(outcome, "__name__", "the outcome") if callable(outcome) else outcome_name(run, outcome)
+    values, gap, adds_up = layer_map.by_site(run, outcome)
+    return Map(name, values, gap, adds_up, run.manifest["checkpoints"][0]["name"], settings_line(run))
