@@ -81,6 +81,8 @@ class Codec:
                 raise InputError(f"The chat template refuses these messages: {error}. Change the format.") from None
             if prefill and text.rstrip().endswith(prefill):
                 return text
+            after_the_question = text.rpartition(turns[-1].content.strip() or "\n")[2]
+            prefill = _left_to_write(prefill, after_the_question.rstrip())
         else:
             text = "\n".join(turn.content for turn in turns)
             text = text if problem.prompt else format.plain_prompt.replace("{prompt}", text)
@@ -163,3 +165,16 @@ class Codec:
 
     def _text(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+
+def _left_to_write(prefill: str, begun: str) -> str:
+    """The prefill, without the tags that the chat template has `begun` the model's turn with. A turn has one thought.
+
+    >>> _left_to_write("<think>\\nOkay", "<think>"), _left_to_write("<think></think> So", "<think></think>")
+    ('Okay', 'So')
+    """
+    if begun.endswith("</think>"):
+        return re.sub(r"(<think>(.*?</think>)?|</think>)\s*", "", prefill, flags=re.DOTALL)
+    if begun.endswith("<think>"):
+        return re.sub(r"<think>\s*", "", prefill)
+    return prefill

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import tiny
 from tokenizers import processors
@@ -109,3 +111,22 @@ def test_chat_messages_and_a_prefill_are_rendered_and_a_problems_own_prompt_wins
 def test_chat_messages_are_not_dropped_where_there_is_no_template():
     with pytest.raises(InputError, match="no chat template"):
         case_of(tiny.byte_tokenizer(), messages=(Turn(role="system", content="S"),))
+
+
+@pytest.mark.parametrize(
+    ("begun", "prefill", "expected"),
+    [
+        ("<think>\n\n</think>\n\n", "<think>", "<think>\n\n</think>\n\n"),
+        ("</think>", "<think>", "</think>"),
+        ("<think></think>", "<think>\n</think>\nSo", "<think></think>So"),
+        ("<think>\n", "<think>", "<think>\n"),
+        ("<think>\n", "<think>\nOkay", "<think>\nOkay"),
+        ("<think>\n", "Let me see.\n<think>", "<think>\nLet me see.\n"),
+        ("", "<think>", "<think>"),
+    ],
+)
+def test_a_thought_that_the_template_has_opened_or_closed_is_not_opened_again(begun, prefill, expected):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}{{ " + json.dumps(begun) + " }}"
+    format = load_format("think").model_copy(update={"prompt": "{numbers} to {target} in </think>", "prefill": prefill})
+    assert Codec(tokenizer).prompt_text(Countdown(format), PROBLEM) == f"4, 45, 2 to 51 in </think>{expected}"
