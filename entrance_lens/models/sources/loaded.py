@@ -69,11 +69,18 @@ class Loaded(Source):
         return {name: theirs[name] for name in ours}
 
     @cached_property
-    def fingerprint(self) -> str:
+    def weights_fingerprint(self) -> str:
         digest = hashlib.sha256()
         for tensor in self._tensors().values():
             digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
+
+    def stated_config(self) -> dict[str, Any]:
+        """The dtype is left out, since the weights' own fingerprint changes with it."""
+        return self.config.to_diff_dict() | {"dtype": None}
+
+    def model_to_adapt(self, dtype: torch.dtype) -> Any:
+        return copy.deepcopy(self.model(dtype))
 
     def model(self, dtype: torch.dtype) -> Any:
         twin = empty_model(self.name, copy.deepcopy(self.config))

@@ -14,7 +14,7 @@ import transformers
 
 from entrance_lens.errors import InputError
 from entrance_lens.models.network.recognition import candidates
-from entrance_lens.models.sources import adapters, hub, layouts
+from entrance_lens.models.sources import adapter_checks, adapters, hub, layouts
 from entrance_lens.models.sources.multimodal import is_multimodal, text_config, text_model
 from entrance_lens.models.sources.reading import reading
 from entrance_lens.models.sources.tokenizer_files import load_tokenizer
@@ -23,6 +23,14 @@ from entrance_lens.models.sources.weight_files import check_weight_files, empty_
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 MAX_STACKED_ADAPTERS = 16
+_PACKED = ("bitsandbytes", "gptq", "awq")
+"""Ways to quantise that keep a weight as packed integers, which cannot be swapped or blended."""
+_INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "use_cache", "pad_token_id")
+"""Keys of a config that change no output."""
+
+
+class Quantised(InputError):
+    """The checkpoint is there, so no other may stand in for it."""
 
 
 class Source(ABC):
@@ -44,13 +52,34 @@ class Source(ABC):
         return empty_model(self.name, self.config)
 
     @property
-    @abstractmethod
     def fingerprint(self) -> str:
+        """Two checkpoints with the same one write the same samples from the same prompt."""
+        return f"{self.weights_fingerprint}-{self.settings_fingerprint}"
+
+    @property
+    @abstractmethod
+    def weights_fingerprint(self) -> str:
         """SHA-256 over the weights."""
+
+    @cached_property
+    def settings_fingerprint(self) -> str:
+        """Of all else that defines the model: its config, its vocabulary, and the tokens that end a completion."""
+        config = {key: value for key, value in self.stated_config().items() if key not in _INCIDENTAL}
+        ends = sorted({*self.end_ids, *as_list(self.tokenizer.eos_token_id)})
+        text = json.dumps([config, self.tokenizer.get_vocab(), ends], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+    @abstractmethod
+    def stated_config(self) -> dict[str, Any]:
+        """Without the defaults that `transformers` adds, where they can be told, since those vary with its version."""
 
     @abstractmethod
     def model(self, dtype: torch.dtype) -> Any:
-        """A `transformers` model that is ours to move and to freeze."""
+        """A `transformers` model that is ours to move and to freeze. Its weights may be the caller's."""
+
+    def model_to_adapt(self, dtype: torch.dtype) -> Any:
+        """A model whose weights may be written to, as PEFT does when it loads some adapters."""
+        return self.model(dtype)
 
 
 def empty_model(name: str, config: Any) -> Any:
@@ -80,6 +109,7 @@ class Saved(Source):
         if self._folder:
             with reading(name, "config"):
                 self._whole_config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+            self._refuse_quantised()
             if is_multimodal(self._whole_config):
                 self.notes.append(f"'{name}' also reads images. Its text model is studied.")
         elif self._adapter:
@@ -93,13 +123,22 @@ class Saved(Source):
         candidates(self.skeleton)
         if self._adapter:
             with reading(name, "adapter"):
-                adapters.check_config(self._adapter)
+                adapter_checks.check_saved(name, adapters.read_config(self._adapter))
         self.tokenizer, self.end_ids = self._find_tokenizer(), [] if self._folder else self.under.end_ids
         if self._folder and (path := self._folder / "generation_config.json").is_file():
             with reading(name, "generation config"):
                 self.end_ids = as_list(json.loads(path.read_text(encoding="utf-8")).get("eos_token_id"))
         if Path(name).expanduser().is_dir() and all([self._own_weights, self._adapter_files]):  # Both are checked now.
             self.notes.append(f"'{name}' has full weights and an adapter, which is applied on top of them.")
+
+    def _refuse_quantised(self) -> None:
+        method = (getattr(self._whole_config, "quantization_config", None) or {}).get("quant_method")
+        if method not in _PACKED:
+            return
+        remedy = "Name the model that it was quantised from"
+        if len(self._stack) > 1:
+            remedy += f" as base_model_name_or_path in {self._stack[-2] / 'adapter_config.json'}"
+        raise Quantised(f"'{self.name}' is quantised ({method}), and only whole weights can be compared. {remedy}.")
 
     def _find_tokenizer(self) -> Any:
         folder = next(filter(layouts.has_tokenizer, filter(None, (self._folder, self.root, self._adapter))), None)
@@ -124,6 +163,8 @@ class Saved(Source):
             if len(self._stack) > MAX_STACKED_ADAPTERS:
                 raise InputError(f"at most {MAX_STACKED_ADAPTERS} adapters can go on top of each other")
             return Saved(named, above=self._stack)
+        except Quantised:
+            raise
         except InputError as error:
             if self._base is None:
                 raise InputError(
@@ -160,6 +201,9 @@ class Saved(Source):
             return []
         if not (files := self._files(self._adapter, _ADAPTER_FILES)):
             raise InputError(f"The adapter '{self.name}' has no weights: expected adapter_model.safetensors in it.")
+        model = self.skeleton if self._own_weights else self.under.skeleton
+        with reading(self.name, "adapter"):
+            adapter_checks.check_vocabulary(self.name, self._adapter, model)
         return [*files, self._adapter / "adapter_config.json"]
 
     def _refuse_shards(self) -> None:
@@ -167,12 +211,18 @@ class Saved(Source):
             raise InputError(f"'{self.name}' has only veRL's rank shards. Merge them, and name the result: {command}")
 
     @cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(b"" if self._own_weights else self.under.fingerprint.encode())
+    def weights_fingerprint(self) -> str:
+        digest = hashlib.sha256(b"" if self._own_weights else self.under.weights_fingerprint.encode())
         for path in (*self._own_weights, *self._adapter_files):
             with reading(self.name, "weights"), path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
+
+    def stated_config(self) -> dict[str, Any]:
+        if not self._own_weights:
+            return self.under.stated_config()
+        with reading(self.name, "config"):
+            return json.loads((self._own_weights[0].parent / "config.json").read_bytes())
 
     def model(self, dtype: torch.dtype) -> Any:
         return text_model(self._merged(dtype))
@@ -183,7 +233,7 @@ class Saved(Source):
         if self._own_weights:
             model = self._read(self._own_weights[0].parent, dtype)
         else:
-            model = self.under._merged(dtype) if isinstance(self.under, Saved) else self.under.model(dtype)
+            model = self.under._merged(dtype) if isinstance(self.under, Saved) else self.under.model_to_adapt(dtype)
         with reading(self.name, "adapter"):
             if is_multimodal(model.config) and adapters.is_of_text_model(folder):
                 model = text_model(model)

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 
 from entrance_lens.errors import InputError
-from entrance_lens.models.sources import adapters, layouts
+from entrance_lens.models.sources import adapter_checks, adapters, layouts
 from entrance_lens.models.sources.reading import reading
 from entrance_lens.models.sources.source import Saved, Source
 from entrance_lens.settings import Settings, read_text
@@ -38,6 +38,8 @@ class SavedThicket(Source):
         with reading(name, "adapters"):
             if len({adapters.base_name(folder) for folder in self.folders}) > 1:
                 raise InputError(f"The members of the thicket '{name}' name different bases. They must share one.")
+            for folder in self.folders:
+                adapter_checks.check_member(str(folder), adapters.read_config(folder))
         first = Saved(str(self.folders[0]), base)
         self.name, self.under, self.members, self.has_adapter = name, first.under, len(self.folders), True
         self.config = first.config
@@ -46,16 +48,19 @@ class SavedThicket(Source):
         self.notes = first.notes
 
     @cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.under.fingerprint.encode())
+    def weights_fingerprint(self) -> str:
+        digest = hashlib.sha256(self.under.weights_fingerprint.encode())
         for folder in self.folders:
             for file in ("adapter_config.json", "adapter_model.safetensors"):
                 digest.update((folder / file).read_bytes())
         return digest.hexdigest()
 
+    def stated_config(self) -> dict[str, Any]:
+        return self.under.stated_config()
+
     def model(self, dtype: torch.dtype) -> Any:
         """A PEFT model with every member loaded under its number, and none merged."""
-        model = self.under.model(dtype)
+        model = self.under.model_to_adapt(dtype)
         with reading(self.name, "adapters"):
             for number, folder in enumerate(self.folders):
                 model = adapters.attach(model, folder, str(number))
