@@ -1,6 +1,5 @@
 """A task from its name, from the user's class in a Python file, or from the user's object."""
 
-import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from entrance_lens.errors import InputError
-from entrance_lens.own import code_fingerprint, defined_in_file, file_of, is_in_a_file
+from entrance_lens.own import blaming, defined_in_file, file_of, files_fingerprint, is_in_a_file, state_fingerprint
 from entrance_lens.tasks.countdown.sums import Sums
 from entrance_lens.tasks.countdown.task import Countdown
 from entrance_lens.tasks.format import Format, load_format
@@ -60,31 +59,42 @@ class TaskChoice:
     def _is_gym(self) -> bool:
         return self.name.lower().startswith(gym.PREFIX)
 
+    @property
+    def is_the_users(self) -> bool:
+        return is_in_a_file(self.given) or not isinstance(self.given, str | None)
+
     @cached_property
-    def _own(self) -> Any:
+    def definition(self) -> Any:
         """The plain object behind a task that comes in by the user's door."""
-        if isinstance(self.given, str | None) and not is_in_a_file(self.given):
+        if not self.is_the_users:
             return gym.ReasoningGym(self.name) if self._is_gym else Paths() if self.name == "paths" else None
-        own = defined_in_file(self.given) if isinstance(self.given, str) else self.given
-        return own() if isinstance(own, type) else own
+        given = defined_in_file(self.given) if isinstance(self.given, str) else self.given
+        if not isinstance(given, type):
+            return given
+        with blaming(f"{given.__name__}()"):
+            return given()
+
+    @cached_property
+    def _record(self) -> dict[str, str | None]:
+        if not self.is_the_users:
+            return {"task": self.name, "task_code": None}
+        code = state_fingerprint(self.definition)
+        version = files_fingerprint(file_of(self.given).resolve()) if isinstance(self.given, str) else code
+        return {"task": f"{self.name.rpartition(':')[2]} ({version})", "task_code": code}
 
     def describe(self, task: Task) -> dict[str, Any]:
-        """For a manifest. The user's task is the same one for as long as its file is, or its own code."""
-        pattern, name, code = getattr(task, "pattern", None), self.name, None
-        if is_in_a_file(self.given) or not isinstance(self.given, str | None):
-            code = code_fingerprint(self._own)
-            text = file_of(self.given).read_bytes() if isinstance(self.given, str) else code.encode()
-            name = f"{name.rpartition(':')[2]} ({hashlib.sha256(text).hexdigest()[:12]})"
-        return {"task": name, "task_code": code, "entrance": pattern and pattern.pattern}
+        """For a manifest. The user's task has a fingerprint of its files in its name, and one of what it reads."""
+        pattern = getattr(task, "pattern", None)
+        return {**self._record, "entrance": pattern and pattern.pattern}
 
     def default_format(self, parameters: int | None = None, trained_in: str | None = None) -> Format:
         """For a checkpoint of this size, which may record the format that it was trained in."""
-        if self.name == "countdown" and self._own is None:
+        if self.name == "countdown" and self.definition is None:
             small = parameters is not None and parameters < THINKING_PARAMETERS
             return load_format(trained_in or ("direct" if small else "think"))
-        if self._own is None:
+        if self.definition is None:
             return load_format("plain" if self.name == "text" else self.name)
-        format = getattr(self._own, "format", None)
+        format = getattr(self.definition, "format", None)
         if isinstance(format, Mapping):
             return Format.parse({"name": "own", "prompt": "{problem}", "style": "free", **format}, "the task's format")
         if isinstance(format, str | os.PathLike):
@@ -95,12 +105,13 @@ class TaskChoice:
     def format_for_scoring(self) -> Format:
         """Completions from elsewhere ended where their sampler stopped them, and their last answer counts."""
         format = load_format("plain") if self.name == "math" else self.default_format()
-        return format if self._own is not None else format.model_copy(update={"stop": ""})
+        return format if self.definition is not None else format.model_copy(update={"stop": ""})
 
     def make(self, format: Format) -> Task:
-        if self._own is not None:
+        if self.definition is not None:
+            _ = self._record  # Taken before the task runs, since that may fill its caches.
             kind = ListedTask if format.style == "listed" else OwnTask
-            return kind(format, self.entrance, self._own, "paths" if type(self._own) is Paths else None)
+            return kind(format, self.entrance, self.definition, "paths" if type(self.definition) is Paths else None)
         if self.name == "countdown":
             return Countdown(format, canonical_families=self.canonical_families)
         return (

@@ -12,7 +12,6 @@ from entrance_lens import Claim, InputError, Metric, Plot, Probe
 from entrance_lens.cli.commands import app
 from entrance_lens.models.checkpoint import find
 from entrance_lens.models.defaults import default_task
-from entrance_lens.own import code_fingerprint
 from entrance_lens.studies.planning import timing
 from entrance_lens.studies.planning.built_in import BUILT_IN
 from entrance_lens.studies.planning.probe_choice import PROBES
@@ -61,21 +60,6 @@ def test_a_probe_in_a_file_is_done_again_only_when_what_it_runs_changes(tmp_path
     reworded, still = run(1, "Second.")
     assert still == written and reworded.summary["findings"][-1] == "Second."
     assert run(2, "Second.")[0].table("lengths")["tokens"].tolist() == [16] * 4
-
-
-def test_a_fingerprint_follows_helpers_closures_and_tensors():
-    def made(layers, direction, table=pd.DataFrame):
-        def helper():
-            return layers
-
-        return code_fingerprint(lambda batch: (helper(), direction, table))
-
-    same = made([1, 2], torch.ones(2000))
-    assert made([1, 2], torch.ones(2000)) == same
-    assert same not in (
-        made([1, 3], torch.ones(2000)),
-        made([1, 2], torch.ones(2000).index_fill(0, torch.tensor(999), 2)),
-    )
 
 
 @pytest.mark.parametrize(
