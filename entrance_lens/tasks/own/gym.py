@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from entrance_lens.errors import InputError
-from entrance_lens.tasks.own.task import GraderFailed
+from entrance_lens.tasks.own.returns import NOT_GRADED
 
 PREFIX = "reasoning-gym:"
 SIZE = 20_000
@@ -45,7 +45,7 @@ class ReasoningGym:
     def generate(self, rng: random.Random) -> Mapping[str, Any]:
         return self._dataset[rng.randrange(len(self._dataset))]
 
-    def correct(self, row: Mapping[str, Any], completion: str) -> bool:
+    def correct(self, row: Mapping[str, Any], completion: str) -> object:
         """Only the full score counts: many of its verifiers give a wrong answer some credit."""
         from reasoning_gym.utils import extract_answer
 
@@ -54,8 +54,8 @@ class ReasoningGym:
             return False
         try:
             return self._dataset.score_answer(answer, row) >= 1
-        except Exception as error:  # Some of its verifiers fail on text that they do not expect.
-            raise GraderFailed from error
+        except Exception:  # Some of its verifiers fail on text that they do not expect.
+            return NOT_GRADED
 
 
 def is_inert(answer: str) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 
 from entrance_lens.errors import InputError
 from entrance_lens.tasks.format import Format
+from entrance_lens.tasks.own.returns import as_probability, as_texts, call
 from entrance_lens.tasks.own.task import OwnTask, squeezed
 from entrance_lens.tasks.roles import Role
 from entrance_lens.tasks.task import Judgement, Solution, TooManySolutions
@@ -26,8 +27,8 @@ class ListedTask(OwnTask):
     styles = ("listed",)
     verifies_every_step = True
 
-    def __init__(self, format: Format, entrance: str | None, own: Any, name: str | None = None) -> None:
-        super().__init__(format, entrance, own, name)
+    def __init__(self, format: Format, entrance: str | None, definition: Any, name: str | None = None) -> None:
+        super().__init__(format, entrance, definition, name)
         if not (self.pattern and self.traits.verifies and self._has("solutions")):
             raise InputError(
                 f"The format '{format.name}' has the style 'listed', so the task needs `entrance`, "
@@ -75,7 +76,8 @@ class ListedTask(OwnTask):
 
     def entrances(self, problem: TextProblem) -> dict[str, list[str]]:
         """Each spelling runs from the start of a completion to the end of the first match."""
-        others = map(_after_the_prompt, self.own.entrances(problem.row)) if self._has("entrances") else ()
+        given = call(self.definition, "entrances", problem.row) if self._has("entrances") else ()
+        others = map(_after_the_prompt, as_texts(given, "entrances(row)"))
         found: dict[str, dict[str, None]] = {}
         for text in (*self.texts(problem), *others):
             if not (choices := self.openings(problem, text)):
@@ -111,7 +113,9 @@ class ListedTask(OwnTask):
         return {f"{n} choices" if n > 1 else "entrance": solution.text[:end] for n, end in enumerate(ends[:6], 1)}
 
     def chance(self, problem: TextProblem, prefix: str) -> float:
-        return float(self.own.chance(problem.row, prefix)) if self._has("chance") else 0.0
+        if not self._has("chance"):
+            return 0.0
+        return as_probability(call(self.definition, "chance", problem.row, prefix), "chance(row, start)")
 
     def judge(self, problem: TextProblem, completion: str) -> Judgement:
         judgement = replace(self._judge(problem, completion), retries=0)

@@ -18,13 +18,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from entrance_lens.errors import InputError
 from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.files.columns import Columns
 from entrance_lens.tasks.files.problem_files import problem_columns, problem_in
 from entrance_lens.tasks.format import Format
+from entrance_lens.tasks.own.returns import NOT_GRADED, as_name, as_texts, as_verdict, call
 from entrance_lens.tasks.task import HELD_OUT_ONE_IN, Judgement, Traits, falls_in_held_out
 from entrance_lens.tasks.text.task import TextProblem, TextTask
 
@@ -32,23 +31,19 @@ FRUITLESS_DRAWS = 200 * HELD_OUT_ONE_IN
 """Generating stops after so many draws in a row that give no new problem."""
 
 
-class GraderFailed(Exception):
-    """The completion is counted as not graded."""
-
-
 class OwnTask(TextTask):
-    def __init__(self, format: Format, entrance: str | None, own: Any, name: str | None = None) -> None:
-        if not (hasattr(own, "correct") or hasattr(own, "entrance")):
-            raise InputError(
-                f"The class '{type(own).__name__}' needs a method correct(row, completion), an `entrance`, or both."
-            )
-        super().__init__(format, entrance or getattr(own, "entrance", None))
-        self.own, verifies = own, hasattr(own, "correct")
+    def __init__(self, format: Format, entrance: str | None, definition: Any, name: str | None = None) -> None:
+        verifies = hasattr(definition, "correct")
+        if not (verifies or hasattr(definition, "entrance")):
+            kind = type(definition).__name__
+            raise InputError(f"The class '{kind}' needs a method correct(row, completion), an `entrance`, or both.")
+        super().__init__(format, entrance or getattr(definition, "entrance", None))
+        self.definition = definition
         names = verifies and (self._has("solutions") or self._has("solution_of"))
         self.traits = Traits(name, verifies, names_solutions=names, generates=self._has("generate"), ahead=" 1")
 
     def _has(self, method: str) -> bool:
-        return callable(getattr(self.own, method, None))
+        return callable(getattr(self.definition, method, None))
 
     def read(self, fields: Mapping[str, Any]) -> TextProblem:
         return replace(super().read(fields), row=fields["row"])
@@ -62,7 +57,8 @@ class OwnTask(TextTask):
     def _generated(self, seed: int, *, held_out: bool) -> Iterator[TextProblem]:
         rng, columns, seen, fruitless = random.Random(seed), Columns(problem_columns(self), {}), set[str](), 0
         while (fruitless := fruitless + 1) <= FRUITLESS_DRAWS:
-            if not isinstance(row := self.own.generate(rng), Mapping):
+            row = call(self.definition, "generate", rng)
+            if not isinstance(row, Mapping):
                 raise InputError("generate(rng) must return one row: a dict with the question under 'problem'.")
             problem: Any = problem_in(row, self, columns)
             if falls_in_held_out(problem.key) == held_out and problem.key not in seen:
@@ -76,17 +72,12 @@ class OwnTask(TextTask):
     def _listed(self, problem: TextProblem) -> list[str]:
         if not self._has("solutions"):
             return []
-        given = self.own.solutions(problem.row)
-        texts = [None] if isinstance(given, str | None) else list(given)
-        if not all(isinstance(text, str) for text in texts):
-            raise InputError("solutions(row) must return a list of texts, one for each way to write a solution.")
-        return list(dict.fromkeys(map(str, texts)))
+        return as_texts(call(self.definition, "solutions", problem.row), "solutions(row)")
 
     def _name_of(self, problem: TextProblem, text: str) -> str | None:
         """With no `solution_of`, a completion is the listed solution that it ends with, or else has last."""
         if self._has("solution_of"):
-            name = self.own.solution_of(problem.row, text)
-            return None if name is None else str(sorted(name, key=str) if isinstance(name, set | frozenset) else name)
+            return as_name(call(self.definition, "solution_of", problem.row, text), "solution_of(row, completion)")
         written = squeezed(text)
         found = [
             (match.end(), len(listed), listed)
@@ -96,18 +87,18 @@ class OwnTask(TextTask):
         return max(found)[2] if found else None
 
     def _label(self, text: str) -> str:
-        return self.own.label(text) if hasattr(self.own, "label") else super()._label(text)
+        """A match with no label is no entrance."""
+        if not self._has("label"):
+            return super()._label(text)
+        return as_name(call(self.definition, "label", text), "label(text)") or ""
 
     def _verify(self, problem: TextProblem, text: str) -> tuple[str | None, str | None]:
         if not self.traits.verifies:
             return super()._verify(problem, text)
-        try:
-            verdict = self.own.correct(problem.row, text)
-        except GraderFailed:
+        returned = call(self.definition, "correct", problem.row, text)
+        if returned is NOT_GRADED:
             return Reason.GRADER_ERROR.value, None
-        if isinstance(verdict, float | np.floating) and verdict not in (0, 1):
-            raise InputError(f"correct(row, completion) gave the partial score {verdict}. Return True or False.")
-        return None if verdict else Reason.WRONG_VALUE.value, None
+        return None if as_verdict(returned) else Reason.WRONG_VALUE.value, None
 
     def judge(self, problem: TextProblem, completion: str) -> Judgement:
         """Never cached: problems are equal whatever their rows hold, and the user's object reads the row."""
