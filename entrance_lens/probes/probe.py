@@ -8,6 +8,7 @@ import pandas as pd
 
 from entrance_lens.errors import InputError
 from entrance_lens.own import require_plain_name
+from entrance_lens.probes.rows import as_table
 from entrance_lens.runs.store import BASE, RL, Run
 from entrance_lens.tasks.format import Sampling
 from entrance_lens.tasks.task import Enumerable, Task
@@ -199,15 +200,13 @@ class Probe:
         assert self.fit
         found = self.fit(batch)
         named = found if isinstance(found, Mapping) else {f"{self.name}_fit": found}
-        tables = {name: pd.DataFrame(rows) for name, rows in named.items()}
-        if found is None or any("problem" in table for table in tables.values()):
+        tables = {name: as_table(rows, self.name) for name, rows in named.items()}
+        if any("problem" in table for table in tables.values()):
             raise InputError(f"The fit of the probe '{self.name}' must return rows, with no column 'problem'.")
         return tables
 
     def as_tables(self, measured: Rows | Mapping[str, Rows], problems: Sequence[str]) -> dict[str, pd.DataFrame]:
         """What it returned for these problems, held against what it declared."""
-        if measured is None:
-            raise InputError(f"The probe '{self.name}' returned nothing. Return its rows.")
         named = measured if isinstance(measured, Mapping) else {self.name: measured}
         tables = {}
         for name, rows in named.items():
@@ -216,7 +215,8 @@ class Probe:
                     f"The probe '{self.name}' returned the table '{name}', and declares {', '.join(self.tables)}. "
                     "Return a list of rows, or declare it in `tables`."
                 )
-            table, columns = pd.DataFrame(rows), self.tables[name].split()
+            table = as_table(rows, self.name)
+            columns = self.tables[name].split()
             tables[name] = table = table if len(table.columns) else pd.DataFrame(columns=columns)
             if missing := [column for column in columns if column not in table]:
                 raise InputError(f"The table '{name}' of the probe '{self.name}' lacks the column '{missing[0]}'.")

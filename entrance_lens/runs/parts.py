@@ -8,7 +8,7 @@ import json
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import pandas as pd
 import pyarrow
 
 from entrance_lens import folders
+from entrance_lens.errors import InputError
 
 CHECKSUMS, RECORD = "checksums.json", "work.json"
 
@@ -37,6 +38,19 @@ def write(folder: Path, name: str, tables: Mapping[str, pd.DataFrame], record: o
         if record:
             (partial / RECORD).write_text(json.dumps(record), encoding="utf-8")
         (partial / CHECKSUMS).write_text(json.dumps(_checksums(partial)), encoding="utf-8")
+
+
+def require_storable(table: pd.DataFrame, probes: Iterable[str]) -> None:
+    """Parquet holds one kind of value in a column."""
+    for column in table.columns[table.dtypes == "object"]:
+        try:
+            pyarrow.array(table[column], from_pandas=True)
+        except (pyarrow.ArrowException, OverflowError, TypeError, ValueError):
+            kinds = " and ".join(sorted({type(cell).__name__ for cell in table[column].dropna()}))
+            raise InputError(
+                f"The column '{column}' of the probe '{', '.join(probes)}' cannot be stored: it holds {kinds}. Give it "
+                "numbers, texts or lists of one kind, for every checkpoint, with None where there is no value."
+            ) from None
 
 
 def record_of(part: Path) -> dict[str, Any] | None:

@@ -1,7 +1,9 @@
 """Metrics: differentiable functions of one problem's scores. Sweeps and attribution take any of them."""
 
+import reprlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from entrance_lens.engine.edits import Edit
 from entrance_lens.engine.scoring.scored import Scored
 from entrance_lens.engine.scoring.scorer import score_variants
+from entrance_lens.errors import InputError
 from entrance_lens.hooks import Sampling, Tree
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case
@@ -36,6 +39,40 @@ class Metric:
     """The continuations whose scores it needs."""
     value: Callable[[Case, Scored], Float[Tensor, ""]]
     name: str = "the metric"
+
+    def checked(self) -> "Metric":
+        """The same metric, which refuses by name what cannot be attributed. Sums would take a NaN for zero."""
+        return replace(self, tree=self._checked_tree, value=self._checked_value)
+
+    def _checked_tree(self, case: Case) -> Tree:
+        tree = self.tree(case)
+        if not isinstance(tree, Tree):
+            raise self._refused(case, f"has the tree {reprlib.repr(tree)}", "Give one, such as case.entrance_tree.")
+        return tree
+
+    def _checked_value(self, case: Case, scored: Scored) -> Float[Tensor, ""]:
+        wants_gradient = torch.is_grad_enabled() and scored.token_logprobs.requires_grad
+        returned = self.value(case, scored)
+        value = torch.tensor(float(returned)) if isinstance(returned, Real) else returned
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            what = f"{value.numel()} numbers" if isinstance(value, Tensor) else reprlib.repr(value)
+            raise self._refused(case, f"returned {what}", "Return a tensor with one number, such as a mean.")
+        if not value.isfinite():
+            raise self._refused(case, f"returned {value.item()}", "It must be a finite number for every problem.")
+        if wants_gradient:
+            self._require_gradient(case, scored, value)
+        return value.reshape(())
+
+    def _require_gradient(self, case: Case, scored: Scored, value: Tensor) -> None:
+        if not value.requires_grad:
+            raise self._refused(case, "has no gradient", "Compute it with torch, without .item(), float() or NumPy.")
+        scores = [score for score in (scored.token_logprobs, scored.entropies) if score.requires_grad]
+        gradients = torch.autograd.grad(value, scores, retain_graph=True, allow_unused=True)
+        if not all(gradient.isfinite().all() for gradient in gradients if gradient is not None):
+            raise self._refused(case, "has a gradient that is not finite", "Avoid a root or a logarithm of zero.")
+
+    def _refused(self, case: Case, fault: str, remedy: str) -> InputError:
+        return InputError(f"For the problem '{case.key}', the metric '{self.name}' {fault}. {remedy}")
 
 
 def covered(probabilities: Float[Tensor, " unit"], samples: int) -> Float[Tensor, ""]:
