@@ -23,7 +23,6 @@ from entrance_lens.runs.store import Run
 from entrance_lens.settings import read_text
 
 LEDGER = "work.json"
-MADE_FROM_TABLES = ("summary.json", "report.html", "additions.json", "figures", "export")
 
 Problems = Mapping[str, str]
 """Each problem's key by its fingerprint, in the study's order."""
@@ -135,29 +134,50 @@ class SoFar(Run):
     def tables(self) -> list[str]:
         return self._names
 
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The one in the folder would be of other tables."""
+        raise InputError("The summary is written after your probes, findings and claims have run. Read run.table().")
+
     def _load(self, name: str) -> pd.DataFrame:
-        return store.joined([rows for done in self._done if (rows := self._shelf.rows(done, name)) is not None])
+        return self._joined(name, [self._shelf.rows(done, name) for done in self._done])
+
+    def _joined(self, name: str, rows_of_each: Sequence[pd.DataFrame | None]) -> pd.DataFrame:
+        """Parts that can each be stored may yet have other kinds of value in one column."""
+        table = store.joined([rows for rows in rows_of_each if rows is not None])
+        jobs = {done.work.job for done, rows in zip(self._done, rows_of_each, strict=True) if rows is not None}
+        parts.require_storable(table, sorted(jobs))
+        return table
 
     def finish(self) -> Run:
         """Join the parts. Until the last step the run counts as unfinished, and every part is still there."""
+        self.remove_old_tables()
+        self.write_to(self.folder)
+        tidy(self.folder)
+        return store.open_run(self.folder)
+
+    def remove_old_tables(self) -> None:
+        """And the figures and exports that were made of them. The run then counts as unfinished."""
         store.write_json(self.folder / store.MANIFEST, self.manifest)
-        for name in ("tables", *MADE_FROM_TABLES):
-            shutil.rmtree(path) if (path := self.folder / name).is_dir() else path.unlink(missing_ok=True)
+        for name in ("tables", "figures", "export"):
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+
+    def write_to(self, folder: Path) -> None:
+        """The tables, the ledger, and last the manifest of a finished run."""
         ledger: list[dict[str, Any]] = [
             {"work": asdict(done.work), "checkpoint": done.checkpoint, "problems": list(done.problems), "rows": {}}
             for done in self._done
         ]
         for name in self.tables:
-            frames, start = [], 0
-            for done, entry in zip(self._done, ledger, strict=True):
-                if (rows := self._shelf.rows(done, name)) is not None:
-                    entry["rows"][name] = [start, start := start + len(rows)]
-                    frames.append(rows)
-            store.write_table(self.folder, name, store.joined(frames))
-        folders.write_text(self.folder / LEDGER, json.dumps({"format_version": store.FORMAT_VERSION, "work": ledger}))
-        store.write_json(self.folder / store.MANIFEST, manifest := {**self.manifest, "tables": self.tables})
-        tidy(self.folder)
-        return Run(self.folder, manifest)
+            rows_of_each = [self._shelf.rows(done, name) for done in self._done]
+            start = 0
+            for rows, entry in zip(rows_of_each, ledger, strict=True):
+                if rows is not None:
+                    entry["rows"][name] = [start, start + len(rows)]
+                    start += len(rows)
+            store.write_table(folder, name, self._joined(name, rows_of_each))
+        folders.write_text(folder / LEDGER, json.dumps({"format_version": store.FORMAT_VERSION, "work": ledger}))
+        store.write_json(folder / store.MANIFEST, {**self.manifest, "tables": self.tables})
 
 
 def read_ledger(folder: Path) -> list[dict[str, Any]]:

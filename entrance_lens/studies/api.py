@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from entrance_lens import folders
 from entrance_lens.errors import InputError
+from entrance_lens.own import fingerprints_held
 from entrance_lens.pool import Resources, on_threads, open_pool, require_ray
 from entrance_lens.progress import say
 from entrance_lens.runs import store, work
+from entrance_lens.runs.drafts import drafting
 from entrance_lens.runs.store import Run
 from entrance_lens.studies.experiments.experiment import Experiment, parse_experiment
 from entrance_lens.studies.study import Study, study_values
@@ -152,9 +154,9 @@ def rebuild_report(folder: StrPath) -> Run:
     from entrance_lens.report.report import write_report
 
     run = store.open_run(folder)
-    with folders.claim(run.folder, store.MANIFEST):
-        write_report(run)
-        export(run)
+    with folders.claim(run.folder, store.MANIFEST), drafting(run) as draft:
+        write_report(draft)
+        export(draft)
     return run
 
 
@@ -233,30 +235,40 @@ def execute(
         store.read_manifest(folder)  # Another program's is refused before anything is written.
     if isinstance(study, Experiment):
         return _execute_experiment(study, folder, figures=figures)
-    from entrance_lens.report.additions import store_additions
+    with fingerprints_held():
+        return _execute_study(study, loaded, tokenizer, figures=figures)
+
+
+def _execute_study(study: Study, loaded: Mapping[str, Any], tokenizer: Any, *, figures: bool) -> Run:
+    from entrance_lens.report.additions import make_additions, store_additions
     from entrance_lens.report.report import write_report
-    from entrance_lens.studies.planning.control import control_study
+    from entrance_lens.studies.planning.control import check_control, control_study
     from entrance_lens.studies.planning.jobs import study_jobs
     from entrance_lens.studies.running.growth import manifest_for, resolve_for_folder
     from entrance_lens.studies.running.runner import Runner
 
+    folder = study.folder
     resolved = resolve_for_folder(study, loaded, tokenizer)
     with folders.claim(folder, store.MANIFEST):
         manifest = manifest_for(resolved, folder)
+        if study.control and "tables" not in manifest:
+            check_control(resolved, loaded, tokenizer)
         say("\n".join(resolved.describe()))
         if "tables" in manifest:
-            store.write_json(folder / store.MANIFEST, manifest)
             work.tidy(folder)
-            run = store.open_run(folder)
+            results = Run(folder, manifest)
         else:
-            run = Runner(resolved, folder, manifest, study_jobs).run()
+            results = Runner(resolved, folder, manifest, study_jobs).run()
+        additions = make_additions(results, list(resolved.probes.values()), resolved.claims)
+        if isinstance(results, work.SoFar) and not results.report.exists():
+            results = results.finish()  # There is no report to lose, and the tables need not wait for one.
         if study.control:
-            execute(control_study(resolved, run), figures=figures, loaded=loaded, tokenizer=tokenizer)
-            store.write_json(folder / store.MANIFEST, {**run.manifest, "control": study.control})
-            run = store.open_run(folder)
-        store_additions(run, list(resolved.probes.values()), resolved.claims)
-        write_report(run, figures=figures)
-    return run
+            _execute_study(control_study(resolved, results), loaded, tokenizer, figures=figures)
+            results.manifest["control"] = study.control
+        with drafting(results) as draft:
+            store_additions(draft, additions)
+            write_report(draft, figures=figures)
+    return store.open_run(folder)
 
 
 def _execute_experiment(experiment: Experiment, folder: Path, *, figures: bool) -> Run:
@@ -267,5 +279,6 @@ def _execute_experiment(experiment: Experiment, folder: Path, *, figures: bool) 
     say("\n".join(experiment_run.describe(experiment)))
     with folders.claim(folder, store.MANIFEST):
         store.finish(run := experiment_run.run_experiment(experiment, folder))
-        write_report(run, figures=figures)
+        with drafting(run) as draft:
+            write_report(draft, figures=figures)
     return run
