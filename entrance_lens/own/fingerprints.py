@@ -102,7 +102,7 @@ class _Walk:
         if type(value) in (list, tuple):
             return list(value)
         if type(value) in (dict, MappingProxyType):
-            return list(value.items())
+            return [(key, item) for key, item in value.items() if not _is_kept_hash(key, item)]
         if isinstance(value, set | frozenset):
             return sorted(value, key=lambda member: re.sub(r"0x[0-9a-f]+", "", repr(member)))
         if isinstance(value, CodeType):
@@ -153,6 +153,11 @@ def _is_library_class(kind: type) -> bool:
     """One that is defined outside any module says that it is built in, but has functions written in Python."""
     has_functions = any(isinstance(value, FunctionType) for value in vars(kind).values())
     return is_library(kind.__module__) and not (kind.__module__ == "builtins" and has_functions)
+
+
+def _is_kept_hash(key: object, item: object) -> bool:
+    """An object may keep its own `hash()`, as a generation config does. That differs in each process."""
+    return isinstance(key, str) and key.startswith("_") and key.endswith("hash") and isinstance(item, int)
 
 
 def _is_special(name: str) -> bool:

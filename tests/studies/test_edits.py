@@ -157,6 +157,7 @@ READERS = {
     "property": "class T:\n    p = property(lambda self: @)\nf = T()",
     "enum": "import enum\nclass E(enum.Enum):\n    A = @\ndef f(): return E.A",
     "pydantic": "import pydantic\nclass M(pydantic.BaseModel):\n    n: int = @\ndef f(): return M()",
+    "kept hash": "import types\nf = types.SimpleNamespace(n=@, _hash=hash('text'))",
     "by name": "X = @\ndef f(): return globals()['X']",
     "beside a lock": "import threading, types\nf = types.SimpleNamespace(lock=threading.Lock(), n=@)",
     "imported": "from helper import g\ndef f(): return g()",
