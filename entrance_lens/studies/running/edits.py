@@ -26,6 +26,8 @@ def with_stored_fingerprints(wanted: dict[str, Any], stored: Mapping[str, Any], 
 
     That is `WEIGHTS-SETTINGS`, or in the first releases `WEIGHTS` alone. Such a run records the settings beside it.
     """
+    if "weights" not in stored["study"]:  # It is no comparison, and is refused for that.
+        return wanted
     known = {}
     for entry in stored["checkpoints"]:
         weights, _, settings = entry["fingerprint"].partition("-")
@@ -62,7 +64,7 @@ def with_stored_task(study: Mapping[str, Any], resolved: Resolved) -> Mapping[st
         return study
     if any(study.get(key) == value for key, value in record.items()):
         return {**study, **record}
-    if not study["task"].startswith(f"{name} ("):
+    if not str(study.get("task")).startswith(f"{name} ("):
         return study
     if _fits_a_first_release(study, resolved) or _holds_only_samples(folder):
         return {**study, **record}
