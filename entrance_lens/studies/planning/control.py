@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from entrance_lens import folders
-from entrance_lens.analysis.maps import groups, sampled_map
+from entrance_lens.analysis.maps import groups, layer_map
 from entrance_lens.runs.control import FOLDER
 from entrance_lens.runs.store import BASE, MANIFEST, RL, Run
 from entrance_lens.studies.resolve import Resolved
 from entrance_lens.studies.running.growth import manifest_for, resolve_for_folder
 from entrance_lens.studies.study import Study
 
-SHARED_PROBES = ("access", "likelihood", "attribution", "map", "trace_attribution", "sharpening", "blends")
+SHARED_PROBES = ("access", "likelihood", "attribution", "map", "sharpening", "blends")
 
 
 def control_study(resolved: Resolved, run: Run | None = None) -> Study:
@@ -23,7 +23,6 @@ def control_study(resolved: Resolved, run: Run | None = None) -> Study:
         "control": None,
         "steps": None,
         "claims": (),
-        "split": None,
         "save_residuals": False,
         "task": resolved.study.task if isinstance(resolved.study.task, str | None) else resolved.choice.definition,
         "samples": resolved.study.samples,
@@ -32,8 +31,10 @@ def control_study(resolved: Resolved, run: Run | None = None) -> Study:
     }
     if resolved.own_metric and "attribution" not in resolved.probes:
         changes["attribute"] = "auto"
-    if run and sampled_map.CHAIN in run.tables and "trace_attribution" not in resolved.probes:
-        changes["groups"] = given.groups or groups.THIRDS
+    if run:
+        changes["max_new_tokens"] = run.manifest["study"]["sampling"]["max_new_tokens"]
+    if run and layer_map.is_sampled(run):
+        changes["groups"] = given.groups or groups.EACH_BLOCK
     elif run and given.attribute == "auto" and run.manifest.get("metric") == "coverage":
         changes["attribute"] = "coverage"
     return given.model_copy(update=changes)
