@@ -45,6 +45,8 @@ class CheckpointRecord(TypedDict, total=False):
     label: str
     name: str
     fingerprint: str
+    settings: str
+    """The fingerprint of its config, vocabulary and ends, where `fingerprint` is of the weights alone."""
 
 
 class Manifest(TypedDict, total=False):

@@ -209,5 +209,7 @@ def tidy(folder: Path) -> None:
 
 
 def _content(work: Work) -> str:
-    """More samples hold the fewer that they began with."""
-    return (work.with_samples(None) if work.job == "samples" else work).key
+    """More samples, or longer ones, hold those that they began with."""
+    if work.job != "samples":
+        return work.key
+    return Work(work.job, {key: value for key, value in work.depends.items() if key not in ("samples", "limit")}).key

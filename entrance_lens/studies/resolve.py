@@ -254,7 +254,7 @@ def resolve(
         length,
         measuring_for(format),
         probes,
-        own_value(study.attribute, Metric) if is_own(study.attribute) else None,
+        own_value(study.attribute, Metric).checked() if is_own(study.attribute) else None,
         [own_value(claim, Claim) for claim in study.claims],
         layer_groups(study.groups or THIRDS, last.config.num_hidden_layers),
         unit,

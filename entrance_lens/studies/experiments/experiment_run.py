@@ -132,6 +132,7 @@ def _subjects(experiment: Experiment, recipe: Recipe, out: Path) -> dict[int, Su
     names = {0: base} | {step: str(out / name) for step, name in recipe.results.items()}
     for step, name in names.items():
         place: Place = "last" if step == max(names) else "between" if step else "base"
-        key = hashlib.sha256(f"{find(name).fingerprint} {recipe.format} {recipe.max_new_tokens} {place}".encode())
+        weights = find(name).weights_fingerprint
+        key = hashlib.sha256(f"{weights} {recipe.format} {recipe.max_new_tokens} {place}".encode())
         subjects[step] = Subject(key.hexdigest()[:16], experiment.study(recipe, base, name), experiment, place)
     return subjects

@@ -10,6 +10,7 @@ from entrance_lens.runs import retired, store
 from entrance_lens.runs.store import BASE, RL
 from entrance_lens.studies.planning.probe_choice import CHANGEABLE
 from entrance_lens.studies.resolve import Resolved, resolve
+from entrance_lens.studies.running.edits import require_same_verdicts, with_stored_fingerprints, with_stored_task
 from entrance_lens.studies.running.manifest import (
     limits_of,
     problems_record,
@@ -48,8 +49,10 @@ def manifest_for(resolved: Resolved, folder: Path) -> dict[str, Any]:
         return wanted | where | given
 
     stored = store.read_manifest(folder)
-    then, now = _comparable(stored, wanted["study"]), wanted["study"]
+    wanted = with_stored_fingerprints(wanted, stored, folder)
+    then, now = with_stored_task(_comparable(stored, wanted["study"]), resolved), wanted["study"]
     folders.require_same(folder, "study", _fixed(then), _fixed(now))
+    require_same_verdicts(stored["study"], resolved, folder)
     limit = resolved.sampling.max_new_tokens
     wanted["length"]["limits"] = sorted({*limits_of(stored), limit})
     same_rows = stored.get("prompts", {}).get("rows") in (None, wanted["prompts"]["rows"])
@@ -90,8 +93,6 @@ def _without_implied(probes: list[str], stored: list[str], resolved: Resolved) -
 def _comparable(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str, Any]:
     """The stored study, with today's words for what has not changed in substance."""
     study = retired.without_retired_settings(stored["study"])
-    if wanted["task_code"] and any(study.get(key) == wanted[key] for key in ("task", "task_code")):
-        study = {**study, "task": wanted["task"], "task_code": wanted["task_code"]}
     format = study.get("format") or {}
     if retired.is_first_edition(stored) and format.get("name") == "math" and not format["stop"]:
         return {**study, "format": {**format, "stop": wanted["format"]["stop"]}}  # Its samples are judged again.
@@ -141,7 +142,7 @@ def _require_same_prompts(folder: Path, stored: dict[str, Any], resolved: Resolv
         then = {"text": texts_digest(texts)}
     if not then.items() <= prompts_record(resolved, resolved.problems[:count]).items():
         raise InputError(
-            f"{folder} was begun with other prompts, or other tokens for them: the chat template, the tokenizer, a "
-            "problem's row or a date in the prompt has changed. It is left as it is. Restore them, or choose another "
-            "--out."
+            f"{folder} was begun with other prompts, or other tokens for them: the chat template, the tokenizer, an "
+            "end-of-sequence token, a problem's row or a date in the prompt has changed. It is left as it is. Restore "
+            "them, or choose another --out."
         )

@@ -91,6 +91,7 @@ def prompts_record(resolved: "Resolved", problems: Sequence[Problem]) -> dict[st
         "text": texts_digest(text for text, _ in prompts),
         "tokens": texts_digest(repr(ids) for _, ids in prompts),
         "rows": texts_digest(map(_row_text, problems)),
+        "ends": repr(sorted(resolved.codec.end_ids)),
     }
 
 

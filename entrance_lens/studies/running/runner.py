@@ -145,8 +145,8 @@ class Runner:
             raise InputError(f"The study adds the column 'checkpoint' to the probe '{probe.name}'. Leave it out.")
         return tables, self.manifest.get("identical", False)
 
-    def run(self) -> Run:
-        """Do what the folder lacks, and finish the run. One that grows stays whole, as it was, until then."""
+    def run(self) -> SoFar:
+        """Do what the folder lacks. A run that grows stays whole, as it was, until the results are written."""
         stored = store.read_manifest(self.folder) if (self.folder / store.MANIFEST).exists() else {}
         if stored and upgrade.has_unkeyed_work(self.folder, stored):
             upgrade.adopt(Run(self.folder, stored), self)
@@ -176,7 +176,7 @@ class Runner:
                         self.shelf.put(job.work, (self.fingerprints[job.cases[i].key] for i in unit.cases), tables)
                         advance(len(unit.cases))
                 number += 1
-        return self.results().finish()
+        return self.results()
 
     def _check_given_samples(self) -> None:
         """Before anything is stored, so that the same folder can take the right files."""
