@@ -19,11 +19,12 @@ from scipy.stats import binomtest
 from entrance_lens import load_format
 from entrance_lens.tasks.files.problem_files import read_problems
 from entrance_lens.tasks.math.notation import readings
-from entrance_lens.tasks.math.reading import BOX, gold_answer
+from entrance_lens.tasks.math.reading import gold_answer
 from entrance_lens.tasks.math.task import Math
 from entrance_lens.tasks.text.task import TextProblem
 
 MATH = Math(load_format("plain"))
+REJECTED = ("wrong_value", "no_answer")
 
 
 def faulty_golds(path: Path) -> int:
@@ -32,12 +33,12 @@ def faulty_golds(path: Path) -> int:
     problems = list(read_problems(path, MATH))
     for problem in problems:
         gold = gold_answer(problem.answer)
-        if not all(MATH.judge(problem, text).correct for text in (gold, f"It is ${gold[len(BOX) : -1]}$.")):
+        if not all(MATH.judge(problem, text).correct for text in (rf"\boxed{{{gold}}}", f"It is ${gold}$.")):
             faults.append(f"{gold} rejects itself")
-        value = parse(readings(gold)[0])[0]
+        value = parse(rf"\boxed{{{readings(gold)[0]}}}")[0]
         if getattr(value, "is_number", False) and value != 0:
             numbers += 1
-            if MATH.judge(problem, rf"\boxed{{{sympy.latex((10 * value).doit())}}}").reason != "wrong_value":
+            if MATH.judge(problem, rf"\boxed{{{sympy.latex((10 * value).doit())}}}").reason not in REJECTED:
                 faults.append(f"{gold} does not reject ten times itself")
     print(f"{path.parent.name}: {len(problems)} golds, of which {numbers} are numbers other than zero")
     print(*faults or ["no faults"], sep="\n")

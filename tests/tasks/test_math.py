@@ -1,11 +1,14 @@
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from entrance_lens import InputError, load_format, score_files
 from entrance_lens.tasks.files.problem_files import read_problems
 from entrance_lens.tasks.math import grading
+from entrance_lens.tasks.math.reading import AnswerReader
 from entrance_lens.tasks.math.task import Math
 from entrance_lens.tasks.text.task import TextProblem
 
@@ -140,6 +143,121 @@ def test_what_math_verify_alone_misjudges(answer, completion, correct):
     assert MATH.judge(problem, completion).reason == (None if correct else "wrong_value")
 
 
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[1].glob("fixtures/grading/*")), ids=lambda path: path.stem
+)
+def test_each_kind_of_misreading_gives_its_rows_label(path):
+    samples = score_files(path, task="math").table("samples")
+    assert samples["correct"].tolist() == samples["recorded"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("answer", "completion"),
+    [
+        ("905", r"\boxed{418 + 487}"),
+        ("905", "The answer is 418 + 487."),
+        ("905", "<answer>x = 418 + 487</answer>"),
+        ("905", "I cannot do $418 + 487$."),
+        ("905", "What is 418 plus 487?"),
+        ("487", "418 + 487 ="),
+        ("418", "We begin with 418 +"),
+        ("15", r"\boxed{\frac{10 + 20}{2}}"),
+        ("42", r"I do not know \(6 \times 7\)."),
+        ("42", "I do not know 6 x 7."),
+        ("21", "I cannot work out 84 / 4."),
+        ("1024", "I cannot work out 2^10."),
+        ("4", r"We want $\sqrt{16}$."),
+        ("5", "With 5 apples each, the total is 5 * 3"),
+        ("20", r"<think>\boxed{20}</think> \boxed{10 + 10}"),
+    ],
+)
+def test_an_unfinished_calculation_is_no_answer(answer, completion):
+    assert MATH.judge(TextProblem("q", answer), completion).reason == "no_answer"
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "completion", "correct"),
+    [
+        ("q", "1024", r"\boxed{2^{10}}", True),
+        ("q", "2^{9}-1", "It is $-1 + 2^9$.", True),
+        ("q", "905", "The answer is 418 + 487, which is 905.", True),
+        ("q", "30", "She has 30 left (50 - 20).", True),
+        ("q", "5", "There are 5 such $n$.", True),
+        ("q", "18", "She pays $5 and gets $18.", True),
+        ("q", "18", "When $x = 3$, $y = 18$.", True),
+        ("q", "3", "She swims 3 times a week.", True),
+        ("q", "1200", "That makes 1 200 in all.", True),
+        ("q", "-4", "It falls to -4 degrees.", True),
+        ("q", "12", "The area is 12 m^2.", True),
+        ("q", "2", "Thus $k - 1 = 1,$ and $k = 2.$", True),
+        ("q", "2", "So $x = 3$ or $x = 2$.", False),
+        ("q", r"\log_2 n", r"It is $\log _{2} n$.", True),
+        ("q", "2, 3", "So $x = 3$ or $x = 2$.", True),
+        ("q", "(3, 4)", "The point is (3, 4).", True),
+        ("q", r"2\sqrt{3}", r"Its side is 2\sqrt{3} long.", True),
+        ("q", "2", "The answer is 2 or 3.", False),
+        ("q", "6", "Answer: The cost of 3 pens is $6.", True),
+        ("q", "18", "The answer is 18 dollars for 9 eggs.", True),
+        ("q", "18", "The answer is 18 (nine eggs sold).", True),
+        ("q", "13", "Answer: She has 16 eggs.\nShe eats 3.\nSo 13 are left.", True),
+        ("q", "5", "Answer: x = 5\nThat took 2 steps.", True),
+        # Equations
+        ("q", "5", r"\boxed{x = 5}", True),
+        ("q", "1200", r"\boxed{x = 1,200}", True),
+        ("q", "5", r"\boxed{f(-2) = 5}", True),
+        ("q", "30", r"\boxed{\angle ABC = 30^\circ}", True),
+        ("q", "25", r"\boxed{x^2 + y^2 = 9 + 16 = 25}", True),
+        ("q", "(1,2)", r"\boxed{(x, y) = (1, 2)}", True),
+        ("q", "(x+1)^2", r"\boxed{x^2+2x+1 = (x+1)^2}", True),
+        ("q", "y = 2x + 1", r"\boxed{y - 2x = 1}", True),
+        ("Find $m+n$.", "33", r"\boxed{m + n = 33}", True),
+        ("How many lines?", "1", r"\boxed{x + y = 1}", False),
+        ("Solve $x^2 = 4$.", "4", r"\boxed{x^2 = 4}", False),
+        ("q", "13", "So we must solve 2x + 3 = 13.", False),
+        # Marks
+        ("q", "14", "#### 1. Add\n6 + 8 = 14\n#### Conclusion\nThere are 14.", True),
+        ("q", "1400", "So. #### $1,400\nDone in 2 steps.", True),
+        ("q", "20", r"<think>\boxed{20}</think> That was easy.", True),
+        ("q", "36", "Answer: *36*", True),
+        ("q", "36", "So there are **36**!", True),
+        ("q", "120", "The answer is 5!", False),
+        ("q", "120", "The answer is $5!$", True),
+        ("q", "10!", "The answer is 10!", True),
+        # Notation
+        ("q", "-1.25", r"\boxed{-1 1/4}", True),
+        ("q", "1 1/4", r"\boxed{1.25}", True),
+        ("q", "5/4", r"\boxed{1\dfrac{1}{4} \text{ cups}}", True),
+        ("q", "0.125", r"\boxed{12.5\%}", True),
+        ("q", r"12.5\%", r"\boxed{12.5}", True),
+        ("q", "12.5", "That is 12.5 percent of it.", True),
+        ("q", r"50\%", r"\boxed{0.5\%}", False),
+        ("q", "C", r"\boxed{(B) Circle}", False),
+        ("q", "C", r"\boxed{(C) or (B)}", False),
+        ("q", "C", "The answer is C because A is a line.", True),
+        ("q", "C", "A line cannot be, so I pick (C).", True),
+        ("q", "14", "Answer: C) 14", True),
+        ("q", "2", r"\boxed{2ab}", False),
+        ("q", "2ab", r"\boxed{2}", False),
+        ("q", "4m", r"\boxed{4}", False),
+        ("q", "12 m", r"\boxed{12}", True),
+        ("How long is the rope?", "12", "The answer is 12m.", True),
+        ("Simplify 4m - 4m + 4.", "4", r"\boxed{4m}", False),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_which_span_is_the_answer_and_what_it_states(question, answer, completion, correct):
+    assert MATH.judge(TextProblem(question, answer), completion).correct == correct
+
+
+@pytest.mark.parametrize("piece", ["1 ", "(", "$", "1+", "\\(", "{", "*", "#### ", "a ", "\\text{", "1,", "x=", "~"])
+@pytest.mark.parametrize("frame", ["{}", "Answer: {}", "\\boxed{{1{}1}}"])
+def test_a_completion_that_repeats_itself_is_read_quickly(piece, frame):
+    start = time.process_time()
+    for repeats in (9_000 // len(piece), 200_000):
+        AnswerReader("7", "q").stated_in(frame.format(piece * repeats))
+    assert time.process_time() - start < 3
+
+
 def test_the_first_answer_can_count_instead():
     first = Math(load_format("math").counting("first"))
     assert first.judge(TextProblem("q", "10"), r"\boxed{10}. Wait: \boxed{12}").correct
@@ -196,3 +314,8 @@ def test_real_math_completions_agree_with_their_labels_but_for_one_wrong_label(s
     samples = score_files(shared_data / "math" / "completions.jsonl", task="math").table("samples")
     differing = samples[samples["correct"] != samples["recorded"]]
     assert (len(samples), differing["answer"].tolist()) == (400, ["10{,}000"])  # It wrote \boxed{10000}.
+
+
+def test_real_gsm8k_completions_agree_with_all_their_labels(shared_data):
+    samples = score_files(shared_data / "gsm8k" / "completions.jsonl", task="math", checkpoint="all").table("samples")
+    assert (samples["correct"] == samples["recorded"]).sum() == 2640

@@ -10,18 +10,18 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
 from entrance_lens.errors import InputError
 from entrance_lens.tasks.countdown.parser import Reason
-from entrance_lens.tasks.math import notation
-from entrance_lens.tasks.math import reading as math_reading
+from entrance_lens.tasks.math import notation, statements
+from entrance_lens.tasks.math.reading import MAX_ANSWER_CHARACTERS, AnswerReader, gold_answer
 
 TIMEOUT_SECONDS = 5
-MAX_ANSWER_CHARACTERS = 10_000
 DECIMALS, DIGITS = 6, 15
 """math-verify's own precision, which suits values from 0.001 up. Smaller ones get as many more places as they need."""
 ANY_OF = "\x1f"
@@ -32,44 +32,53 @@ Verdict = tuple[str | None, str | None]
 """Why the answer is not right, if it is not; and the answer as a vote."""
 
 
-def verify(answer: str, completion: str) -> Verdict:
-    """Set the completion's last answer against the gold `answer`."""
-    if len(given := math_reading.final_answer(completion)) > MAX_ANSWER_CHARACTERS:
-        return Reason.TOO_LARGE.value, None
-    verdicts = [_verify_once(gold, given) for gold in answer.split(ANY_OF)]
+def verify(answer: str, completion: str, question: str = "") -> Verdict:
+    """Set the answer that the completion states against the gold `answer`."""
+    verdicts = [_against_one_gold(gold_answer(gold), completion, question) for gold in answer.split(ANY_OF)]
     return (None, answer) if any(reason is None for reason, _ in verdicts) else verdicts[0]
 
 
 def same_gold(one: str, other: str) -> bool:
-    return one == other or verify(one, math_reading.gold_answer(other.partition(ANY_OF)[0]))[0] is None
+    return one == other or verify(one, _in_a_box(gold_answer(other.partition(ANY_OF)[0])))[0] is None
+
+
+def _against_one_gold(gold: str, completion: str, question: str) -> Verdict:
+    given = AnswerReader(gold, question).stated_in(completion)
+    if given is None:
+        return Reason.NO_ANSWER.value, None
+    if len(given) > MAX_ANSWER_CHARACTERS:
+        return Reason.TOO_LARGE.value, None
+    return _verify_once(gold, given, question)
 
 
 @lru_cache(maxsize=1 << 14)
-def _verify_once(answer: str, given: str) -> Verdict:
+def _verify_once(gold: str, given: str, question: str) -> Verdict:
     """Most samples repeat an answer, and one that timed out would cost its seconds again."""
     if threading.current_thread() is threading.main_thread():
-        return _verify(answer, given, TIMEOUT_SECONDS)
+        return _verify(gold, given, question, TIMEOUT_SECONDS)
     with _LOCK:
         helper = _helper()
-        print(json.dumps([answer, given, TIMEOUT_SECONDS]), file=helper.stdin, flush=True)
-        if isinstance(reply := json.loads(helper.stdout.readline()), str):
-            raise InputError(reply)
-        return reply[0], reply[1]
+        print(json.dumps([gold, given, question, TIMEOUT_SECONDS]), file=helper.stdin, flush=True)
+        reply = json.loads(helper.stdout.readline())
+    if isinstance(reply, str):
+        raise InputError(reply)
+    return reply[0], reply[1]
 
 
-def _verify(answer: str, given: str, seconds: int) -> Verdict:
+def _verify(gold: str, given: str, question: str, seconds: int) -> Verdict:
     _require_a_working_grader()
     from math_verify.errors import TimeoutException
 
-    gold = math_reading.gold_answer(answer)
     if gold.replace(", ", ",") == given.replace(", ", ","):  # `45,135` may be a list or one number.
-        return None, answer
-    expected = _parsed_gold(gold)
+        return None, gold
+    expected = _parsed_gold(tuple(notation.readings(gold, other=given)))
+    is_another_kind = "=" not in gold and len(statements.sides(given)) > 1
     try:
-        if not (parsed := _parse(given, gold, seconds)):
+        parsed = _parse(notation.readings(given, other=gold, question=question), seconds)
+        if not parsed:
             return Reason.NO_ANSWER.value, None
-        if not notation.differ_as_written(gold, given) and _same(expected, parsed, seconds):
-            return None, answer
+        if not is_another_kind and not notation.differ_as_written(gold, given) and _same(expected, parsed, seconds):
+            return None, gold
         return Reason.WRONG_VALUE.value, _vote(parsed)
     except TimeoutException:
         return Reason.TIMEOUT.value, None
@@ -77,29 +86,30 @@ def _verify(answer: str, given: str, seconds: int) -> Verdict:
         return Reason.GRADER_ERROR.value, None
 
 
-def _parse(text: str, gold: str, seconds: int) -> list[Any]:
-    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
+def _parse(readings: Sequence[str], seconds: int) -> list[Any]:
+    from math_verify import LatexExtractionConfig, parse
 
-    latex = LatexExtractionConfig()
-    if not notation.may_end_in_a_unit(text, gold):
-        latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
-    return [
-        value
-        for reading in notation.readings(text)
-        for value in parse(reading, [latex, ExprExtractionConfig()], parsing_timeout=seconds, raise_on_error=True)
-    ]
+    usual = LatexExtractionConfig()
+    parsed = []
+    for reading in readings:
+        normalization = replace(usual.normalization_config, units=not notation.ends_in_letters(reading))
+        extraction = replace(usual, normalization_config=normalization)
+        parsed += parse(_in_a_box(reading), [extraction], parsing_timeout=seconds, raise_on_error=True)
+    return parsed
+
+
+def _in_a_box(latex: str) -> str:
+    return rf"\boxed{{{latex}}}"
 
 
 @lru_cache(maxsize=4096)
-def _parsed_gold(gold: str) -> list[Any]:
+def _parsed_gold(readings: tuple[str, ...]) -> list[Any]:
     from math_verify.errors import TimeoutException
 
-    try:
-        if parsed := _parse(gold, gold, TIMEOUT_SECONDS):
+    with suppress(Exception, TimeoutException):
+        if parsed := _parse(readings, TIMEOUT_SECONDS):
             return parsed
-    except (Exception, TimeoutException):
-        pass
-    raise InputError(f"math-verify cannot read the gold answer {gold[:80]!r}. Write it as LaTeX.")
+    raise InputError(f"math-verify cannot read the gold answer {readings[0][:80]!r}. Write it as LaTeX.")
 
 
 def _same(gold: list[Any], given: list[Any], seconds: int) -> bool:
@@ -139,7 +149,7 @@ def _require_a_working_grader() -> None:
     if os.name != "posix":
         raise InputError("Math cannot be graded on Windows, where math-verify's timeouts fail. Use WSL.")
     try:
-        half, decimal = (_parse(rf"\boxed{{{text}}}", "", 60) for text in (r"\frac{1}{2}", "0.5"))
+        half, decimal = (_parse([text], 60) for text in (r"\frac{1}{2}", "0.5"))
         fault = None if _same(half, decimal, 60) else "it does not find 1/2 equal to 0.5"
     except Exception as error:
         fault = f"{type(error).__name__}: {error}"

@@ -5,13 +5,23 @@ from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
-from entrance_lens.tasks.math.reading import BOX
-
+TEXT = r"\\(?:text|textbf|mathrm|mathbf|mbox)"
 _MANTISSA = r"(?<![\w^./])(?<![\^_]\{)(?<!/ )([0-9]{1,30}(?:\.[0-9]{1,30})?)"
 _E_NOTATION = re.compile(rf"{_MANTISSA}[eE]([-+]?[0-9]{{1,3}})(?![\w.^])")
-_TEXT = r"\\(?:text|textbf|mathrm|mbox)"
-_CHOICE = re.compile(rf"\\boxed\{{({_TEXT}\{{)?\((?P<letter>[A-E])\)(?(1) ?\}})(?:\\ |[ ~])*+(?P<value>[-0-9\\].*)?\}}")
 _POWERS = {"thousand": 3, "million": 6, "billion": 9}
+_SPACE = r"(?:\\[ ,;]|[ ~\u00a0\u202f])"
+_LABELLED_OPTION = re.compile(rf"\(?(?P<letter>[A-J])(?:[).:]|$){_SPACE}*+(?P<content>(?!.*(?<!\w)\(?[A-J](?:\)|$)).*)")
+_PERCENT = re.compile(r" ?\\?%$")
+_LAST_LETTERS = re.compile(
+    rf"(?P<amount>.*?)(?P<space>{_SPACE}{{0,3}})(?<![A-Za-z\\])(?P<letters>[A-Za-z]{{1,2}})"
+    r"(?:/[a-z]{1,2})?(?:\^\{?[23]\}?)?"
+)
+_SURE_UNITS = {"mm", "cm", "dm", "km", "mg", "kg", "ml", "mL", "ft", "in", "yd", "mi", "lb", "oz", "hr", "am", "pm"}
+_SURE_UNITS |= {"st", "nd", "rd", "th"}
+_UNITS_EVEN_IF_JOINED = set("mgshL")
+_UNITS_AFTER_A_SPACE = _UNITS_EVEN_IF_JOINED | set("tldNJWVK")
+_BASE = re.compile(r"[0-9A-F.]_\{?([0-9]+)\}*$")
+_TIME = re.compile(r"([0-9]{1,2}:[0-9]{2})([ap]m)?")
 
 
 def _written_out(number: re.Match[str]) -> str:
@@ -26,57 +36,127 @@ def _as_fraction(decimal: re.Match[str]) -> str:
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
+def _as_improper_fraction(mixed: re.Match[str]) -> str:
+    whole, numerator, denominator = (int(part) for part in mixed.groups() if part)
+    return rf"\frac{{{whole * denominator + numerator}}}{{{denominator}}}"
+
+
+_WHOLE = "([0-9]{1,30})"
 _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
-    ("−", "-"),
+    ("[−–]", "-"),
+    ("[€£¥₹]", ""),
     ("°", r"^\\circ"),
+    ("π", r"\\pi "),
     (r"√([0-9]+|\([^()]*\))", r"\\sqrt{\1}"),
+    (r"\\[dt]frac", r"\\frac"),
     (r"\\mathrm\{([ie])\}", r"\1"),
-    (r"(?<=[0-9])\\,(?=[0-9]{3}(?![0-9]))", ""),
+    (rf"^{TEXT}\{{([-0-9][^{{}}]*)\}}$", r"\1"),
+    (rf" ?(?:{TEXT}\{{ ?(?:percent|\\?%) ?\}}|\bpercent\b)", r"\\%"),
+    (
+        rf"(?<![\w.^/\\]){_WHOLE}(?:{_SPACE}+{_WHOLE}/{_WHOLE}(?![\w.^])|{_SPACE}*\\frac\{{{_WHOLE}\}}\{{{_WHOLE}\}}(?!\^))",
+        _as_improper_fraction,
+    ),
+    (rf"(?<=[0-9])(?<![\^_][0-9]){_SPACE}(?=[0-9]{{3}}(?![0-9]))", ""),
     (r"([0-9]{0,30})\.([0-9]{0,30})\\overline\{([0-9]{1,30})\}", _as_fraction),
-    (rf"{_MANTISSA} ?(?:\\times|\\cdot|×|\*) ?10\^(?:\{{ ?([-+]?[0-9]{{1,3}}) ?\}}|([0-9])(?![0-9]))", _written_out),
-    (rf"^\\boxed\{{{_TEXT}\{{([-0-9][^{{}}]*)\}}\}}$", r"\\boxed{\1}"),
-    (rf"{_MANTISSA} ?(?:{_TEXT}\{{ ?(thousand|million|billion) ?\}}|(thousand|million|billion)\b)", _written_out),
-    (r"^(\\boxed\{-?[0-9][0-9.,/]*)(?: (?!pi\b)[A-Za-z]{2,}){1,3}(?:\^[23])?\}$", r"\1}"),
-    (rf"(?<=[0-9]) ?{_TEXT}\{{[^{{}},]*? (?:or|and) \}}|(?<=[0-9]) ?{_TEXT}\{{[^{{}}]*\}},", ","),
+    (rf"{_MANTISSA} ?(?:\\times|\\cdot|[×*x]) ?10\^(?:\{{ ?([-+]?[0-9]{{1,3}}) ?\}}|(-?[0-9]{{1,3}})\b)", _written_out),
+    (rf"{_MANTISSA} ?(?:{TEXT}\{{ ?(thousand|million|billion) ?\}}|(thousand|million|billion)\b)", _written_out),
+    (
+        r"^(-?[0-9][0-9.,/]*|-?\\frac\{[0-9]+\}\{[0-9]+\})"
+        r"(?: (?!pi\b|[a-cx-z]{2}\b(?<!by))[A-Za-z]{2,}){1,3}(?:\^[23])?$",
+        r"\1",
+    ),
+    (rf"(?<=[0-9]) ?{TEXT}\{{[^{{}},]*? (?:or|and) \}}|(?<=[0-9]) ?{TEXT}\{{[^{{}}]*\}},", ","),
 ]
-_VARIABLE_AT_THE_END = re.compile(r"(?:[^A-Za-z\\ ]|[^0-9] )[a-z](?:\^\{?[0-9]\}?)?\}$")
-_VARIABLE = re.compile(r"(?<![A-Za-z\\])(?<![0-9] )[a-z](?![A-Za-z])")
-_BASE = re.compile(r"[0-9A-F.]_\{?([0-9]+)\}*$")
-_TIME = re.compile(r"([0-9]{1,2}:[0-9]{2})([ap]m)?")
 
 
-def readings(answer: str) -> list[str]:
-    r"""Each way to take it. `2e-1` may mean Euler's number too, and `(C) 12` is both a choice and a value.
+def rewritten(formula: str) -> str:
+    r"""In notation that math-verify reads rightly.
 
-    >>> readings(r"3.2 \times 10^{4}"), readings("6e-3")
-    (['32000'], ['0.006', '6e-3'])
+    >>> rewritten(r"3.2 \times 10^{4}"), rewritten("1 1/4 cups")
+    ('32000', '\\frac{5}{4}')
     """
-    if choice := _CHOICE.fullmatch(answer):
-        return [*(readings(f"{BOX}{choice['value']}}}") if choice["value"] else ()), f"{BOX}{choice['letter']}}}"]
     for pattern, replacement in _REWRITES:
-        answer = re.sub(pattern, replacement, answer)
-    return list(dict.fromkeys([_E_NOTATION.sub(_written_out, answer), answer]))
+        formula = re.sub(pattern, replacement, formula)
+    return formula.strip()
 
 
-def may_end_in_a_unit(answer: str, gold: str) -> bool:
-    """math-verify drops a last `t`, `h` or `m` as one. In a sum, or beside a gold with variables, it is a variable."""
-    answer = answer if answer.startswith(BOX) else gold  # A sentence's formula may end as the gold does.
-    if not _VARIABLE_AT_THE_END.search(answer):
-        return True
-    return not (re.search(r"[0-9a-z)}] ?[-+]", answer) or _VARIABLE.search(re.sub(rf"{_TEXT}\{{[^{{}}]*\}}", "", gold)))
+def readings(formula: str, other: str = "", question: str | None = None) -> list[str]:
+    r"""Each way to take a formula that is to be compared with the `other` one. The likeliest comes first.
+
+    An answer comes with its `question`, and a gold answer with none.
+
+    >>> readings("6e-3"), readings("(C) 12"), readings("4 t"), readings("4t"), readings(r"7.5\%", other="7.5")
+    (['0.006', '6e-3'], ['12', 'C'], ['4', '4 t'], ['4t'], ['7.5\\%', '7.5'])
+    """
+    if option := labelled_option(formula):
+        letter, content = option
+        return [*readings(content, other, question), letter] if content else [letter]
+    formula = rewritten(formula)
+    ways = [_E_NOTATION.sub(_written_out, _without_unit_letters(formula, question)), formula]
+    if "%" not in rewritten(other):
+        ways.append(_PERCENT.sub("", formula))
+    return list(dict.fromkeys(ways))
+
+
+def labelled_option(formula: str) -> tuple[str, str] | None:
+    r"""The letter and the content of one option of a multiple choice.
+
+    >>> labelled_option(r"\textbf{(C)}\ 12"), labelled_option("B. a line"), labelled_option("(A) or (B)")
+    (('C', '12'), ('B', 'a line'), None)
+    """
+    unwrapped = re.sub(rf"^{TEXT}\{{([^{{}}]*)\}}", r"\1", formula)
+    option = _LABELLED_OPTION.fullmatch(unwrapped.strip())
+    return (option["letter"], option["content"]) if option else None
+
+
+def ends_in_letters(formula: str) -> bool:
+    """math-verify would drop a last `t` or `ab` as a unit. `readings` has decided whether they are one."""
+    return bool(_LAST_LETTERS.fullmatch(formula))
+
+
+def _without_unit_letters(formula: str, question: str | None) -> str:
+    """`12cm` ends in a unit, and `4t` and `5 - 2 m` do not. `12m` does, unless the question has a variable m.
+
+    In a gold answer, a letter that is joined to its number is a variable.
+    """
+    ending = _LAST_LETTERS.fullmatch(formula)
+    if not ending or not re.search(r"[0-9]", ending["amount"]):
+        return formula
+    amount = ending["amount"]
+    letters = ending["letters"]
+    if has_variables(amount):
+        return formula
+    if letters in _SURE_UNITS:
+        return amount
+    is_part_of_a_term = re.search(r"[0-9)}] ?[-+]|\\(?:sin|cos|tan|log|ln)", amount)
+    as_a_variable = rf"(?<![A-Za-z\\]){letters} ?[-+=]|(?:[-+=$]|\bterms of) ?[0-9]*{letters}\b"
+    is_a_variable = not ending["space"] if question is None else re.search(as_a_variable, question)
+    units = _UNITS_AFTER_A_SPACE if ending["space"] else _UNITS_EVEN_IF_JOINED
+    return amount if letters in units and not is_part_of_a_term and not is_a_variable else formula
+
+
+def has_variables(formula: str) -> bool:
+    """Whether it has letters, other than in commands and in text."""
+    return bool(re.search(r"[A-Za-z]", re.sub(rf"{TEXT}\{{[^{{}}]*\}}|\\[A-Za-z]+", "", formula)))
 
 
 def differ_as_written(gold: str, answer: str) -> bool:
     """math-verify drops the base from `1320_4`, reads a time as a ratio, and multiplies the letters of a word."""
-    bases = _BASE.search(gold), _BASE.search(answer)
-    if bases[0] and bases[1]:
-        return bases[0][1] != bases[1][1]
-    ours, theirs = _bare(gold), _bare(answer)
-    if (time := _TIME.fullmatch(ours)) and (other := _TIME.fullmatch(theirs)):
-        return time[1].lstrip("0") != other[1].lstrip("0") or bool(time[2] and other[2] and time[2] != other[2])
-    is_product = f"{BOX}{''.join(sorted(ours))}}}" == gold
-    return len(ours) > 2 and (ours + theirs).isalpha() and not is_product and ours != theirs
+    gold_base = _BASE.search(gold)
+    answer_base = _BASE.search(answer)
+    if gold_base and answer_base:
+        return gold_base[1] != answer_base[1]
+    bare_gold = _bare(gold)
+    bare_answer = _bare(answer)
+    gold_time = _TIME.fullmatch(bare_gold)
+    answer_time = _TIME.fullmatch(bare_answer)
+    if gold_time and answer_time:
+        other_half_of_the_day = bool(gold_time[2] and answer_time[2]) and gold_time[2] != answer_time[2]
+        return gold_time[1].lstrip("0") != answer_time[1].lstrip("0") or other_half_of_the_day
+    is_product = "".join(sorted(bare_gold)) == gold
+    are_words = len(bare_gold) > 2 and (bare_gold + bare_answer).isalpha() and not is_product
+    return are_words and bare_gold != bare_answer
 
 
-def _bare(box: str) -> str:
-    return re.sub(rf"{_TEXT}|\\[ ,;!]|[\s{{}}.]", "", box.removeprefix(BOX)).casefold()
+def _bare(formula: str) -> str:
+    return re.sub(rf"{TEXT}|\\[ ,;!]|[\s{{}}.]", "", formula).casefold()

@@ -1,68 +1,134 @@
-"""Which piece of a completion, or of a gold answer, math-verify is given.
+"""Which span of a completion is its answer. math-verify only compares that span with the gold answer.
 
-On a whole completion it joins revised boxes into a set, prefers an early "final answer" to a later box, takes the first
-number of `Answer: 2x + 1`, and needs time that grows faster than the text. So the answer is found here, and math-verify
-parses and compares it.
+The reply after `</think>` is read first, and the whole completion only if the reply states nothing. Answer tags narrow
+the text to what they hold. In it the answer is the last box, or else the last `####` line, or else what follows the
+last "Answer:", or else the last formula.
 """
 
 import re
+from dataclasses import dataclass
+from functools import cached_property
 
+from entrance_lens.tasks.math import notation, prose, statements
 from entrance_lens.tasks.text.answers import ANSWER_PHRASE, CLOSING_TAG, boxed, line_end, tagged
 
-BOX = r"\boxed{"
+MAX_ANSWER_CHARACTERS = 10_000
 UNMARKED_CHARACTERS = 2_000
-"""Of a completion with no box or tags, only so much of the end is read."""
-
-_PROSE = re.compile(r"(?<![\\{A-Za-z])[A-Za-z]{2,}[:,]? [A-Za-z0-9$(\\]|[.!?] ")
-_BOLD = re.compile(r"\*\*([^*]+)\*\*")
-_DELIMITERS = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
-_FILLER_AT_THE_END = re.compile(r"(?: |~|(?<!\.)(?<!\\right)\.|(?<!\\)\\(?:[,;:! ]|q?quad|$)){1,8}$")
-
-
-def final_answer(completion: str) -> str:
-    """The last answer: in a box if it stands alone, and otherwise the text in which it stands."""
-    text = _after_reasoning(completion)
-    if inside_tags := "".join(tag.text.strip() for tag in tagged(text)[-1:]):
-        text = inside_tags
-    if boxes := boxed(text):
-        return _box(boxes[-1].text)
-    if phrases := list(ANSWER_PHRASE.finditer(text)):
-        end = line_end(text, phrases[-1])
-        line, rest = text[phrases[-1].end() : end], text[end:].strip()
-        if rest and "=" in line and not text[: phrases[-1].start()].strip():
-            text = text[phrases[-1].end() :]  # The word only opens a worked solution.
-        elif alone := _standing_alone(line):
-            return alone
-        elif not rest or (len(rest) > UNMARKED_CHARACTERS and phrases[-1].start() > 0):
-            return text[phrases[-1].start() : end][:UNMARKED_CHARACTERS]
-    if inside_tags and (alone := _standing_alone(text)):
-        return alone
-    ending = text[-UNMARKED_CHARACTERS:]
-    return ending if ending == text else ending.partition("\n")[2].strip() or ending
+"""Sentences are searched for a formula only in so many of their last characters."""
+HASH_LINE = re.compile(
+    r"(?<!#)#### *(?![*_]*[0-9]+[.):] +\S)(?=[*_$\\({]*(?:[-−.]?[0-9]|\\[a-z]|[A-J]\)?\.?$))(.+)", re.M
+)
+"""GSM8K's mark. A Markdown heading starts with a word, or with its number and then a word."""
+_BOLD = re.compile(r"\s*\*\*([^*]+)\*\*")
+_A_STEP = re.compile(r"[0-9)] ?=")
 
 
 def gold_answer(answer: str) -> str:
     """Benchmarks give bare LaTeX, LaTeX between dollar signs, or a worked solution that ends in a box."""
-    latex = boxes[-1].text if (boxes := boxed(answer)) else answer
-    return _box(re.sub(r"(?<=[0-9])\.(?=/)", "", latex).replace("np.", "\\"))  # Minerva has some in NumPy's notation.
+    boxes = boxed(answer)
+    latex = boxes[-1].text if boxes else answer
+    from_numpy = re.sub(r"(?<=[0-9])\.(?=/)", "", latex).replace("np.", "\\")  # Minerva has some in its notation.
+    return prose.as_latex(from_numpy)
 
 
-def _after_reasoning(completion: str) -> str:
-    """An answer that is given after `</think>` outranks any that was tried inside."""
-    reply = completion.rpartition("</think>")[2]
-    if tagged(reply) and CLOSING_TAG not in reply.lower() and CLOSING_TAG in completion.lower():
-        return completion
-    return reply if tagged(reply) or boxed(reply) or ANSWER_PHRASE.search(reply) else completion
+@dataclass(frozen=True)
+class AnswerReader:
+    """For one problem. The gold answer says only what kind of thing is sought: a number, an option or a formula."""
+
+    gold: str
+    question: str
+
+    def stated_in(self, completion: str) -> str | None:
+        """The answer as LaTeX, or None if the completion states none."""
+        reply = completion.rpartition("</think>")[2]
+        reopens_the_tags = tagged(reply) and CLOSING_TAG not in reply.lower() and CLOSING_TAG in completion.lower()
+        if reply == completion or reopens_the_tags:
+            return self._in_text(completion)
+        has_a_mark = tagged(reply) or boxed(reply) or ANSWER_PHRASE.search(reply)
+        answer = self._in_text(reply)
+        return answer if answer or has_a_mark else self._in_text(completion)
+
+    @cached_property
+    def _seeks_a_number(self) -> bool:
+        return statements.is_number(self.gold)
+
+    def _in_text(self, text: str) -> str | None:
+        inside_tags = "".join(tag.text.strip() for tag in tagged(text)[-1:])
+        text = inside_tags or text
+        if boxes := boxed(text):
+            return self._as_marked(prose.as_latex(boxes[-1].text))
+        if hash_lines := HASH_LINE.findall(text):
+            return self._after_a_mark(hash_lines[-1])
+        if phrases := list(ANSWER_PHRASE.finditer(text)):
+            return self._after_the_phrase(text, phrases[-1])
+        if inside_tags and self._stands_alone(text):
+            return self._after_a_mark(text)
+        return self._last_formula(text)
+
+    def _after_the_phrase(self, text: str, phrase: re.Match[str]) -> str | None:
+        """The answer is on its line. At the very start, "Answer:" may only open a worked solution."""
+        end = line_end(text, phrase)
+        line = text[phrase.end() : end]
+        rest = text[end:].strip()
+        if rest and not text[: phrase.start()].strip():
+            is_an_answer = self._stands_alone(line) or self._opening_formula(line)
+            if _A_STEP.search(line) or not is_an_answer:
+                return self._last_formula(text[phrase.end() :])
+        return self._after_a_mark(line) or self._last_formula(rest)
+
+    def _after_a_mark(self, line: str) -> str | None:
+        """The line, if it is no sentence. Or else the formula that it starts with, or else its last."""
+        bold = _BOLD.match(line)
+        if bold and self._stands_alone(bold[1]):
+            line = bold[1]
+        if not self._stands_alone(line):
+            return self._opening_formula(line) or self._last_formula(line)
+        formula = prose.without_emphasis(line).strip().strip("*")
+        if "!" not in self.gold:  # Outside LaTeX, it ends the sentence.
+            formula = formula.rstrip("!")
+        return self._as_marked(prose.as_latex(formula))
+
+    def _stands_alone(self, line: str) -> bool:
+        bare = prose.without_emphasis(line).strip()
+        is_an_option = re.match(r"\(?[A-J][).:] ", bare) and notation.labelled_option(bare)
+        return bool(bare.strip("$\\[]*.: ")) and bool(is_an_option or not prose.has_words(bare))
+
+    def _opening_formula(self, line: str) -> str | None:
+        formulas = self._formulas(line[:UNMARKED_CHARACTERS])
+        return self._as_unmarked(formulas[0].latex) if formulas and formulas[0].opens_the_text else None
+
+    def _last_formula(self, text: str) -> str | None:
+        ending = text[-UNMARKED_CHARACTERS:]
+        if ending != text:
+            ending = ending.partition("\n")[2].strip() or ending
+        formulas = self._formulas(ending)
+        return self._as_unmarked(formulas[-1].latex) if formulas else None
+
+    def _formulas(self, text: str) -> list[prose.Formula]:
+        """Where a number is sought, a bare symbol is none, and arithmetic in brackets is an aside."""
+        option = notation.labelled_option(self.gold)
+        if option and not option[1]:
+            return prose.options_in(text)
+        formulas = prose.formulas_in(text, commas_join=not self._seeks_a_number)
+        if not self._seeks_a_number:
+            return formulas
+        with_digits = [formula for formula in formulas if re.search(r"(?<!_)[0-9]", formula.latex)]
+        return [formula for formula in with_digits if not _is_an_aside(formula.latex)]
+
+    def _as_marked(self, formula: str) -> str | None:
+        """A marked answer may be any form of the value, such as a power, but no arithmetic that is still to do."""
+        if len(formula) > MAX_ANSWER_CHARACTERS:
+            return formula  # The grader refuses it unread.
+        if "=" not in self.gold:
+            formula = statements.result_of(formula, self.question)
+        is_unfinished = self._seeks_a_number and statements.is_arithmetic(formula)
+        return None if is_unfinished or not formula else formula
+
+    def _as_unmarked(self, formula: str) -> str | None:
+        """In a sentence, a power or a division may as well be the question again."""
+        answer = self._as_marked(formula)
+        return None if answer and self._seeks_a_number and statements.is_calculation(answer) else answer
 
 
-def _standing_alone(text: str) -> str | None:
-    """In a box, if the text is an answer and no sentence, or starts with one in bold."""
-    bold = _BOLD.match(text.lstrip())
-    answer = (bold[1] if bold else text).strip().strip("*").strip()
-    return _box(answer) if answer.strip("$\\[]. ") and not _PROSE.search(answer) else None
-
-
-def _box(latex: str) -> str:
-    """Without math delimiters, and without filler at the end, after which math-verify finds no unit or digit group."""
-    words = " ".join(_DELIMITERS.sub("", latex).split())
-    return f"{BOX}{_FILLER_AT_THE_END.sub('', words)}}}"
+def _is_an_aside(formula: str) -> bool:
+    return bool(re.fullmatch(r"\([^()]*\)", formula)) and statements.is_arithmetic(formula)

@@ -18,7 +18,10 @@ _NUMBER = re.compile(r"-?(\d+|\d{1,3}(\s\d{3})+)(\.\d+)?([eE][-+]?\d{1,2})?")
 class Math(TextTask):
     columns: Mapping[str, tuple[str, ...]] = {
         "problem": QUESTION_COLUMNS,
-        "answer": ("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "gts", "solution", "target"),
+        "answer": (
+            *("answer", "expected_answer", "final_answer", "reward_model.ground_truth", "ground_truth"),
+            *("gold", "gt", "gts", "solution", "target"),
+        ),
     }
     traits = Traits("math", reads_answers=True, ahead=" 1")
 
@@ -38,4 +41,4 @@ class Math(TextTask):
         return find_math_openings(text, question)
 
     def _verify(self, problem: TextProblem, text: str) -> tuple[str | None, str | None]:
-        return grading.verify(problem.answer, text)
+        return grading.verify(problem.answer, text, problem.question)
