@@ -219,6 +219,8 @@ def test_an_unfinished_calculation_is_no_answer(answer, completion):
         ("q", "1400", "So. #### $1,400\nDone in 2 steps.", True),
         ("q", "20", r"<think>\boxed{20}</think> That was easy.", True),
         ("q", "36", "Answer: *36*", True),
+        ("q", "Yes", "yes.", True),
+        ("q", "Yes", "No.", False),
         ("q", "36", "So there are **36**!", True),
         ("q", "120", "The answer is 5!", False),
         ("q", "120", "The answer is $5!$", True),
@@ -262,6 +264,7 @@ def test_the_first_answer_can_count_instead():
     first = Math(load_format("math").counting("first"))
     assert first.judge(TextProblem("q", "10"), r"\boxed{10}. Wait: \boxed{12}").correct
     assert first.judge(TextProblem("q", "10"), "Answer: 10\nNo, the answer is 12").correct
+    assert first.judge(TextProblem("q", "10"), "#### 10\nAnd 5 + 7?\n#### 12").correct
 
 
 @pytest.mark.parametrize("answer", [float("nan"), "NaN", ""])

@@ -6,6 +6,10 @@ from decimal import Decimal
 from fractions import Fraction
 
 TEXT = r"\\(?:text|textbf|mathrm|mathbf|mbox)"
+HASH_LINE = re.compile(
+    r"(?<!#)#### *(?![*_]*[0-9]+[.):] +\S)(?=[*_$\\({]*(?:[-−.]?[0-9]|\\[a-z]|[A-J]\)?\.?$))(.+)", re.M
+)
+"""GSM8K's mark. A Markdown heading starts with a word, or with its number and then a word."""
 _MANTISSA = r"(?<![\w^./])(?<![\^_]\{)(?<!/ )([0-9]{1,30}(?:\.[0-9]{1,30})?)"
 _E_NOTATION = re.compile(rf"{_MANTISSA}[eE]([-+]?[0-9]{{1,3}})(?![\w.^])")
 _POWERS = {"thousand": 3, "million": 6, "billion": 9}

@@ -15,10 +15,6 @@ from entrance_lens.tasks.text.answers import ANSWER_PHRASE, CLOSING_TAG, boxed, 
 MAX_ANSWER_CHARACTERS = 10_000
 UNMARKED_CHARACTERS = 2_000
 """Sentences are searched for a formula only in so many of their last characters."""
-HASH_LINE = re.compile(
-    r"(?<!#)#### *(?![*_]*[0-9]+[.):] +\S)(?=[*_$\\({]*(?:[-−.]?[0-9]|\\[a-z]|[A-J]\)?\.?$))(.+)", re.M
-)
-"""GSM8K's mark. A Markdown heading starts with a word, or with its number and then a word."""
 _BOLD = re.compile(r"\s*\*\*([^*]+)\*\*")
 _A_STEP = re.compile(r"[0-9)] ?=")
 
@@ -42,22 +38,27 @@ class AnswerReader:
         """The answer as LaTeX, or None if the completion states none."""
         reply = completion.rpartition("</think>")[2]
         reopens_the_tags = tagged(reply) and CLOSING_TAG not in reply.lower() and CLOSING_TAG in completion.lower()
-        if reply == completion or reopens_the_tags:
-            return self._in_text(completion)
-        has_a_mark = tagged(reply) or boxed(reply) or ANSWER_PHRASE.search(reply)
-        answer = self._in_text(reply)
-        return answer if answer or has_a_mark else self._in_text(completion)
+        answer = self._in_text(completion if reopens_the_tags else reply)
+        if answer or tagged(reply) or boxed(reply) or ANSWER_PHRASE.search(reply):
+            return answer
+        in_the_thought = self._in_text(completion) if reply != completion else None
+        return in_the_thought or self._as_one_word(reply)
 
     @cached_property
     def _seeks_a_number(self) -> bool:
         return statements.is_number(self.gold)
+
+    def _as_one_word(self, reply: str) -> str | None:
+        """A reply such as "Yes." needs no mark."""
+        word = prose.without_emphasis(reply).strip().rstrip(".!")
+        return word if word.isalpha() and not self._seeks_a_number else None
 
     def _in_text(self, text: str) -> str | None:
         inside_tags = "".join(tag.text.strip() for tag in tagged(text)[-1:])
         text = inside_tags or text
         if boxes := boxed(text):
             return self._as_marked(prose.as_latex(boxes[-1].text))
-        if hash_lines := HASH_LINE.findall(text):
+        if hash_lines := notation.HASH_LINE.findall(text):
             return self._after_a_mark(hash_lines[-1])
         if phrases := list(ANSWER_PHRASE.finditer(text)):
             return self._after_the_phrase(text, phrases[-1])
