@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveInt
 
@@ -23,18 +24,19 @@ from entrance_lens.runs import store
 from entrance_lens.runs.store import Run
 from entrance_lens.settings import Settings
 from entrance_lens.studies.running.versions import versions
+from entrance_lens.studies.scored_checkpoints import assign_checkpoints
 from entrance_lens.studies.study import AnswerChoice, CoverageUnit, NameOrValue, choose_unit
 from entrance_lens.tasks import judging
 from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.countdown.parser import Reason
-from entrance_lens.tasks.files.checkpoint_order import in_training_order
 from entrance_lens.tasks.files.columns import ColumnNames
 from entrance_lens.tasks.files.completion_files import Completion, CompletionFiles
+from entrance_lens.tasks.files.label_rows import has_only_labels, labelled_rows
 from entrance_lens.tasks.format import Format, load_format
 from entrance_lens.tasks.task import UNITS, Enumerable, Problem, Task
 
 LISTED_CHUNK, OTHER_CHUNK, PROBLEM_CHUNK = 5_000, 400, 40
-MAX_CHECKPOINTS = 200
+_NEED_TEXT = ("entrance", "format", "problems", "answer", "unit")
 
 
 class Scoring(Settings):
@@ -98,40 +100,75 @@ def _score(scoring: Scoring) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     choice = TaskChoice(scoring.task, scoring.entrance)
     format = load_format(scoring.format) if scoring.format else choice.format_for_scoring()
     task = choice.make(format := format.counting(scoring.answer))
-    lists, names = isinstance(task, Enumerable), task.traits.names_solutions
     source = CompletionFiles(
         scoring.files, task, scoring.columns, scoring.problems, checkpoint=scoring.checkpoint, partial=scoring.partial
     )
+    if has_only_labels(source.first_row(), source.columns):
+        return _score_labels(scoring, source, format)
+    lists_solutions = isinstance(task, Enumerable)
     unit = choose_unit(task, scoring.unit, pools=True)
     with judging.Workers(scoring.workers if isinstance(scoring.task, str | None) else 1) as workers:
-        samples, texts = _judge(
-            source, workers, partial(judging.judge_chunk, choice, format), LISTED_CHUNK if lists else OTHER_CHUNK
-        )
+        judge = partial(judging.judge_chunk, choice, format)
+        samples, texts = _judge(source, workers, judge, LISTED_CHUNK if lists_solutions else OTHER_CHUNK)
+        samples, labels = assign_checkpoints(samples, source, scoring.base, scoring.rl)
         seen = set(samples["problem"].unique())
         problems = [problem for problem in source.problems.values() if problem.key in seen]
         tables = {"problems": pd.DataFrame({"problem": [problem.key for problem in problems]})}
-        counts = {"studied": len(problems)}
-        if lists:
+        left_out: dict[str, int] = {}
+        if lists_solutions:
             tables["solutions"], left_out = _solutions(problems, workers, choice, format)
-            counts |= left_out
             samples["family"] = _families(samples, tables["solutions"])
             samples["other_family"] = _families(by_other_rule(samples), tables["solutions"])
-
-    labels = _labels(list(samples["checkpoint"].unique()), scoring)
-    samples["checkpoint"] = samples["checkpoint"].map(labels).astype("str")
-    if names:
+    if task.traits.names_solutions:
         samples["family"] = samples["other_family"] = samples["entrance"].where(samples["canonical"].notna())
         tables["solutions"] = _pooled(task, problems, samples[samples["checkpoint"].isin([store.BASE, store.RL])])
-    by_problem = samples.groupby(["checkpoint", "problem"], sort=False)
-    samples.insert(2, "sample", by_problem.cumcount())
-    sizes = by_problem.size()
+    manifest = _manifest(scoring, source, format, samples, labels)
+    manifest["study"] |= {**choice.describe(task), "unit": unit, "pooled": task.traits.names_solutions or None}
+    manifest["problems"] |= left_out
+    kept = samples.loc[list(texts), ["checkpoint", "problem", "place", "reason", "answer"]]
+    wrong = kept.assign(completion=pd.array(list(texts.values()), "string")).dropna(subset="reason")
+    return manifest, tables | {"samples": samples, WRONG_EXAMPLES: wrong}
+
+
+def _score_labels(
+    scoring: Scoring, source: CompletionFiles, format: Format
+) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
+    """Counts and labels become samples of which only `correct` is known, so every measure of accuracy applies."""
+    for option in _NEED_TEXT:
+        if getattr(scoring, option):
+            raise InputError(f"These rows have no completions, so --{option} does not apply. Drop it.")
+    rows = pd.DataFrame(labelled_rows(source))
+    named = rows[["checkpoint", "problem", "place"]].astype("string")
+    samples = named.loc[rows.index.repeat(rows["correct"].map(len))].reset_index(drop=True)
+    for flag in ("correct", "truncated"):
+        samples[flag] = np.concatenate(rows[flag].tolist())
+    for unknown in (*judging.FIELDS, "family"):
+        if unknown != "correct":
+            samples[unknown] = pd.Series(index=samples.index, dtype="string")
+    samples.loc[~samples["correct"], "reason"] = Reason.WRONG_VALUE.value
+    samples.loc[~samples["correct"] & samples["truncated"], "reason"] = Reason.TRUNCATED.value
+    samples, labels = assign_checkpoints(samples, source, scoring.base, scoring.rl)
+    manifest = _manifest(scoring, source, format, samples, labels)
+    manifest["study"] |= {"task": "labelled", "entrance": None, "unit": "entropy"}
+    manifest["scored"]["labels_only"] = True
+    return manifest, {"problems": samples[["problem"]].drop_duplicates(ignore_index=True), "samples": samples}
+
+
+def _manifest(
+    scoring: Scoring, source: CompletionFiles, format: Format, samples: pd.DataFrame, labels: dict[str, str]
+) -> dict[str, Any]:
+    """All of it that does not depend on the task."""
+    sizes = samples.groupby(["checkpoint", "problem"]).size()
     usual = int(sizes.groupby("checkpoint").quantile(0.5, interpolation="lower").min())
     if scoring.samples and scoring.samples > sizes.max():
         raise InputError(f"No problem has {scoring.samples} completions; the most is {sizes.max()}. Lower --samples.")
-    manifest = {
+    return {
         "format_version": store.FORMAT_VERSION,
-        "study": {**choice.describe(task), "unit": unit, "pooled": names or None, "probes": ["samples"]}
-        | {"samples": scoring.samples or usual, "format": format.model_dump(mode="json", exclude={"sampling"})},
+        "study": {
+            "probes": ["samples"],
+            "samples": scoring.samples or usual,
+            "format": format.model_dump(mode="json", exclude={"sampling"}),
+        },
         "scored": {
             "files": [Path(file).name for file in scoring.files],
             "failed_requests": source.failed_requests,
@@ -143,11 +180,8 @@ def _score(scoring: Scoring) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         "given": scoring.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"out", "workers"}),
         "versions": versions(),
         "checkpoints": [{"label": label, "name": name} for name, label in labels.items()],
-        "problems": counts,
+        "problems": {"studied": samples["problem"].nunique()},
     }
-    kept = samples.loc[list(texts), ["checkpoint", "problem", "place", "reason", "answer"]]
-    wrong = kept.assign(completion=pd.array(list(texts.values()), "string")).dropna(subset="reason")
-    return manifest, tables | {"samples": samples, WRONG_EXAMPLES: wrong}
 
 
 def _judge(
@@ -167,15 +201,11 @@ def _judge(
         checkpoints, problems, _, truncated, recorded, places, members, _ = zip(
             *(chunk := pending.popleft()), strict=True
         )
-        for row, (one, reason) in enumerate(
-            zip(chunk, columns[judging.FIELDS.index("reason")], strict=True), first_row
-        ):
-            if (
-                reason
-                and len(own := shown[one.checkpoint, reason, one.recorded]) < EACH_REASON
-                and one.problem not in own
-            ):
-                own.add(one.problem)
+        reasons = columns[judging.FIELDS.index("reason")]
+        for row, (one, reason) in enumerate(zip(chunk, reasons, strict=True), first_row):
+            problems_shown = shown[one.checkpoint, reason, one.recorded]
+            if reason and len(problems_shown) < EACH_REASON and one.problem not in problems_shown:
+                problems_shown.add(one.problem)
                 examples[row] = one.text.encode(errors="replace").decode()
         first_row += len(chunk)
         keys = {problem: problem.key for problem in set(problems)}
@@ -224,14 +254,3 @@ def _families(samples: pd.DataFrame, solutions: pd.DataFrame) -> pd.Series:
     right = samples.loc[samples["correct"], ["problem", "entrance", "distinct"]]
     stays = pd.MultiIndex.from_frame(right).isin(pd.MultiIndex.from_frame(solutions[["problem", "family", "distinct"]]))
     return right["entrance"][stays].reindex(samples.index)
-
-
-def _labels(names: list[str], scoring: Scoring) -> dict[str, str]:
-    """By name, in training order, unless the user names the base or RL."""
-    if len(names) > MAX_CHECKPOINTS:
-        raise InputError(f"There are {len(names)} checkpoints, and at most {MAX_CHECKPOINTS} can be compared.")
-    for name in filter(None, (scoring.base, scoring.rl)):
-        if name not in names:
-            raise InputError(f"No checkpoint is called '{name}'. They are: {', '.join(names)}.")
-    names = sorted(in_training_order(names), key=lambda name: (name == scoring.rl, name != scoring.base))
-    return dict(zip(names, store.labels_for(len(names)), strict=True))

@@ -96,7 +96,8 @@ def test_shards_that_are_missing_or_not_named_as_such_are_pointed_out(tmp_path):
     shards = sorted((FILES / "shards").iterdir())
     assert "Only 2 of the 3 shards of 'shards'" in findings(shards[:2])
     unnamed = [shutil.copy(shard, tmp_path / f"out{number}.jsonl") for number, shard in enumerate(shards)]
-    assert "add --checkpoint NAME" in findings(unnamed)
+    with pytest.raises(InputError, match="add --checkpoint NAME"):
+        score_files(unnamed)
     assert_as_clean(unnamed, checkpoint="rl")
 
 
@@ -154,7 +155,7 @@ def test_one_question_with_two_golds_is_two_problems(tmp_path):
 
 
 def test_samples_that_the_grader_failed_on_are_not_called_wrong(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(grading, "verify", lambda gold, text: ("timeout", None) if text == "?" else (None, gold))
+    monkeypatch.setattr(grading, "verify", lambda gold, text, _: ("timeout", None) if text == "?" else (None, gold))
     path = jsonl(tmp_path / "c.jsonl", [{"problem": "Slow?", "answer": "1", "completions": ["?", "a", "b", "c"]}])
     with pytest.raises(SystemExit, match="0"):
         main(["score", str(path), "--task", "math"])
@@ -244,7 +245,10 @@ def test_workers_end_with_a_parent_that_is_killed():
         ("base/samples", "adapter_rl/samples"),
         ("qwen_base", "grpo_step100"),
         ("Q-7B", "Q-7B-GRPO"),
-        ("l_rank8", "l_rank64"),
+        ("before", "after"),
+        ("sft", "model"),
+        ("qwen-checkpoint-50", "qwen-checkpoint-400"),
+        ("qwen", "a_final"),
     ],
 )
 def test_the_base_is_told_from_rl_in_a_folder(tmp_path, names):
@@ -252,6 +256,18 @@ def test_the_base_is_told_from_rl_in_a_folder(tmp_path, names):
         (path := tmp_path / f"{name}.jsonl").parent.mkdir(exist_ok=True)
         jsonl(path, rows.to_dict("records"))
     assert [entry["counts"]["samples"] for entry in score_files(tmp_path).summary["checkpoints"]] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "names", [("deepscaler", "r1-distill"), ("l_rank8", "l_rank64"), ("rl_seed0", "rl_seed1"), ("dapo", "grpo")]
+)
+def test_where_names_do_not_say_which_is_the_base_it_is_asked(tmp_path, names):
+    files = [jsonl(tmp_path / f"{name}.jsonl", CLEAN.to_dict("records")) for name in names]
+    for source in (tmp_path, files):
+        with pytest.raises(InputError, match=r"do not say which is the base\. Name it with --base"):
+            score_files(source)
+    for choice in ({"base": names[1]}, {"rl": names[0]}):
+        assert [entry["name"] for entry in score_files(files, **choice).summary["checkpoints"]] == [*names[::-1]]
 
 
 def test_files_that_are_pooled_by_their_step_are_named(tmp_path):

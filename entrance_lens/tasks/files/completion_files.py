@@ -1,5 +1,6 @@
 """Files of completions that were sampled elsewhere: whose they are, and of which problem."""
 
+import itertools
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from entrance_lens.errors import InputError
 from entrance_lens.tasks.files import file_lists
 from entrance_lens.tasks.files.columns import Columns, lookup
 from entrance_lens.tasks.files.completion_rows import COLUMNS, completions_in, has_completions
+from entrance_lens.tasks.files.evaluator_rows import in_usual_columns, is_qwens
 from entrance_lens.tasks.files.problem_files import problem_columns, problem_in
 from entrance_lens.tasks.files.problem_index import ProblemIndex
 from entrance_lens.tasks.files.rows import CutOff, Rows, read_rows
@@ -18,8 +20,11 @@ from entrance_lens.tasks.math.task import Math
 from entrance_lens.tasks.task import Problem, Task
 from entrance_lens.tasks.text.task import TextProblem, TextTask
 
-_NOT_OF_A_PROBLEM = {name for field in ("checkpoint", "correct", "reward", "reasoning") for name in COLUMNS[field]}
-"""A benchmark's own columns of these names say nothing of a completion."""
+
+class FileRow(NamedTuple):
+    file: str
+    place: str
+    row: Any
 
 
 class Completion(NamedTuple):
@@ -39,6 +44,7 @@ class CompletionFiles:
     """Iterates over the completions of some files. Rows of one problem get one object, however they spell it.
 
     With a `checkpoint`, all completions are that one's. With `partial`, a file that is cut off is read up to there.
+    The files are read once.
     """
 
     def __init__(
@@ -59,31 +65,78 @@ class CompletionFiles:
         self.problems: dict[object, Problem] = {}
         self.failed_requests = self.empty = self.other_rows = 0
         self.notes = list(file_lists.missing_shards(list(self.files)))
-        self._files_of: dict[str, dict[str, None]] = defaultdict(dict)
+        self.files_by_checkpoint: dict[str, dict[str, None]] = defaultdict(dict)
+        self.rows = self._all_rows()
+        self._passed_over: list[str] = []
         self._names: dict[str, str] = {}
         self._spelled: dict[str, Problem] = {}
         listed = read_rows(problems, list(self.columns)) if problems else None
         self._index = listed and ProblemIndex(listed, task, self.columns, self._own_problem)
 
     def __iter__(self) -> Iterator[Completion]:
-        for file, name in self.files.items():
-            place = None
-            for place, row in _unnested(self._rows(file)):
-                try:
-                    for completion in self._in_row(row, name, place):
-                        self._files_of[completion.checkpoint][file] = None
-                        yield completion
-                except InputError as error:
-                    raise InputError(f"{place}: {error}") from None
-            if place is None:
-                raise InputError(f"{file} holds no completions.")
+        for found in self.rows:
+            try:
+                yield from self._in_row(found)
+            except InputError as error:
+                raise InputError(f"{found.place}: {error}") from None
+
+    def first_row(self) -> Any:
+        """It is still among the `rows` afterwards."""
+        first = next(self.rows)
+        self.rows = itertools.chain([first], self.rows)
+        return first.row
+
+    def checkpoint_of(self, found: FileRow) -> str:
+        """By the user's word, or else the row's, or else its file's name."""
+        in_column = self.columns.get(found.row, "checkpoint")
+        by_file = self.files[found.file]
+        model = lookup(found.row, "evaluated_model") if file_lists.is_named_by_inspect(found.file) else None
+        name = self.checkpoint or self._one_name("" if in_column is None else str(in_column))
+        name = name or (f"{by_file}/{model}" if model else by_file)
+        self.files_by_checkpoint[name][found.file] = None
+        return name
+
+    def _all_rows(self) -> Iterator[FileRow]:
+        first_in_qwens_run: dict[tuple[str, str], str] = {}
+        repeated = 0
+        scorers: dict[str, None] = {}
+        for file, place, row in itertools.chain.from_iterable(map(self._rows_of, self.files)):
+            if is_qwens(row):
+                first_file = first_in_qwens_run.setdefault((file_lists.qwen_run_of(file), str(row["idx"])), file)
+                if first_file != file:
+                    repeated += 1
+                    continue
+            if isinstance(row, dict) and "recorded_by" in row:
+                scorers[str(row["recorded_by"])] = None
+            yield FileRow(file, place, row)
+        if len(self._passed_over) == len(self.files):
+            raise InputError(f"None of the files, such as {self._passed_over[0]}, holds completions or counts.")
+        if self._passed_over:
+            self.notes.append(f"Passed over, since they hold no samples: {', '.join(self._passed_over)}.")
+        if repeated:
+            self.notes.append(f"{repeated:,} rows are in several shards of one run, and are read once.")
+        if scorers:
+            self.notes.append(f"The labels in the files are from {' and '.join(scorers)}.")
         self.notes += (
             f"The checkpoint '{name}' is pooled from {len(files)} files, such as {' and '.join(list(files)[:2])}."
-            for name, files in self._files_of.items()
+            for name, files in self.files_by_checkpoint.items()
             if len(files) > 1 and not self.checkpoint
         )
 
-    def _rows(self, file: str) -> Rows:
+    def _rows_of(self, file: str) -> Iterator[FileRow]:
+        """Among other files, a JSON file of one object with no samples is taken for settings or results."""
+        rows = in_usual_columns(self._rows_until_cut(file))
+        first_two = list(itertools.islice(rows, 2))
+        if not first_two:
+            raise InputError(f"{file} holds no completions.")
+        is_one_object = file.endswith(".json") and len(first_two) == 1
+        if is_one_object and len(self.files) > 1 and not _has_samples(first_two[0][1], self.columns):
+            self._passed_over.append(file)
+            return
+        for place, row in itertools.chain(first_two, rows):
+            yield FileRow(file, place, row)
+
+    def _rows_until_cut(self, file: str) -> Rows:
         try:
             yield from read_rows(file, list(self.columns))
         except CutOff as cut:
@@ -91,16 +144,17 @@ class CompletionFiles:
                 raise
             self.notes.append(f"The file is cut off at {cut.place}, and only the rows before it are read.")
 
-    def _in_row(self, row: Any, file_name: str, place: str) -> Iterator[Completion]:
+    def _in_row(self, found: FileRow) -> Iterator[Completion]:
+        _, place, row = found
         if _is_failed_request(row, self.columns):
             self.failed_requests += 1
             return
         written = list(completions_in(row, self.columns))
-        problem, checkpoint = self._problem(row), self.columns.get(row, "checkpoint")
+        problem = self._problem(row)
         if problem is None:
             self.other_rows += 1
             return
-        name = self.checkpoint or self._one_name("" if checkpoint is None else str(checkpoint)) or file_name
+        name = self.checkpoint_of(found)
         for text, truncated, recorded, member, ids in written:
             self.empty += not text.strip()
             yield Completion(name, problem, text, truncated, recorded, place, member and self._one_name(member), ids)
@@ -128,11 +182,14 @@ class CompletionFiles:
         return replace(problem, row=row) if isinstance(problem, TextProblem) and problem.row else problem
 
     def _require_one_gold(self, row: Any) -> None:
-        """Beside a `ground_truth`, a column called `answer` is often what was extracted from the completion."""
-        if isinstance(self.task, Math) and "answer" not in self.columns.renamed:
-            answer, truth = lookup(row, "answer"), lookup(row, "ground_truth")
-            if None not in (answer, truth) and not same_gold(str(truth), str(answer).rpartition("####")[2]):
-                raise InputError("`answer` and `ground_truth` differ. Name the gold one with --columns answer=NAME.")
+        """Beside a column that is plainly the gold, one called `answer` is often what was read from the completion."""
+        answer = lookup(row, "answer")
+        if answer is None or not isinstance(self.task, Math) or "answer" in self.columns.renamed:
+            return
+        for name in ("ground_truth", "expected_answer", "gold", "gt"):
+            gold = lookup(row, name)
+            if gold is not None and not same_gold(_gold_text(gold), _gold_text(answer)):
+                raise InputError(f"`answer` and `{name}` differ. Name the gold one with --columns answer=NAME.")
 
     def _one_object(self, problem: Problem) -> Problem:
         """A question that comes again with another gold answer, as about another picture, is another problem."""
@@ -142,27 +199,19 @@ class CompletionFiles:
         return known
 
 
+def _has_samples(row: Any, columns: Columns) -> bool:
+    has_a_label = any(columns.has(row, field) for field in ("c", "correct"))
+    return has_a_label or has_completions(row, columns) or _is_failed_request(row, columns)
+
+
+def _gold_text(value: Any) -> str:
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return text.rpartition("####")[2].strip()
+
+
 def _is_failed_request(row: Any, columns: Columns) -> bool:
     if not (isinstance(row, Mapping) and "custom_id" in row):
         return False
     if isinstance(row.get("response"), Mapping):
         return columns.get(row, "completions") is None and lookup(row, "response.body.output") is None
     return bool(row.keys() & {"error", "response"}) and not has_completions(row, columns)
-
-
-def _unnested(rows: Rows) -> Rows:
-    """lm-evaluation-harness nests the problem and its completions, and writes them again for each filter."""
-    first_filter = None
-    for place, row in rows:
-        if not (isinstance(row, dict) and isinstance(row.get("doc"), dict) and isinstance(row.get("resps"), list)):
-            yield place, row
-            continue
-        first_filter = first_filter or row.get("filter")
-        if row.get("filter") != first_filter:
-            continue
-        if len(row["resps"]) != 1 or not all(isinstance(text, str) for text in row["resps"][0]):
-            raise InputError(f"{place}: `resps` holds log-likelihoods, not text. Run a generate_until task.")
-        problem = {key: value for key, value in row["doc"].items() if key not in _NOT_OF_A_PROBLEM}
-        if "choices" in problem and isinstance(problem.get("answer"), int):  # The place of the right choice.
-            problem["answer"] = row.get("target")
-        yield place, {"doc": row["doc"], "target": row.get("target")} | problem | {"completions": row["resps"][0]}

@@ -12,13 +12,19 @@ from entrance_lens.tasks.files.columns import Columns, lookup
 from entrance_lens.tasks.questions import text_of
 
 COLUMNS = {
-    "completion": ("completion", "response.body.output", "response", "output", "generation", "text"),
-    "completions": ("response.body.choices", "completions", "responses", "outputs", "generations", "choices"),
+    "completion": (
+        *("completion", "response.body.output", "response", "output"),
+        *("_full_generation", "generation", "model_output", "text"),
+    ),
+    "completions": (
+        *("response.body.choices", "completions", "responses", "outputs", "generations"),
+        *("rollouts", "model_outputs", "choices"),
+    ),
     "reasoning": ("reasoning_content",),
     "checkpoint": ("checkpoint", "step", "global_step"),
     "member": ("member", "adapter"),
-    "correct": ("recorded_correct", "correct", "is_correct"),
-    "reward": ("acc", "score", "scores"),
+    "correct": ("recorded_correct", "correct", "is_correct", "symbolic_correct"),
+    "reward": ("acc", "score", "scores", "reward", "rewards"),
     "finish_reason": (
         "finish_reason",
         "finish_reasons",
@@ -30,6 +36,8 @@ COLUMNS = {
     ),
     "truncated": ("truncated", "is_truncated"),
     "id": ("custom_id", "problem_id", "id"),
+    "n": ("n", "num_samples", "n_samples"),
+    "c": ("c", "num_correct", "n_correct"),
 }
 SHORTEST_REPEATED_PROMPT = 20
 
@@ -56,21 +64,36 @@ def completions_in(row: Any, columns: Columns) -> Iterator[Written]:
     items = _items(row, columns)
 
     def each(field: str) -> list[Any]:
-        value = _from_cell(row, columns.get(row, field), lists_of=object)
-        if isinstance(value, list) and len(value) != len(items):
-            raise InputError(f"there are {len(items)} completions and {len(value)} values of `{field}`.")
-        return value if isinstance(value, list) else [value] * len(items)
+        return _for_each(row, columns, field, len(items))
 
     prompt = columns.get(row, "prompt") or lookup(row, "input")
     labels = [_truth(label, "label") for label in each("correct")]
     if labels.count(None) == len(labels):
         with suppress(InputError):  # A column called `score` may hold anything.
             labels = [_truth(reward, "reward") for reward in each("reward")]
-    beside = map(each, ("reasoning", "finish_reason", "truncated", "member"))
-    for item, label, reasoning, ending, flag, member in zip(items, labels, *beside, strict=True):
+    beside = each("reasoning"), cut_off_flags(row, columns, len(items)), each("member")
+    for item, label, reasoning, is_cut_off, member in zip(items, labels, *beside, strict=True):
         text = _after_reasoning(reasoning, _without_prompt(_text(item), prompt))
-        truncated = any(map(_is_cut_off, (ending, *_endings(item)))) or bool(_truth(flag, "truncation flag"))
+        truncated = is_cut_off or any(map(_is_cut_off, _endings(item)))
         yield Written(text, truncated, label, None if member is None else str(member), _token_ids(item))
+
+
+def cut_off_flags(row: Any, columns: Columns, count: int) -> list[bool]:
+    """For each of the row's samples, whether a column says that it was cut off."""
+    endings = _for_each(row, columns, "finish_reason", count)
+    flags = _for_each(row, columns, "truncated", count)
+    return [
+        _is_cut_off(ending) or bool(_truth(flag, "truncation flag"))
+        for ending, flag in zip(endings, flags, strict=True)
+    ]
+
+
+def _for_each(row: Any, columns: Columns, field: str, count: int) -> list[Any]:
+    """A field's value for each of the row's samples: its list, or its one value for all."""
+    value = _from_cell(row, columns.get(row, field), lists_of=object)
+    if isinstance(value, list) and len(value) != count:
+        raise InputError(f"there are {count} completions and {len(value)} values of `{field}`.")
+    return value if isinstance(value, list) else [value] * count
 
 
 def has_completions(row: Any, columns: Columns) -> bool:
@@ -79,20 +102,17 @@ def has_completions(row: Any, columns: Columns) -> bool:
 
 def _items(row: Any, columns: Columns) -> list[Any]:
     """A column that the user named wins. `choices` that are plain texts are a question's options, if they can be."""
-    one, several = (columns.get(row, field) for field in ("completion", "completions"))
+    one = columns.get(row, "completion")
+    several = columns.get(row, "completions")
     has_one = one is not None or columns.has(row, "completion")
     are_options = (
         several is lookup(row, "choices") and "completions" not in columns.renamed and not _are_objects(several)
     )
     if several is not None and "completion" not in columns.renamed and not (has_one and are_options):
         given = structure_in(several) if isinstance(several, str) else several
-        own = lookup(row, "completion")
-        if (
-            isinstance(own, str)
-            and isinstance(given, list)
-            and own not in given
-            and not columns.renamed.get("completions")
-        ):
+        single = lookup(row, "completion")
+        is_left_out = isinstance(single, str) and isinstance(given, list) and single not in given
+        if is_left_out and "completions" not in columns.renamed:
             raise InputError(
                 "the row has a `completion` and a list of others. Choose with --columns completion=NAME or "
                 "completions=NAME."

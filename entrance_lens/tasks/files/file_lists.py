@@ -9,17 +9,30 @@ from pathlib import Path
 from entrance_lens.errors import InputError
 
 STANDARD_INPUT = "-"
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".eval")
 COMPRESSED = (".gz", ".zst", ".bz2")
-_NO_ROWS = re.compile(r"(state|dataset_info|dataset_dict|logs|results_[0-9T.-]+)\.json|cache-\w+\.arrow")
-"""What `datasets`, Inspect and lm-evaluation-harness keep beside their rows."""
+_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9.+-]+"
+_NO_ROWS = re.compile(
+    r"(state|dataset_info|dataset_dict|logs|listing|eval-set|(.*_)?metrics)\.json|cache-\w+\.arrow|.*\.jsonl\.done"
+)
+"""What `datasets` and the evaluators keep beside their rows."""
 _SHARD = re.compile(
     r"(?:^(?:part|data))?[-_.]?(?:(?:part|shard)[-_]?)?(?P<number>[0-9]+)[-_]of[-_](?P<count>[0-9]+)$"
-    r"|(?:^|[-_.])(?:part|shard|chunk|rank|worker|gpu)[-_]?(?P<place>[0-9]+)$"
-    r"|^samples_.+_[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9.-]+$",
+    r"|(?:^|[-_.])(?:part|shard|chunk|rank|worker|gpu)[-_]?(?P<place>[0-9]+)$",
     re.IGNORECASE,
 )
-"""What tells one checkpoint's files apart. The last form is lm-evaluation-harness's, which has a folder a model."""
+"""What tells one checkpoint's files apart."""
+_QWEN = re.compile(r"(?P<run>(?P<settings>.+)_seed[0-9]+(?P<temperature>_t[0-9.]+))_s[0-9]+_e-?[0-9]+")
+_INSPECT = re.compile(rf"{_DATE}_.+")
+_NAMED_BY_FOLDER = re.compile(
+    rf"output-rs[0-9]+(?:_chunk_[0-9]+)?|samples_.+_{_DATE}|results_{_DATE}|{_INSPECT.pattern}"
+)
+"""The names that NeMo-Skills, lm-evaluation-harness, evalchemy and Inspect give. None says which model it is of."""
+_BENCHMARK = re.compile(
+    r"(aime|amc|hmmt|gaokao)[-\w]*|(college_|minerva_|sat_|hendrycks_|c)?math(-?500|_oai)?|gsm8k|gsm[-_](hard|plus)"
+    r"|olympiadbench|svamp|asdiv|mawps|carp_en|tabmwp|aqua|mmlu_stem|cn_middle_school"
+)
+"""Qwen2.5-Math has a folder for each of these inside a model's."""
 
 
 def kind_of(path: Path) -> str | None:
@@ -57,34 +70,69 @@ def checkpoint_of_each(sources: Sequence[str]) -> dict[str, str]:
     >>> checkpoint_of_each(["rl-00000-of-00002.jsonl", "rl-00001-of-00002.jsonl", "base/part_0.jsonl.gz", "sft.csv"])
     {'rl-00000-of-00002.jsonl': 'rl', 'rl-00001-of-00002.jsonl': 'rl', 'base/part_0.jsonl.gz': 'base', 'sft.csv': 'sft'}
     """
+    listed = [file for source in sources for file in files_of(source)]
+    with_rows = [file for file in listed if not _NO_ROWS.fullmatch(Path(file).name)]  # A shell's `*` lists both.
     files: dict[Path, str] = {}
-    for file in (file for source in sources for file in files_of(source)):
+    for file in with_rows or listed:
         files.setdefault(Path(file).expanduser().resolve(), file)
     wholes = {file: _whole(file) for file in files.values()}
-    shards = {file: _SHARD.search(_uncompressed(Path(file)).stem) for file in wholes}
-    places = {file: int(shard["place"]) for file, shard in shards.items() if shard and shard["place"]}
     sizes = Counter(wholes.values())
-    for file in [file for file, place in places.items() if place > sizes[wholes[file]]]:  # Such as `lora_rank64`.
-        wholes[file] = _uncompressed(Path(file)).stem, file
+    for file in wholes:
+        shard = _SHARD.search(_stem(file))
+        is_no_shard = shard and shard["place"] and int(shard["place"]) > sizes[wholes[file]]  # Such as `lora_rank64`.
+        if is_no_shard and not _NAMED_BY_FOLDER.fullmatch(_stem(file)):
+            wholes[file] = _stem(file), file
     uses = Counter(name for name, _ in set(wholes.values()))
     return {file: name if uses[name] == 1 else path for file, (name, path) in wholes.items()}
 
 
+def is_named_by_inspect(file: str) -> bool:
+    """The logs of all models then lie in one folder, and only their content says whose they are."""
+    return bool(_INSPECT.fullmatch(_stem(file)))
+
+
+def qwen_run_of(file: str) -> str:
+    """What Qwen2.5-Math's shards of one run share. A later one repeats the rows of those that it found finished."""
+    named = _QWEN.fullmatch(_stem(file))
+    return str(Path(file).with_name(named["run"])) if named else file
+
+
 def _whole(file: str) -> tuple[str, str]:
     """A short and a full name for what this file is all of, or is a shard of."""
-    path = _uncompressed(Path(file))
-    if (name := _SHARD.sub("", path.stem)) == path.stem:
+    folder = Path(file).parent
+    stem = _stem(file)
+    model_folder = _model_folder(folder)
+    model = model_folder.resolve().name
+    if qwens := _QWEN.fullmatch(stem):
+        return model, str(model_folder / f"{qwens['settings']}{qwens['temperature']}")
+    if _NAMED_BY_FOLDER.fullmatch(stem):
+        return model, str(model_folder)
+    if stem == "output" and model_folder != folder:  # NeMo-Skills with no seeds.
+        return model, str(model_folder / stem)
+    name = _SHARD.sub("", stem)
+    if name == stem:
         return "standard input" if file == STANDARD_INPUT else name, file
-    return name or path.absolute().parent.name, str(path.parent / name)
+    return name or folder.resolve().name, str(folder / name)
+
+
+def _model_folder(folder: Path) -> Path:
+    """The one above the folders of its benchmarks, which NeMo-Skills keeps in `eval-results`."""
+    if folder.parent.name == "eval-results":
+        return folder.parent.parent
+    return folder.parent if _BENCHMARK.fullmatch(folder.name) else folder
 
 
 def missing_shards(files: Sequence[str]) -> Iterator[str]:
     """A sentence on each set of files whose names say that there are more."""
-    numbered = ((file, _SHARD.search(_uncompressed(Path(file)).stem)) for file in files)
+    numbered = ((file, _SHARD.search(_stem(file))) for file in files)
     sets = Counter((_whole(file), int(shard["count"])) for file, shard in numbered if shard and shard["count"])
     for ((name, _), count), found in sets.items():
         if found < count:
             yield f"Only {found} of the {count} shards of '{name}' were given."
+
+
+def _stem(file: str) -> str:
+    return _uncompressed(Path(file)).stem
 
 
 def _uncompressed(path: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Rows from a user's file (JSON Lines, JSON, CSV, Parquet or Arrow) or from a data set on the hub, read as a stream."""
+"""Rows from a user's file (JSON Lines, JSON, CSV, Parquet, Arrow or `.eval`) or from a hub data set, as a stream."""
 
 import csv
 import io
@@ -18,6 +18,7 @@ from entrance_lens.settings import reading_file
 from entrance_lens.tasks.files.cells import TextRow
 from entrance_lens.tasks.files.columns import column_name
 from entrance_lens.tasks.files.file_lists import STANDARD_INPUT, SUFFIXES, files_of, kind_of
+from entrance_lens.tasks.files.inspect_logs import archive_members, sample_row
 from entrance_lens.tasks.files.json_layouts import rows_in
 
 MAX_WHOLE_BYTES = 200_000_000
@@ -64,6 +65,8 @@ def _file(path: Path, name: str, wanted: list[str]) -> Rows:
         raise InputError(f"Cannot tell how to read {name}. Its name must end in one of: {', '.join(SUFFIXES)}.")
     if kind in (".parquet", ".arrow"):
         return _table(path, name, kind)
+    if kind == ".eval":
+        return _inspect_archive(path, name)
     if kind in (".csv", ".tsv"):
         return _csv(path, name, wanted)
     return _json(path, name, wanted) if kind == ".json" else _json_lines(path, name)
@@ -188,6 +191,17 @@ def _table(path: Path, name: str, kind: str) -> Rows:
             yield f"{name}, row {number}", row
     except (OSError, pyarrow.ArrowException):
         raise InputError(f"{name} is not a readable {kind[1:].title()} file. Save it again.") from None
+
+
+def _inspect_archive(path: Path, name: str) -> Rows:
+    header = None
+    for member, content in archive_members(path, name):
+        place = f"{name}, {member}"
+        document = _decode(content.decode(errors="replace"), place)
+        if header is None:
+            header = document
+        else:
+            yield place, sample_row(document, header)
 
 
 def _hub(source: str, name: str, config: str | None, split: str | None) -> Rows:
