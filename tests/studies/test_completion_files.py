@@ -259,7 +259,7 @@ def test_the_base_is_told_from_rl_in_a_folder(tmp_path, names):
 
 
 @pytest.mark.parametrize(
-    "names", [("deepscaler", "r1-distill"), ("l_rank8", "l_rank64"), ("rl_seed0", "rl_seed1"), ("dapo", "grpo")]
+    "names", [("deepscaler", "r1-distill"), ("l_rank8", "l_rank64"), ("rl_seed0", "rl_seed1"), ("7b_rl", "14b_rl")]
 )
 def test_where_names_do_not_say_which_is_the_base_it_is_asked(tmp_path, names):
     files = [jsonl(tmp_path / f"{name}.jsonl", CLEAN.to_dict("records")) for name in names]

@@ -26,8 +26,8 @@ def pass_curve_findings(run: Run) -> Iterator[str]:
         surely_ahead = sorted(set(ahead) & set(_ks_ahead(pass_curve_in_favour_of(run, other), leader)))
         if surely_ahead:
             leads.append(f"{_NAMES[leader]} is surely ahead {_in_words(surely_ahead, len(curve))}")
-        if surely_ahead != ahead:
-            doubts.append(_doubt(run, leader, other, _in_words(ahead, len(curve))))
+        if doubtful := sorted(set(ahead) - set(surely_ahead)):
+            doubts.append(_doubt(run, leader, other, _in_words(doubtful, len(curve))))
     if leads:
         yield (
             f"In pass@k, {', and '.join(leads)}. RL minus base is {_difference(curve.iloc[0])} and "

@@ -14,7 +14,7 @@ _LATER_WORDS = {"rl", "rlvr", "grpo", "ppo", "dapo", "rloo", "after", "trained",
 """A name or path that has a start word and none of these, as `qwen_base` does, is the base's."""
 _ENDS = ("final", "last")
 _NUMBER = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?)([kK](?![A-Za-z]))?")
-_STEP = re.compile(rf"(?:^|(?:{'|'.join(_STEP_WORDS)}|rl)[-_= ]?){_NUMBER.pattern}", re.IGNORECASE)
+_STEP = re.compile(rf"(?:{'|'.join(_STEP_WORDS)}|rl)[-_= ]?{_NUMBER.pattern}(?![a-z0-9]|\.[0-9])", re.IGNORECASE)
 
 
 def in_training_order(names: Sequence[str]) -> list[str]:
@@ -44,8 +44,8 @@ def base_by_name(names: Sequence[str]) -> str | None:
     earliest = [name for name in ordered if _stage(name, shared) == first_stage]
     if len(earliest) == 1:
         return earliest[0]
-    are_steps = len({_STEP.sub("#", name).lower() for name in earliest}) == 1
-    if are_steps and (_words(earliest[0]).keys() & _LATER_WORDS or _NUMBER.fullmatch(earliest[0])):
+    differ_only_in_steps = len({_STEP.sub("#", name).lower() for name in earliest}) == 1
+    if differ_only_in_steps or all(map(_NUMBER.fullmatch, earliest)):
         return earliest[0]
     untrained = [name for name in earliest if not (_words(name) - shared).keys() & _LATER_WORDS]
     return untrained[0] if len(untrained) == 1 else None
