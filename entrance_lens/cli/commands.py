@@ -156,7 +156,7 @@ def score(
     ] = None,
     problems: Annotated[str | None, Option(metavar="FILE", help="Problems, joined by id or by prompt.")] = None,
     columns: options.Columns = None,
-    base: Annotated[str | None, Option(metavar="NAME", help="The reference checkpoint. [default: the first]")] = None,
+    base: Annotated[str | None, Option(metavar="NAME", help="The reference checkpoint. [default: by name]")] = None,
     rl: Annotated[str | None, Option(metavar="NAME", help="The one to set against it. [default: the last]")] = None,
     checkpoint: Annotated[str | None, Option(metavar="NAME", help="Take all files as this one checkpoint's.")] = None,
     answer: options.Answer = None,

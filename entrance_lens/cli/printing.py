@@ -93,7 +93,9 @@ def print_scored(summary: dict[str, Any]) -> None:
     for reason in (reason for reason in UNGRADED if any(reason in entry["failures"] for entry in entries)):
         rows.append([f"not graded: {reason}", *(f"{entry['failures'].get(reason, 0):,}" for entry in entries)])
     rows += [
-        [words(name), *(f"{entry['counts'][name]:,}" for entry in entries)] for name in ("truncated", "no_entrance")
+        [words(name), *(f"{entry['counts'][name]:,}" for entry in entries)]
+        for name in ("truncated", "no_entrance")
+        if name in entries[0]["counts"]
     ]
     notes = [line for note in summary["notes"] for line in _fill(note, "- ")]
     claims = {name: claim for name, claim in summary["claims"].items() if name == "coverage_falls"}

@@ -9,6 +9,7 @@ from entrance_lens.analysis.maps import against_control
 from entrance_lens.analysis.maps.layer_map import is_sampled, mapped
 from entrance_lens.analysis.measures import arms, training_probes, votes
 from entrance_lens.analysis.measures.coverage import always_solved, verified
+from entrance_lens.analysis.measures.pass_curve import has_band
 from entrance_lens.analysis.measures.preambles import entropy_split
 from entrance_lens.analysis.measures.sharpening import is_measured
 from entrance_lens.analysis.naming import is_free
@@ -28,6 +29,7 @@ from entrance_lens.figures.plots import (
     inside,
     layer_map,
     length,
+    pass_curve,
     positions,
     preambles,
     sharpening,
@@ -56,6 +58,7 @@ SECTIONS = {
     "What was lost": (
         coverage.AGAINST_K,
         length.AGAINST_THE_LIMIT,
+        pass_curve.DIFFERENCE,
         coverage.TRAJECTORY,
         claims.ALWAYS_SOLVED,
         training.ENTROPY_LAW,
@@ -83,7 +86,10 @@ SECTIONS = {
 }
 FIGURE_NAMES = [plot.name for plots in SECTIONS.values() for plot in plots]
 SCORED_SECTIONS = {
-    "Accuracy and diversity": (coverage.AGAINST_K, coverage.TRAJECTORY, claims.ALWAYS_SOLVED, training.VOTES)
+    "Accuracy and diversity": (
+        *(coverage.AGAINST_K, pass_curve.DIFFERENCE, coverage.TRAJECTORY),
+        *(claims.ALWAYS_SOLVED, training.VOTES),
+    )
 }
 
 ALONE_SECTIONS = {"This checkpoint": (coverage.AGAINST_K, claims.STAIRCASE, positions.ENTROPY, depth.LENS)}
@@ -139,6 +145,8 @@ def _has(run: Run) -> set[str]:
         "by family": run.manifest["study"]["unit"] == "family",
         "verified": verified(run),
         "lengths": compared and verified(run) and is_free(run) and "tokens" in run.table("samples"),
+        "pass@k band": has_band(run),
+        "texts": not run.manifest.get("scored", {}).get("labels_only"),
         "votes": votes.has_one_answer(run),
         "entropy_law": "entropy_law" in training_probes.entries(run),
         "always_solved": compared and len(always_solved(run)),

@@ -24,6 +24,8 @@ def both_ends(items: Sequence[Any], limit: int) -> tuple[Sequence[Any], int, Seq
 
 def wrong_samples(run: Run) -> list[dict[str, Any]]:
     """For each reason, the commonest first: the first few problems' samples, from the checkpoints in turn."""
+    if run.manifest.get("scored", {}).get("labels_only"):
+        return []
     samples, names = run.table("samples"), {entry["label"]: entry["name"] for entry in run.manifest["checkpoints"]}
     found, texts = [], run.table(WRONG_EXAMPLES) if WRONG_EXAMPLES in run.tables else samples
     texts = texts if "completion" in texts else texts.iloc[:0]

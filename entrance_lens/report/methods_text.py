@@ -70,7 +70,9 @@ def _scored(run: Run) -> list[str]:
         f"We scored {len(run.table('samples')):,} completions of {manifest['problems']['studied']:,} problems of the "
         f"task {study['task']}, from {', '.join(entry['name'] for entry in manifest['checkpoints'])}.",
         "They were sampled elsewhere, and their temperature and top-p are not recorded here.",
-        f"Diversity is measured as {coverage_name(run)}.",
+        "Only their labels were given."
+        if manifest["scored"].get("labels_only")
+        else f"Diversity is measured as {coverage_name(run)}.",
         BOOTSTRAP,
     ]
 

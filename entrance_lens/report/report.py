@@ -50,6 +50,8 @@ def _leading_figures(run: Run) -> list[str]:
     """The first of these that the run has goes under the answer."""
     outcome = leading_outcome(run)
     exact = {"coverage": ["attribution"], "pass_at_1": ["accuracy_attribution"]}
+    if run.manifest.get("scored", {}).get("labels_only"):
+        return ["pass_at_k_difference", "coverage"]
     return [f"map_{outcome}", *exact.get(outcome or "", []), "attribution", "coverage"]
 
 

@@ -4,10 +4,9 @@ from typing import Any
 
 import pandas as pd
 
-from entrance_lens.analysis.measures import coverage
+from entrance_lens.analysis.measures import coverage, unknown
 from entrance_lens.analysis.statistics.bands import simultaneous_band
 from entrance_lens.runs.store import BASE, RL, Run, derived
-from entrance_lens.tasks.countdown.parser import UNGRADED, Reason
 
 COLUMNS = ["k", "base", "rl", "difference", "low", "high", "n"]
 """`difference` is RL minus base, `low` and `high` are its band, and `n` counts the problems."""
@@ -24,19 +23,9 @@ def pass_curve(run: Run) -> pd.DataFrame:
     return _compared(coverage.curves(run), run.manifest["study"]["samples"])
 
 
-@derived
 def pass_curve_in_favour_of(run: Run, label: str) -> pd.DataFrame:
     """The curve if all of this checkpoint's cut-off and ungraded samples were correct, and none of the other's."""
-    samples = run.table("samples")
-    granted = is_unknown(samples) & (samples["checkpoint"] == label)
-    if not granted.any():
-        return pass_curve(run)
-    at_best = coverage.coverage_curves(samples.assign(correct=samples["correct"] | granted), pd.DataFrame())
-    return _compared(at_best, run.manifest["study"]["samples"])
-
-
-def is_unknown(samples: pd.DataFrame) -> pd.Series:
-    return samples["reason"].isin([Reason.TRUNCATED.value, *UNGRADED])
+    return pass_curve(unknown.at_best(run, label))
 
 
 def has_band(run: Run) -> bool:

@@ -76,7 +76,7 @@ TRAJECTORY = Plot(
     "Checkpoint by checkpoint",
     "Checkpoints in the order given, evenly spaced. Sampled entropy has the Miller-Madow correction and leaves out "
     "samples with no entrance.",
-    ("samples",),
+    ("samples", "texts"),
     trajectory,
     (("access", "The teacher-forced one is over all candidate openings, without top-p."),),
 )

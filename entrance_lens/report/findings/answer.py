@@ -23,6 +23,7 @@ from entrance_lens.analysis.statistics.intervals import ratio, share
 from entrance_lens.report.findings.by_group import of_swaps
 from entrance_lens.report.findings.confounds import confounds, mostly_unanswered
 from entrance_lens.report.findings.overview import other_units
+from entrance_lens.report.findings.pass_curve import pass_curve_findings
 from entrance_lens.runs.store import BASE, Run, is_alone, kind_of
 from entrance_lens.tasks.roles import Role
 
@@ -90,6 +91,8 @@ def _what_changed(run: Run) -> str:
         beside = [(unit_name(run, unit), judgement.change(run, unit)) for unit in other_units(run)]
         parts = [f"of {name} {found.verb} from {_levels(found)}" for name, found in beside]
         told += [f"Coverage {', and '.join(parts)}."] if parts else []
+    if kind_of(run) == "scored":
+        told += pass_curve_findings(run)
     return " ".join(told)
 
 

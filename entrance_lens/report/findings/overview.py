@@ -25,6 +25,7 @@ from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean, rati
 from entrance_lens.report.findings.by_block import checks_on_the_map, main_map
 from entrance_lens.report.findings.by_group import layer_findings
 from entrance_lens.report.findings.changes import change_findings
+from entrance_lens.report.findings.pass_curve import pass_curve_findings
 from entrance_lens.report.findings.sharpening import sharpening_findings
 from entrance_lens.runs.store import BASE, RL, Run
 from entrance_lens.tasks.countdown.parser import UNGRADED
@@ -35,6 +36,7 @@ def findings(run: Run) -> list[str]:
     found += [
         *plausibility.warnings(run),
         *accuracy_and_coverage(run),
+        *pass_curve_findings(run),
         *answer_rules.sentences(run),
         *ungraded_samples(run),
     ]

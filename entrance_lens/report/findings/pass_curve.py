@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.measures.pass_curve import is_unknown, pass_curve, pass_curve_in_favour_of
+from entrance_lens.analysis.measures import unknown
+from entrance_lens.analysis.measures.pass_curve import pass_curve, pass_curve_in_favour_of
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate
 from entrance_lens.runs.store import BASE, RL, Run, is_alone
 
@@ -30,7 +31,7 @@ def pass_curve_findings(run: Run) -> Iterator[str]:
             doubts.append(_doubt(run, leader, other, _in_words(doubtful, len(curve))))
     if leads:
         yield (
-            f"In pass@k, {', and '.join(leads)}. RL minus base is {_difference(curve.iloc[0])} and "
+            f"In pass@k, {', and '.join(leads)}. Base minus RL is {_difference(curve.iloc[0])} and "
             f"{_difference(curve.iloc[-1])} (a 95% band for all k at once, {curve['n'].iloc[0]:,} problems)."
         )
     yield from doubts
@@ -56,13 +57,13 @@ def _in_words(ks: list[int], largest_k: int) -> str:
 
 
 def _difference(row: pd.Series) -> str:
-    return f"{Estimate(row['difference'], row['low'], row['high'], row['n']):+.3f} at k = {row['k']:.0f}"
+    return f"{Estimate(-row['difference'], -row['high'], -row['low'], row['n']):+.3f} at k = {row['k']:.0f}"
 
 
 def _doubt(run: Run, leader: str, other: str, where: str) -> str:
     samples = run.table("samples")
-    unknown = is_unknown(samples[samples["checkpoint"] == other])
+    is_unknown = unknown.flags(samples[samples["checkpoint"] == other])
     return (
         f"In pass@k, {_NAMES[leader]} is ahead {where} only if cut-off and ungraded samples count as wrong: "
-        f"{_NAMES[other]} has {unknown.sum():,} of them in {len(unknown):,}."
+        f"{_NAMES[other]} has {is_unknown.sum():,} of them in {len(is_unknown):,}."
     )

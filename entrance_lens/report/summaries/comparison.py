@@ -24,6 +24,7 @@ from entrance_lens.analysis.measures import (
     unknown,
     votes,
 )
+from entrance_lens.analysis.measures.pass_curve import curve_entries
 from entrance_lens.analysis.naming import labels_by_pattern
 from entrance_lens.analysis.statistics.estimators import label_entropies
 from entrance_lens.analysis.statistics.intervals import Estimate, mean, ratio, share
@@ -46,6 +47,7 @@ def summarise(run: Run) -> dict[str, Any]:
         "findings": findings(run),
         "coverage_loss": {"unit": run.manifest["study"]["unit"], "status": loss.status, **vars(loss.gap)},
         "checkpoints": checkpoint_summaries(run),
+        "pass_at_k_curve": curve_entries(run),
         "map": layer_map.summary(run),
         "attribution": _attribution(run) if "attribution" in run.tables else None,
         **training_probes.entries(run),

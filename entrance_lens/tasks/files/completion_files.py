@@ -14,6 +14,7 @@ from entrance_lens.tasks.files.completion_rows import COLUMNS, completions_in, h
 from entrance_lens.tasks.files.evaluator_rows import in_usual_columns, is_qwens
 from entrance_lens.tasks.files.problem_files import problem_columns, problem_in
 from entrance_lens.tasks.files.problem_index import ProblemIndex
+from entrance_lens.tasks.files.repeats import Repeats
 from entrance_lens.tasks.files.rows import CutOff, Rows, read_rows
 from entrance_lens.tasks.math.grading import same_gold
 from entrance_lens.tasks.math.task import Math
@@ -68,6 +69,7 @@ class CompletionFiles:
         self.files_by_checkpoint: dict[str, dict[str, None]] = defaultdict(dict)
         self.rows = self._all_rows()
         self._passed_over: list[str] = []
+        self._repeats = Repeats()
         self._names: dict[str, str] = {}
         self._spelled: dict[str, Problem] = {}
         listed = read_rows(problems, list(self.columns)) if problems else None
@@ -155,6 +157,7 @@ class CompletionFiles:
             self.other_rows += 1
             return
         name = self.checkpoint_of(found)
+        self._repeats.refuse(row, name, place)
         for text, truncated, recorded, member, ids in written:
             self.empty += not text.strip()
             yield Completion(name, problem, text, truncated, recorded, place, member and self._one_name(member), ids)

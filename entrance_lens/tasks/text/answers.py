@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from entrance_lens.tasks.math.notation import HASH_LINE
+
 AnswerRule = Literal["last", "first"]
 OTHER_RULE: dict[AnswerRule, AnswerRule] = {"last": "first", "first": "last"}
 CLOSING_TAG = "</answer>"
@@ -75,16 +77,19 @@ def line_end(completion: str, phrase: re.Match[str], most: int = 10_000) -> int:
 
 
 def through_first_answer(completion: str) -> str:
-    """The completion as if it had stopped there: at the first answer tags, or else box, or else `Answer:` line."""
+    """The completion as if it had stopped there: at the first answer tags, box, `####` or `Answer:` line."""
     if marked := tagged(completion) or boxed(completion):
         return completion[: marked[0].end]
+    if hash_line := HASH_LINE.search(completion):
+        return completion[: hash_line.end()]
     phrase = ANSWER_PHRASE.search(completion)
     return completion[: line_end(completion, phrase)] if phrase else completion
 
 
 def has_several_answers(completion: str) -> bool:
     """Whether more than one is marked, so that the first and the last may differ."""
-    return len(tagged(completion) or boxed(completion) or ANSWER_PHRASE.findall(completion)) > 1
+    marked = tagged(completion) or boxed(completion) or HASH_LINE.findall(completion)
+    return len(marked or ANSWER_PHRASE.findall(completion)) > 1
 
 
 def through_last_whole_answer(completion: str, *, starts_in_a_thought: bool) -> str | None:
