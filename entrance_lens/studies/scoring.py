@@ -34,6 +34,7 @@ from entrance_lens.tasks.files.completion_files import Completion, CompletionFil
 from entrance_lens.tasks.files.label_rows import has_only_labels, labelled_rows
 from entrance_lens.tasks.format import Format, load_format
 from entrance_lens.tasks.task import UNITS, Enumerable, Problem, Task
+from entrance_lens.tasks.text.answers import ends_a_thought_it_did_not_open, through_last_whole_answer
 
 LISTED_CHUNK, OTHER_CHUNK, PROBLEM_CHUNK = 5_000, 400, 40
 _NEED_TEXT = ("entrance", "format", "problems", "answer", "unit")
@@ -190,6 +191,7 @@ def _judge(
     """The samples, and by row the texts of the first few wrong ones. The rest stay in the user's files."""
     examples, shown, first_row = dict[int, str](), defaultdict[object, set[Problem]](set), 0
     pending: deque[list[Completion]] = deque()
+    thinkers, before_a_thought_ends = set[str](), list[bool]()
 
     def work() -> Iterator[list[tuple[Problem, str, bool]]]:
         for chunk in judging.chunks(source, size):
@@ -203,6 +205,11 @@ def _judge(
         )
         reasons = columns[judging.FIELDS.index("reason")]
         for row, (one, reason) in enumerate(zip(chunk, reasons, strict=True), first_row):
+            if ends_a_thought_it_did_not_open(one.text):
+                thinkers.add(one.checkpoint)
+            before_a_thought_ends.append(
+                one.truncated and not through_last_whole_answer(one.text, starts_in_a_thought=True)
+            )
             problems_shown = shown[one.checkpoint, reason, one.recorded]
             if reason and len(problems_shown) < EACH_REASON and one.problem not in problems_shown:
                 problems_shown.add(one.problem)
@@ -218,11 +225,19 @@ def _judge(
     if not parts:
         raise InputError(f"The files hold no completions, and {source.failed_requests} failed requests.")
     samples = pd.concat(parts, ignore_index=True).assign(family=pd.array([None], "string").repeat(sum(map(len, parts))))
+    _as_unknown(samples, samples["checkpoint"].isin(thinkers) & np.array(before_a_thought_ends))
     by_label = (samples["reason"] == Reason.NOT_VERIFIED).fillna(False) & samples["recorded"].notna()
     for name in ("correct", "other_correct"):
         samples.loc[by_label, name] = samples.loc[by_label, "recorded"].astype(bool)
     samples["reason"] = samples["reason"].mask(by_label, Reason.WRONG_VALUE.value).mask(samples["correct"])
     return samples, examples
+
+
+def _as_unknown(samples: pd.DataFrame, in_a_thought: pd.Series) -> None:
+    """A template may open the thought, and then only the checkpoint's other completions show that a box is a guess."""
+    samples.loc[in_a_thought, ["correct", "other_correct"]] = False
+    samples.loc[in_a_thought, ["answer", "canonical", "distinct", "other_canonical", "other_distinct"]] = pd.NA
+    samples.loc[in_a_thought, "reason"] = Reason.TRUNCATED.value
 
 
 def _solutions(

@@ -176,3 +176,15 @@ def test_a_damaged_or_huge_archive_is_refused(tmp_path):
         archive.filelist[-1].file_size = inspect_logs.MAX_MEMBER_BYTES + 1
     with pytest.raises(InputError, match="unpacks to over 200 MB"):
         scored(path)
+
+
+def test_a_box_in_a_cut_off_thought_is_unknown_though_the_template_opened_the_thought(tmp_path):
+    def correct(finished):
+        rows = [("Perhaps \\boxed{4}, but wait", "length"), (finished, "stop")]
+        lines = (json.dumps({"problem": "2+2?", "answer": "4", "completion": a, "finish_reason": b}) for a, b in rows)
+        (tmp_path / "one.jsonl").write_text("\n".join(lines))
+        samples = score_files(tmp_path / "one.jsonl", task="math").table("samples")
+        return samples["correct"].tolist(), samples["reason"].dropna().tolist()
+
+    assert correct("Hm.</think> \\boxed{4}") == ([False, True], ["truncated"])
+    assert correct("\\boxed{4}") == ([True, True], [])

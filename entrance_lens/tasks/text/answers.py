@@ -112,3 +112,8 @@ def through_last_whole_answer(completion: str, *, starts_in_a_thought: bool) -> 
 
 def is_in_a_thought(text: str) -> bool:
     return text.rfind("<think>") > text.rfind("</think>")
+
+
+def ends_a_thought_it_did_not_open(completion: str) -> bool:
+    before, end, _ = completion.partition("</think>")
+    return bool(end) and "<think>" not in before
