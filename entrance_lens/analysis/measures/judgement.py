@@ -113,7 +113,7 @@ def _if_damage(run: Run, measure: str) -> str | None:
     if not coverage.verified(run) or (accuracy := change(run, PASS_AT_1)).direction != "falls":
         return None
     before, after = accuracy.levels.mean()
-    told = f"This is damage, and no narrowing: pass@1 falls from {before:.2f} to {after:.2f}"
+    told = f"This is damage, and no narrowing is shown beyond it: pass@1 falls from {before:.2f} to {after:.2f}"
     if measure not in UNITS:
         return f"{told}."
     at_equal_accuracy = equal_accuracy.coverage_gap(run, measure)

@@ -6,8 +6,8 @@ from typing import Literal
 
 from entrance_lens.analysis.maps import attribution, groups, layer_map
 from entrance_lens.analysis.maps.outcomes import COVERAGE
-from entrance_lens.analysis.measures import judgement, preambles
-from entrance_lens.analysis.statistics.intervals import Estimate
+from entrance_lens.analysis.measures import families, judgement, preambles
+from entrance_lens.analysis.statistics.intervals import Estimate, mean
 from entrance_lens.runs.store import Run
 from entrance_lens.tasks.roles import ENTRANCE, Role
 
@@ -47,6 +47,8 @@ class Pair:
     """In place of a layer: how the whole model was trained."""
     describes: Literal["tokens", "direction"] | None = None
     """What the probes of the change must find out, beside its place."""
+    is_damage: bool = False
+    """Whether it loses solutions only by being right less often."""
 
     @property
     def rambles(self) -> bool:
@@ -68,7 +70,7 @@ def pairs(seed: int) -> dict[str, Pair]:
         "middle": Pair(middle, {"late_layers": NOT_SUPPORTED, **new_habit}),
         "late": Pair(late, {"late_layers": ("supported",), **new_habit}),
         "second_step": Pair(late, {"entrance_beats_midway": ("contradicted",)}, (Role.SECOND_OPENING,), "canonical"),
-        "execution": Pair(middle, {"access_not_execution": ("contradicted",)}, (Role.COMPUTED,)),
+        "execution": Pair(middle, {"coverage_falls": NOT_SUPPORTED}, (Role.COMPUTED,), is_damage=True),
         "rescaled": Pair("unembedding", sharper),
         "sharpened": Pair(None, sharper, everywhere="sharpened"),
         "reordered": Pair(None, new_habit, everywhere="reordered"),
@@ -104,7 +106,9 @@ def shares(pair: Pair, run: Run) -> dict[str, Estimate]:
 
 def misses(pair: Pair, run: Run, verdicts: dict[str, str]) -> list[str]:
     found = [f"{claim} is {verdicts[claim]}" for claim, right in pair.expected.items() if verdicts[claim] not in right]
-    if (pair.layer or pair.everywhere) and judgement.loss(run).status != "shown":
+    if pair.is_damage:
+        found += _misses_in_damage(run)
+    elif (pair.layer or pair.everywhere) and judgement.loss(run).status != "shown":
         found.append("no loss of coverage was shown")
     if pair.layer and (first := ranked_first(pair, run)) != pair.layer:
         found.append(f"{first} is ranked first")
@@ -115,6 +119,14 @@ def misses(pair: Pair, run: Run, verdicts: dict[str, str]) -> list[str]:
     if (attribution.sharpening(run) is not None) != (pair.layer == "unembedding"):
         found.append(f"it is {'not ' if pair.layer == 'unembedding' else ''}reported as sharpening")
     return found
+
+
+def _misses_in_damage(run: Run) -> Iterator[str]:
+    if judgement.loss(run).status != "damage":
+        yield "it is not called damage"
+    parts = families.loss_split(run)
+    if not mean(parts["execution"] - parts["access"]).low > 0:
+        yield "execution does not carry more of the loss than access"
 
 
 def _misses_in_free_text(pair: Pair, run: Run) -> Iterator[str]:

@@ -117,7 +117,7 @@ def _probes(pair: Pair) -> dict[str, object]:
         return {"probes": descriptions.PROBES[pair.describes]}
     if pair.decoy:
         return {"probes": "map"}
-    return {"probes": PROBES}
+    return {"probes": PROBES, "attribute": "coverage" if pair.is_damage else "auto"}
 
 
 def _run_folder(nursery: Nursery, name: str) -> Path:
