@@ -1,95 +1,57 @@
-"""The sampled map beside exact Shapley values over the same cells, on the organism read as free text.
+"""The map of free text beside the exact one, on the organism, which can be read either way.
 
-    python benchmarks/map_agreement.py [--problems 20] [--samples 32] [--seeds 16]
+    python benchmarks/map_agreement.py [--problems 40] [--samples 32] [--seeds 10]
 
-The exact values take all 4,096 coalitions of the twelve cells. The sampled map is drawn with several seeds on the same
-problems. Exits 1 if fewer than nine in ten of the groups' intervals, or of the cells', hold the exact value.
+The map of free text is drawn with several seeds on the same problems. Exits 1 if fewer than nine in ten of its
+intervals, by block and by position, hold the exact value.
 """
 
 import argparse
-import itertools
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
+import pandas as pd
 
-from entrance_lens import Countdown, Puzzle, compare, load_checkpoint, load_format
+from entrance_lens import compare
 from entrance_lens.analysis.maps import groups, layer_map
-from entrance_lens.analysis.statistics.estimators import shapley_weights
+from entrance_lens.analysis.maps.layer_map import LayerMap
 from entrance_lens.analysis.statistics.intervals import across_seeds
-from entrance_lens.hooks import ENTRANCE, ROLES, Gates, Role
-from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.probes.layers import metrics
-from entrance_lens.progress import bar
 
-AT_ONCE = 256
 PAIR = ("organism:base", "organism:rl")
+Place = tuple[groups.Group | None, str | None]
 
 
-def exact_values(
-    base: Checkpoint, rl: Checkpoint, case: Case, cells: list[tuple[groups.Group, str]], samples: int
-) -> np.ndarray:
-    """Each cell's Shapley value for one problem's exact family coverage."""
-    sites = list(rl.network.units)
-    spans = ["prompt" if role == Role.PROMPT else "entrance" if role in ENTRANCE else "after" for role in ROLES]
-    masks = torch.tensor(
-        [[[groups.holds(group, s.block) and own == span for own in spans] for s in sites] for group, span in cells]
-    )
-    coalitions = list(itertools.product((False, True), repeat=len(cells)))
-    gates = torch.einsum("cg,gsr->csr", torch.tensor(coalitions).float(), masks.float())
-    metric, sampling = metrics.coverage("family", samples), case.task.format.sampling
-    values = [
-        metrics.measure(rl, [case] * len(some), metric, sampling, [[Gates(base, sites, some)]])[0]
-        for some in gates.split(AT_ONCE)
-    ]
-    return shapley_weights(coalitions) @ np.concatenate(values)
-
-
-def sampled_maps(problems: int, samples: int, seeds: int) -> tuple[list[Puzzle], list[layer_map.LayerMap]]:
-    """The problems of seed 0, and their map of coverage under each seed."""
-    settings = {"format": "steps-free", "unit": "family", "probes": "map", "device": "cpu", "samples": samples}
+def maps(problems: int, samples: int, seeds: int) -> tuple[LayerMap, list[LayerMap]]:
+    """Of coverage: the exact one, and that of free text under each seed."""
+    settings = {"device": "cpu", "samples": samples, "figures": False}
     with tempfile.TemporaryDirectory() as folder:
-        runs = [compare(*PAIR, out=Path(folder, "0"), problems=problems, **settings)]
-        table, file = runs[0].table("problems"), Path(folder, "problems.jsonl")
-        table[["numbers", "target"]].to_json(file, orient="records", lines=True)
-        for seed in range(1, seeds):
-            runs.append(compare(*PAIR, out=Path(folder, str(seed)), problems=str(file), seed=seed, **settings))
-        puzzles = [Puzzle(tuple(row.numbers.tolist()), int(row.target)) for row in table.itertuples()]
-        return puzzles, [layer_map.maps(run)["coverage"] for run in runs]
+        exact = compare(*PAIR, out=Path(folder, "exact"), problems=problems, probes="attribution", **settings)
+        file = Path(folder, "problems.jsonl")
+        exact.table("problems")[["numbers", "target"]].to_json(file, orient="records", lines=True)
+        settings |= {"format": "steps-free", "probes": "map", "problems": str(file)}
+        free = [compare(*PAIR, out=Path(folder, str(seed)), seed=seed, **settings) for seed in range(seeds)]
+        return layer_map.of_outcome(exact, "coverage"), [layer_map.of_outcome(run, "coverage") for run in free]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--problems", type=int, default=20)
+    parser.add_argument("--problems", type=int, default=40)
     parser.add_argument("--samples", type=int, default=32)
-    parser.add_argument("--seeds", type=int, default=16)
-    given = parser.parse_args()
-    puzzles, maps = sampled_maps(given.problems, given.samples, given.seeds)
-    base, rl = (load_checkpoint(name, device="cpu") for name in PAIR)
-    task, cells = Countdown(load_format("steps")), list(maps[0].cells)
-    values = []
-    with bar("exact Shapley values", len(puzzles)) as advance:
-        for puzzle in puzzles:
-            values.append(exact_values(base, rl, Case(task, puzzle, rl.codec), cells, given.samples))
-            advance(1)
-    exact = dict(zip(cells, np.mean(values, axis=0), strict=True))
+    parser.add_argument("--seeds", type=int, default=10)
+    exact, free = maps(**vars(parser.parse_args()))
+    places: dict[str, Place] = {groups.group_name(group): (group, None) for group in exact.by_group}
+    places |= {groups.POSITION_NAMES[span]: (None, span) for span in (groups.PROMPT, groups.ENTRANCE)}
 
-    held_shares = []
-    for places in (cells, [(group, None) for group in maps[0].by_group]):
-        held = []
-        for group, span in places:
-            truth = sum(value for cell, value in exact.items() if cell[0] == group and span in (None, cell[1]))
-            parts = [found.part(group, span) for found in maps]
-            held.append([part.low <= truth <= part.high for part in parts])
-            print(
-                f"{groups.group_name(group):<22} {span or 'all':<9} exact {truth:+.3f}  seed 0 {parts[0]:+.3f}  "
-                f"all seeds {across_seeds([part.estimate for part in parts]):+.3f}  held {sum(held[-1])}/{len(maps)}"
-            )
-        held_shares.append(np.mean(held))
-    sys.exit(bool(min(held_shares) < 0.9))
+    rows, held = [], []
+    for name, place in places.items():
+        truth, parts = exact.part(*place).estimate, [found.part(*place) for found in free]
+        held.append([part.low <= truth <= part.high for part in parts])
+        of_all = across_seeds([part.estimate for part in parts])
+        rows.append((name, f"{truth:+.3f}", f"{parts[0]:+.3f}", f"{of_all:+.3f}", f"{sum(held[-1])}/{len(free)}"))
+    print(pd.DataFrame(rows, columns=["", "exact", "seed 0", "all seeds", "held"]).to_string(index=False))
+    sys.exit(bool(np.mean(held) < 0.9))
 
 
 if __name__ == "__main__":

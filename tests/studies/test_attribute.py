@@ -24,7 +24,7 @@ def test_a_map_sums_to_its_gap_by_any_key_and_agrees_with_the_summary(kept):
         assert found.by("block")[key].tolist() == pytest.approx(
             [b[key] for b in run.summary["map"]["coverage"]["blocks"]]
         )
-    assert "distinct solutions" in found.plot().get_title()
+    assert "distinct solutions" in found.plot().figure.get_suptitle()
 
 
 def test_any_function_of_the_text_is_mapped_from_a_finished_run(kept):

@@ -46,7 +46,7 @@ def test_the_callback_logs_what_a_study_measures_and_does_not_change_the_trainin
     names = {
         "entropy": "entrance_entropy",
         "access": "feasible_access",
-        "predicted_coverage": "predicted_family_coverage",
+        "predicted_coverage": "predicted_distinct_coverage",
     }
     for name, theirs in names.items():
         found = [last[f"eval_entrance/{name}{end}"] for end in ("", "_low", "_high")]

@@ -140,7 +140,8 @@ def test_the_other_answer_rule_is_reported_where_it_changes_the_verdict(tmp_path
         ]
     text = findings(path := jsonl(tmp_path / "c.jsonl", rows))
     assert "With --answer first, 17 completions would be judged the other way" in text
-    assert "with --answer first, coverage_falls is inconclusive" in text
+    claim = score_files(path, unit="canonical").summary["claims"]["coverage_falls"]
+    assert claim["verdict"] == "inconclusive" and "by the first one the gap would be +0.00" in claim["reason"]
     assert counts(path, answer="first") == [2, 22, 132, 132]
 
 
@@ -210,7 +211,7 @@ def test_inspects_log(tmp_path):
         return {"id": gold, "input": question, "target": ["none", gold], "output": output, "attachments": {"a": text}}
 
     samples = [sample(question, gold, text) for question, gold, texts in MATH for text in texts]
-    samples += [sample(*MATH[0][:2], r"\boxed{7}", "max_tokens"), {"id": 1, "output": {"choices": []}, "error": {}}]
+    samples += [sample(*MATH[0][:2], r"\boxed{7", "max_tokens"), {"id": 1, "output": {"choices": []}, "error": {}}]
     (path := tmp_path / "log.json").write_text(json.dumps({"eval": {}, "samples": samples}, indent=2))
     run = score_files(path, task="math")
     assert [run.summary[key] for key in ("problems", "completions", "correct", "failed_requests")] == [2, 5, 3, 1]
@@ -281,7 +282,7 @@ REPLY = {"type": "message", "role": "assistant", "content": [{"type": "output_te
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({"outputs": [{"text": r"\boxed{5}", "meta_info": {"finish_reason": {"type": "length"}}}]}, [1, 0]),
+        ({"outputs": [{"text": "So 5", "meta_info": {"finish_reason": {"type": "length"}}}]}, [1, 0]),
         ({"output": [{"type": "reasoning", "summary": []}, REPLY]}, [1, 1]),
         ({"custom_id": "a", "response": {"body": {"output": [REPLY]}}, "error": None}, [1, 1]),
         ({"responses": [{"role": "assistant", "content": text} for text in "554"]}, [3, 2]),

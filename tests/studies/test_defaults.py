@@ -50,7 +50,10 @@ def test_respelling_is_no_loss_of_solutions(tmp_path):
 
 
 def test_a_wordier_model_cannot_be_told_to_be_worse_and_the_first_screen_says_why(tmp_path):
-    summary = scored(tmp_path, in_turn, lambda spellings: in_turn(spellings)[:1] + [("Hmm. Hmm.", True)] * 11)
+    def terse(spellings):
+        return [*in_turn(spellings)[:11], ("<answer>1</answer>", False)]
+
+    summary = scored(tmp_path, terse, lambda spellings: in_turn(spellings)[:1] + [("Hmm. Hmm.", True)] * 11)
     (heading, first), *_ = summary["answer"].items()
     assert heading == "Most samples give no answer" and "'rl' wrote \"Hmm. Hmm.\"" in first and "'base' wrote" in first
     told = " ".join([*summary["answer"].values(), *summary["findings"]])

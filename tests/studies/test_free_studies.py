@@ -36,7 +36,7 @@ def test_the_think_organism_gets_every_contrast_and_only_the_best_blend_gets_eve
         "attribute": "coverage",
         "unit": "family",
     }
-    run = compare(*THINK, out=tmp_path, probes="default,trace_attribution", device="cpu", **settings)
+    run = compare(*THINK, out=tmp_path, probes="default,map", device="cpu", **settings)
     assert all(CLAIMS[name].contrasts(run) for name in CLAIMS)
     assert all(claim["contrasts"] for claim in run.summary["claims"].values())
     at_alpha = {(window, 0.5) for window in ("early", "middle", "late", "paper", "all")}
@@ -46,14 +46,13 @@ def test_the_think_organism_gets_every_contrast_and_only_the_best_blend_gets_eve
     assert list(arms.complete(run, blends)["prompt"]) == [arms.best_prompt(run)]
     assert arms.measured(run, "family")["rl", "", 0.0].tolist() == coverage.sampled(run, "family")["rl"].tolist()
 
-    for name in ("attribution", "trace_attribution"):
-        found = run.summary[name]
-        assert sum(found["blocks"]) + found["other"] == pytest.approx(found["total"], abs=0.01)
+    found = run.summary["attribution"]
+    assert sum(found["blocks"]) + found["other"] == pytest.approx(found["total"], abs=0.01)
     assert not attribution.by_problem(run, "role")["retry"].any()
     assert run.summary["attribution"]["metric"] == "entropy"
-    assert attribution.by_problem(run, "role", "trace_attribution")["after"].any()
+    assert run.map().by("position").loc["retry", "estimate"] != 0
     lost = run.summary["coverage_loss"]["estimate"]
-    assert run.summary["trace_attribution"]["total"] == pytest.approx(lost)
+    assert run.summary["map"]["coverage"]["total"] == pytest.approx(lost)
     assert sum(part["estimate"] for part in run.summary["loss_split"].values()) == pytest.approx(lost)
     page = run.report.read_text()
     assert [

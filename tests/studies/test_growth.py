@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from entrance_lens import InputError, Probe, compare, open_run
-from entrance_lens.studies.planning import jobs
+from entrance_lens.studies.planning import sample_jobs
 from entrance_lens.studies.running.runner import Runner
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -69,10 +69,13 @@ def test_from_16_problems_and_one_probe_to_24_and_three(tmp_path, measured):
 
 
 def test_more_samples_are_drawn_after_those_that_are_stored(folder, tmp_path, measured, monkeypatch):
-    drawn, draw = [], jobs.draw_samples
-    monkeypatch.setattr(
-        jobs, "draw_samples", lambda *given, first: drawn.append((len(given[1]), first)) or draw(*given, first=first)
-    )
+    drawn, draw = [], sample_jobs.draw_samples
+
+    def noted(*given, first=0):
+        drawn.append((len(given[1]), first))
+        return draw(*given, first=first)
+
+    monkeypatch.setattr(sample_jobs, "draw_samples", noted)
     larger = SMALL | {"samples": 7, "problems": 5}
     grown = study(folder, **larger)
     assert drawn == [(1, 0), (4, 4)] * 2 and measured["access", "rl"] == 1

@@ -25,7 +25,7 @@ def test_the_think_format_runs_every_probe_and_tells_the_time_left(llama, tmp_pa
     tables = {"forced_samples", "lens", "sweeps", "staircase", "direct", "forks", "when", "ranks", "neurons"}
     for attribute in ("entropy", "coverage"):
         run = compare(llama.base.name, llama.rl.name, out=tmp_path, attribute=attribute, **settings)
-        assert run.manifest["study"]["unit"] == "canonical"
+        assert run.manifest["study"]["unit"] == "distinct"
         assert run.summary["attribution"]["metric"] == "entropy"
         assert run.summary["attribution"]["converged"]
         assert tables <= set(run.tables)

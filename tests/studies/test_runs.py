@@ -203,7 +203,7 @@ def test_the_answer_leads_one_screen_and_its_numbers_are_the_tables(organism_run
     print_run(organism_run)
     lines, summary = capsys.readouterr().out.splitlines(), organism_run.summary
     assert len(lines) <= 35 and max(map(len, lines[:-1])) <= 120 and lines[0].startswith("What changed: Accuracy")
-    base, _, rl = (entry["measures"]["family_coverage"] for entry in summary["checkpoints"])
+    base, _, rl = (entry["measures"]["distinct_coverage"] for entry in summary["checkpoints"])
     assert f"falls from {base['estimate']:.2f} to {rl['estimate']:.2f}" in summary["answer"]["What changed"]
     assert "in block 5" in summary["answer"]["Where"] and "(blocks 4–5)" in summary["answer"]["The paper's claim"]
     assert f"Of a gap of {summary['attribution']['total']:.2f} in coverage" in summary["answer"]["The paper's claim"]
@@ -217,14 +217,16 @@ def test_the_answer_leads_one_screen_and_its_numbers_are_the_tables(organism_run
 def test_one_number_has_one_label_and_one_interval(organism_run):
     rl = organism_run.summary["checkpoints"][-1]["measures"]
     rows = {
-        "family_coverage": figure_table(organism_run, "coverage").query("panel == 'family coverage@k' and x == 32"),
-        "predicted_family_coverage": figure_table(organism_run, "frontier"),
+        "distinct_coverage": figure_table(organism_run, "coverage").query(
+            "panel == 'coverage@k of distinct solutions' and x == 32"
+        ),
+        "predicted_distinct_coverage": figure_table(organism_run, "frontier"),
     }
     for name, table in rows.items():
         (drawn,) = table.query("series == 'RL'").to_dict("records")
         assert {key: drawn[key] for key in rl[name]} == pytest.approx(rl[name], abs=1e-5)
     for name in ("frontier", "temperature", "logit_mix", "splices", "pooled"):
-        assert figure_table(organism_run, name)["quantity"].iloc[0] == "predicted family coverage@32"
+        assert figure_table(organism_run, name)["quantity"].iloc[0] == "predicted coverage@32 of distinct solutions"
     assert "free reasoning" not in organism_run.report.read_text()
 
 
@@ -241,7 +243,7 @@ def test_a_verdict_and_its_figure_have_one_interval_where_most_problems_do_not_c
     judged = decide({"restored": restored}, len(restored)).contrasts["restored"]
     drawn = figure_table(organism_run, "late_layers").query("x == 'late third'").iloc[0]
     assert (drawn["low"], drawn["high"]) == pytest.approx((judged.low, judged.high), abs=1e-5)
-    assert judged.low < mean(restored).low - 1e-3
+    assert judged == mean(restored)
 
 
 def test_arms_that_must_coincide_do(organism_run):

@@ -20,9 +20,10 @@ from entrance_lens.studies.elsewhere.reading import GivenSamples
 SAMPLES_SCORED, TOKENS_SCORED = 256, 512
 FLOOR = math.log(1e-4)
 """For a token outside top-p, where another engine's rounding may have put it."""
-STANDARD_ERRORS = 4
-LEAST_NATS = 0.01
-"""A sample. Between checkpoints that differ by less, an exchange changes no result."""
+LEAST_NATS = math.log(1e6)
+"""A model's own samples, taken together, are a million times likelier under another at most once in a million."""
+STANDARD_ERRORS = 2
+"""So that a few odd samples cannot decide."""
 
 
 def refuse_the_others_samples(label: str, given: GivenSamples, pair: Sequence[Checkpoint], sampling: Sampling) -> None:
@@ -30,7 +31,7 @@ def refuse_the_others_samples(label: str, given: GivenSamples, pair: Sequence[Ch
     by_label = {name: _logprobs(model, in_turns, sampling) for name, model in zip((BASE, RL), pair, strict=True)}
     other = RL if label == BASE else BASE
     lead = by_label[other] - by_label[label]
-    if len(lead) > 1 and lead.mean() > max(LEAST_NATS, STANDARD_ERRORS * lead.std(ddof=1) / math.sqrt(len(lead))):
+    if len(lead) > 1 and lead.sum() > max(LEAST_NATS, STANDARD_ERRORS * lead.std(ddof=1) * math.sqrt(len(lead))):
         raise InputError(
             f"The samples that are given for '{label}' are likelier under '{other}', by {lead.mean():.2f} nats a "
             f"sample over {len(lead)} of them. The files of --samples-from seem to be exchanged. If they are not, "
