@@ -224,7 +224,7 @@ def test_two_runs_are_paired_by_problem(tmp_path, capsys):
     assert found["problems"] == {"shared": 4, "first_only": 2, "second_only": 0}
     assert "sampling.temperature is 1.0 in the first run, and 0.5" in capsys.readouterr().out
     assert "pass at 1, rl" in (tmp_path / "diff" / "report.html").read_text()
-    assert {entry["difference"]["high"] for entry in el.diff_runs(first, first)["measures"].values()} == {0}
+    assert {entry["difference"]["estimate"] for entry in el.diff_runs(first, first)["measures"].values()} == {0}
     with pytest.raises(InputError, match="samples 4 and 2"):
         el.diff_runs(first, study(tmp_path / "other", samples=2))
 

@@ -69,7 +69,8 @@ def test_counts_give_the_unbiased_curve_a_sentence_and_a_figure(tmp_path, capsys
     assert f"the base is surely ahead from k = {first_loss} up to the 16" in printed
     assert f"RL is surely ahead at k = 1 to {curve.query('low > 0')['k'].max()}." in printed
     assert "entropy" not in printed
-    assert figure_table(run, "pass_at_k_difference")["high"].dropna().tolist() == pytest.approx(curve["high"].tolist())
+    drawn = figure_table(run, "pass_at_k_difference")["high"].dropna()
+    assert drawn.tolist() == pytest.approx((-curve["low"]).tolist())
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_plain_generate_reproduces_a_saved_repair(tmp_path):
         texts = tokenizer.batch_decode(written, skip_special_tokens=True)
         samples += [{"checkpoint": "", "problem": key} | vars(task.judge(problem, text)) for text in texts]
         solutions += [{"problem": key} | vars(solution) for solution in task.solutions(problem)]
-    found = coverage_curves(pd.DataFrame(samples), pd.DataFrame(solutions)).query("k == 32")["family"].mean()
+    found = coverage_curves(pd.DataFrame(samples), pd.DataFrame(solutions)).query("k == 32")["distinct"].mean()
     reported = result.rows["repair"].coverage
     assert result.rows["RL"].coverage.estimate < found
     assert reported.low < found < reported.high

@@ -128,8 +128,8 @@ def _if_accuracy_may_explain_it(run: Run, unit: str) -> str | None:
         if not (lost := tested(equal_accuracy.coverage_gap(supposed, unit))).above:
             is_or_may_be = "is" if supposed is run else "could, with the unknown samples, be"
             return (
-                f"Coverage falls, but at equal numbers of correct samples the gap {is_or_may_be} {lost.estimate:+.3f}. "
-                "So lost accuracy may be all there is to it."
+                f"At equal numbers of correct samples the gap in coverage {is_or_may_be} {lost.estimate:+.3f}, so it "
+                "may come only from problems that RL solves less often."
             )
     return None
 

@@ -31,6 +31,7 @@ def mostly_unanswered(run: Run) -> str | None:
     how_many = " and ".join(f"{share:.0%} of those of '{names[label]}'" for label, share in shares.items())
     told = [f"{how_many} have none that can be read, so the numbers below say little about solving.", remedy]
     texts = run.table(WRONG_EXAMPLES) if WRONG_EXAMPLES in run.tables else samples
+    texts = texts if "completion" in texts else texts.iloc[:0]
     texts = texts.sort_values("reason", key=lambda reasons: ~reasons.isin(_UNANSWERED), kind="stable")
     for row in texts[texts["checkpoint"].isin(shares.index)].drop_duplicates("checkpoint").sort_index().itertuples():
         start, left_out, end = both_ends(row.completion, CHARACTERS_SHOWN)
