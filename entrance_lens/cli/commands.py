@@ -309,6 +309,7 @@ def train(
     like: Annotated[str | None, Option(metavar="RL", help="sharpen: the checkpoint to be as narrow as.")] = None,
     match: Annotated[str | None, Option(help="sharpen: coverage or entropy. [default: coverage, if any]")] = None,
     samples: Annotated[int | None, Option(help="sharpen: the n of coverage@n. [default: 64, or the format's]")] = None,
+    unit: Annotated[str | None, Option(help="sharpen: what that coverage counts. [default: distinct]")] = None,
     task: options.Task = None,
     format: options.Format = None,
     problems: Annotated[str | None, Option(metavar="FILE", help="To train on. [default: generated]")] = None,
@@ -329,7 +330,7 @@ def train(
     resources = Resources.parse({key: given.pop(key) for key in Resources.model_fields if key in given}, "train")
     if recipe.lower() == "sharpen":
         print(api.train_control(given, out, resources))
-    elif only_there := [key for key in ("like", "match", "samples") if key in given]:
+    elif only_there := [key for key in ("like", "match", "samples", "unit") if key in given]:
         raise InputError(f"--{only_there[0]} is for `train sharpen` alone. Drop it.")
     else:
         changes = given | ({} if lora is None else {"lora": {"rank": lora}})

@@ -110,3 +110,9 @@ def test_a_group_with_equal_weights_is_zero_for_certain():
     steps = pd.Series([0.5, 0.0] * 10)
     found = LayerMap({((0,), "all"): steps, ((), "all"): steps * 0}, steps, frozenset({(0,)}))
     assert (found.part(()).low, found.part(()).high) == (0, 0)
+
+
+def test_a_map_of_an_outcome_that_no_problem_changes_does_not_claim_to_know_its_cells():
+    noise = pd.Series([1e-6, -1e-6] * 20)
+    found = layer_map.LayerMap({((0,), "entrance"): noise, ((1,), "entrance"): -noise}, noise * 0)
+    assert found.part((0,)).high > 0.05

@@ -47,7 +47,7 @@ def test_handing_over_every_divergent_token_gives_the_other_checkpoint(run):
         found = doses.response(run, tokens.TABLE, "coverage", writer)
         assert found.gap.any() and found.changes[names.DIVERGENT, 1.0].tolist() == found.gap.tolist()
         assert tokens.handed(run, writer, names.RANDOM)[0.05].estimate == pytest.approx(0.05, abs=0.05)
-    sampled = coverage.gap(coverage.sampled(run, "family"))
+    sampled = coverage.gap(coverage.sampled(run, "distinct"))
     assert found.gap.tolist() == sampled[found.gap.index].tolist()
 
 
@@ -59,7 +59,7 @@ def test_all_directions_together_are_the_whole_stream_whichever_basis_they_are(r
 
 
 def test_the_map_over_training_adds_up_at_each_step(run):
-    exact, totals = coverage.predicted(run, "family"), timing.totals(run, "diversity")
+    exact, totals = coverage.predicted(run, "distinct"), timing.totals(run, "diversity")
     assert list(totals) == [0, 50, 300]
     for step, label in ((50, "rl-1"), (300, "rl")):
         assert totals[step].mean() == pytest.approx((exact["base"] - exact[label]).mean(), abs=0.01)

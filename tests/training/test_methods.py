@@ -199,9 +199,11 @@ def test_a_recipe_can_be_changed_only_until_it_has_made_something(grpo, tmp_path
 @pytest.mark.parametrize(("family", "name"), [("gpt2", "grpo-kl"), ("gemma2", "belief-shift")])
 def test_lora_trains_another_family_on_math_and_compare_reads_the_adapter(family, name, pair_of, tmp_path, no_figures):
     base = pair_of(family).base
-    rows = [{"problem": tiny.TASK.prompt(p), "answer": str(p.target)} for p in tiny.PROBLEMS]
+    rows = [{"problem": tiny.TASK.prompt(p), "answer": str(p.numbers[0])} for p in tiny.PROBLEMS]
     (problems := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (format := tmp_path / "f.toml").write_text('extends = "plain"\nstop = "\\n"\nsampling.max_new_tokens = 16')
+    (format := tmp_path / "f.toml").write_text(
+        'extends = "plain"\nsampling.max_new_tokens = 16\nstop = [" +", " *", " -"]'
+    )
     settings = {"task": "math", "format": str(format), "problems": str(problems)}
     training.train(small(name, base=base.name, lora={"rank": 2}, **settings), tmp_path / "out")
     assert json.loads((tmp_path / "out/rl/adapter_config.json").read_text())["base_model_name_or_path"] == base.name

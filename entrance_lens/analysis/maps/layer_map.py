@@ -52,7 +52,9 @@ class LayerMap:
         return math.sqrt((pd.concat(self.cells.values()) ** 2).mean()) or 1.0
 
     def _step_size(self, group: Group | None) -> float:
-        """The root mean square of the steps that changed anything, anywhere in the map."""
+        """How much an unseen problem may add: a whole one where none differs, or else a stored chain's usual step."""
+        if not self.gap.any():
+            return 1.0
         if not (self.sampled if group is None else group in self.sampled):
             return 0.0
         squares = pd.concat(self.cells.values()).loc[lambda steps: steps != 0] ** 2

@@ -76,7 +76,7 @@ class Nursery:
 
     def planted(self, name: str, pair: Pair) -> Checkpoint:
         if pair.everywhere == "sharpened":
-            settings = Sharpening(base=self.base.name, like="organism:rl", seed=self.seed)
+            settings = Sharpening(base=self.base.name, like="organism:rl", unit="family", seed=self.seed)
             sharpen(settings, path := self.folder / "checkpoints" / name)
             return load_checkpoint(path, device="cpu")
         if pair.everywhere == "reordered":

@@ -17,6 +17,8 @@ class Sharpening(Settings):
     """The RL checkpoint, whose narrowness is matched."""
     match: Annotated[Literal["coverage", "entropy"] | None, Word] = None
     """By default coverage, if the task lists its solutions. Entropy is the mean over sampled tokens."""
+    unit: Annotated[Literal["distinct", "family", "canonical"] | None, Word] = None
+    """Of the coverage that is matched. By default, as in a study."""
     task: str | None = None
     format: str | None = None
     problems: str | None = None

@@ -180,7 +180,7 @@ class _Control:
             return np.array([np.concatenate([one.entropies for one in own]).mean() for own in groups])
         task, arms = self.setting.task, [Arm.named("measured", model)]
         found = measuring_for(task.format).measure_arms(arms, self.measured, self.samples, sampling, self.settings.seed)
-        return found["arms"][DEFAULT_UNIT].dropna().to_numpy()
+        return found["arms"][self.settings.unit or DEFAULT_UNIT].dropna().to_numpy()
 
 
 def _crossing(is_past: Callable[[float], bool]) -> float:
