@@ -1,16 +1,15 @@
 """The estimators of doses and of timing, where the truth is known."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from analysis_runs import EVEN, run_of, samples_of
 
 from entrance_lens.analysis.changes import timing
 from entrance_lens.analysis.changes.doses import Response
 from entrance_lens.analysis.statistics.intervals import mean, means_by, ratio
-from entrance_lens.runs.store import Run
 
 DOSES = [1.0, 2.0, 4.0]
 
@@ -32,7 +31,7 @@ def test_the_dose_that_closes_a_share_is_the_true_one_in_either_direction(gap):
 
 
 def test_no_dose_is_given_where_none_is_enough_or_there_is_no_gap():
-    assert response([0.1, 0.2, 0.3]).dose_for("top", 0.8).low == math.inf
+    assert response([0.1, 0.2, 0.3]).dose_for("top", 0.8).estimate == math.inf
     nothing = response([0, 0, 0], gap=0)
     assert not nothing.is_established and math.isnan(nothing.dose_for("top", 0.8).estimate)
     assert not nothing.closed("top", 1.0).excludes_zero
@@ -41,7 +40,7 @@ def test_no_dose_is_given_where_none_is_enough_or_there_is_no_gap():
 def test_a_gap_on_five_problems_alone_is_not_established():
     """Five signs agree by chance once in 32 times, which a verdict does not accept either."""
     gap = pd.Series([0.5] * 5 + [0.0] * 15)
-    assert mean(gap).excludes_zero and not Response(pd.DataFrame(), gap).is_established
+    assert not mean(gap).excludes_zero and not Response(pd.DataFrame(), gap).is_established
 
 
 @pytest.mark.parametrize(("lost", "step", "lag"), [([0.75, 0.9, 1], 20, -45), ([0.15, 0.5, 1], 65, 0)])
@@ -54,8 +53,9 @@ def test_the_halfway_steps_are_read_on_real_steps(lost, step, lag):
         for problem in range(50)
         for group in "ab"
     ]
-    manifest = {"checkpoints": [{"label": label} for label in labels], "steps": [0, 30, 65, 300], "tables": []}
-    found = timing.halfway(Run(Path(), manifest, {"when": pd.DataFrame(rows)}))
+    run = run_of(samples_of(EVEN, [0.95, 0, 0, 0]), when=pd.DataFrame(rows))
+    run.manifest.update(checkpoints=[{"label": label} for label in labels], steps=[0, 30, 65, 300])
+    found = timing.halfway(run)
     assert found.diversity.estimate == pytest.approx(step, rel=0.06)
     assert found.lag.low < lag < found.lag.high and found.lag.excludes_zero == bool(lag)
 

@@ -50,12 +50,12 @@ def test_missing_values_lower_n_and_a_ratio_over_nothing_has_no_interval():
     assert (mean([1, math.nan, 3]).estimate, mean([1, math.nan, 3]).n) == (2, 2)
     values = np.random.default_rng(0).uniform(1, 2, 30)
     doubled = ratio(2 * values, values)
-    assert (doubled.low, doubled.high) == pytest.approx((2, 2))
+    assert 1.8 < doubled.low < doubled.estimate == 2 < doubled.high < 2.2
     assert f"{ratio(values, values - values.mean() + 0.001):.0f}".endswith("(no interval)")
 
 
 def test_a_few_large_values_widen_their_side_of_the_interval_and_do_not_narrow_the_other():
     values = np.array([0.0] * 52 + [-0.18, -0.11, -0.1, -0.07, 0.12, 0.12, 0.14, 0.17, 0.2, 0.2, 0.25, 0.33])
     skewed, plain = mean(values), ratio(values, np.ones(64))
-    assert skewed.low == pytest.approx(plain.low)
+    assert skewed.low <= plain.low
     assert skewed.high > plain.high

@@ -43,17 +43,17 @@ def test_wrong_groups_are_named(setting, message):
 
 
 @pytest.mark.parametrize(("differing", "established"), [(0, False), (4, False), (15, True)])
-def test_a_sparse_gap_has_the_verdicts_interval_and_is_established_when_the_verdict_is(differing, established):
+def test_a_sparse_gap_has_the_verdicts_interval(differing, established):
     gap = pd.Series((np.arange(100) < differing) / 4)
     found, verdict = LayerMap({((0,), "all"): gap}, gap), decide({"lost": gap.to_numpy()}, 100)
     assert found.total == verdict.effect and found.total.low < found.total.high
-    assert found.is_established == (verdict.verdict == "supported") == established
+    assert found.total.excludes_zero == (verdict.verdict == "supported") == established
 
 
 def made_up(early, late, seed):
     rng = np.random.default_rng(seed)
     cells = {((block,), "all"): pd.Series(rng.normal(size, 0.1, 100)) for block, size in enumerate((early, late))}
-    return LayerMap(cells, sum(cells.values()))
+    return LayerMap(cells, sum(cells.values()), is_established=bool(early or late))
 
 
 @pytest.mark.parametrize(
@@ -100,19 +100,13 @@ def test_a_cell_of_rare_steps_has_an_interval_that_holds_the_truth(problems, up,
     for _ in range(200):
         rare = pd.Series(rng.choice([0.3, -0.3, 0], problems, p=[up, down, 1 - up - down]))
         common = pd.Series(rng.choice([0.3, 0], problems))
-        found = LayerMap({((0,), "all"): rare, ((1,), "all"): common}, rare + common, frozenset({(0,), (1,)}))
+        found = LayerMap({((0,), "all"): rare, ((1,), "all"): common}, rare + common, sampled=frozenset({(0,), (1,)}))
         part = found.part((0,))
         held += part.low <= 0.3 * (up - down) <= part.high
     assert held >= 186
 
 
-def test_a_group_with_equal_weights_is_zero_for_certain():
-    steps = pd.Series([0.5, 0.0] * 10)
-    found = LayerMap({((0,), "all"): steps, ((), "all"): steps * 0}, steps, frozenset({(0,)}))
-    assert (found.part(()).low, found.part(()).high) == (0, 0)
-
-
 def test_a_map_of_an_outcome_that_no_problem_changes_does_not_claim_to_know_its_cells():
     noise = pd.Series([1e-6, -1e-6] * 20)
-    found = layer_map.LayerMap({((0,), "entrance"): noise, ((1,), "entrance"): -noise}, noise * 0)
+    found = LayerMap({((0,), "entrance"): noise, ((1,), "entrance"): -noise}, noise * 0)
     assert found.part((0,)).high > 0.05

@@ -19,7 +19,8 @@ def test_estimates_are_means_over_all_subsets(k):
 
 def test_series_are_paired_by_problem_and_no_difference_is_zero():
     values = pd.Series([0.1, 0.9, 0.5], index=list("abc"))
-    assert vars(paired_difference(values, values[::-1])) == {"estimate": 0, "low": 0, "high": 0, "n": 3}
+    found = paired_difference(values, values[::-1])
+    assert (found.estimate, found.n) == (0, 3) and found.high == -found.low == pytest.approx(1 - 0.025 ** (1 / 3))
     assert mean_interval([1, np.nan, 3]).n == 2
 
 

@@ -116,7 +116,7 @@ def test_an_interval_over_seeds_and_problems_covers_whichever_of_them_varies(see
         values = seeds * rng.normal(size=(3, 1)) + problems * rng.normal(size=40) + 0.3 * rng.normal(size=(3, 40))
         covered.append(not crossed(values).excludes_zero)
     assert 0.91 < np.mean(covered) < 0.99
-    assert crossed_ratio(2 * (values + 9), values + 9).low == pytest.approx(2)
+    assert crossed_ratio(2 * (values + 9), values + 9).estimate == pytest.approx(2)
 
 
 def test_an_interval_of_a_share_over_seeds_stays_within_0_and_1_and_has_some_width():

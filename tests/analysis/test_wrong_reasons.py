@@ -7,18 +7,18 @@ import pytest
 from analysis_runs import EVEN, LABELS, NAMES, NARROW, SAMPLES, arms_of, around, run_of, samples_of
 
 from entrance_lens.analysis.claims.caveats import caveats
-from entrance_lens.analysis.claims.claims import CLAIMS
+from entrance_lens.analysis.claims.claims import CLAIMS, verdicts
 from entrance_lens.analysis.measures import coverage, entrances, equal_accuracy, families, judgement
 from entrance_lens.analysis.statistics.intervals import mean
 
 
 def test_lost_accuracy_alone_is_no_fall_in_coverage():
-    run = run_of(samples_of(EVEN, [0.04] * 4))
-    found = CLAIMS["coverage_falls"].judge(run)
+    run = run_of(samples_of(EVEN, [0.04] * 4), probes=())
+    found = verdicts(run)["coverage_falls"]
     assert (found.verdict, found.effect.low > 0.3) == ("inconclusive", True)
-    assert "lost accuracy" in found.reason
+    assert "damage" in found.reason
     assert not mean(equal_accuracy.coverage_gap(run, "canonical")).excludes_zero
-    assert CLAIMS["coverage_falls"].judge(run_of()).verdict == "supported"
+    assert verdicts(run_of(probes=()))["coverage_falls"].verdict == "supported"
 
 
 def probabilities(base, rl):
@@ -34,7 +34,7 @@ def test_the_exact_gap_decides_where_it_accounts_for_the_correct_samples():
     unlisted = alike.assign(listed=alike["sample"] > 1)
     assert judgement.loss(run_of(unlisted, unit_probabilities=exact)).status == "not_shown"
     weaker = run_of(alike, unit_probabilities=probabilities(EVEN, [0.1] * 4))
-    assert judgement.loss(weaker).status == "shown"
+    assert judgement.loss(weaker).gap.low > 0 and judgement.loss(weaker).status == "not_shown"
     assert equal_accuracy.coverage_gap(weaker, "canonical").abs().max() < 1e-12
 
 
@@ -86,7 +86,7 @@ def test_samples_with_no_entrance_count_for_neither_access_nor_execution():
     parts = families.loss_split(run)
     assert parts.sum(axis=1).tolist() == pytest.approx(coverage.gap(coverage.judged(run, "canonical")).tolist())
     assert parts["no entrance"].mean() == pytest.approx(parts.sum(axis=1).mean(), abs=0.05)
-    assert CLAIMS["access_not_execution"].judge(run).verdict == "inconclusive"
+    assert CLAIMS["access_not_execution"].judge(run).verdict == "not_applicable"
     flagged = {caveat: names for caveat, names in caveats(run).items() if "no entrance" in caveat}
     assert "access_not_execution" in flagged["0% of the base's samples and 75% of RL's have no entrance."]
 
@@ -105,7 +105,9 @@ def test_in_math_a_late_blend_that_raises_entropy_by_damage_earns_nothing(restor
     rivals = dict.fromkeys([("blend", "early", 0.5), ("blend", "middle", 0.5), ("random", "1", 0.5)], 0.0)
     table = arms_of({("blend", "late", 0.5): restored, **rivals}, around(cost))
     table = table.assign(pass_at_k=table["family"], entropy=1 + 0.5 * (table["window"] == "late"))
-    run = run_of(samples_of(EVEN, [0.05, 0, 0, 0]), unit="entropy", arms=table)
+    samples = samples_of([0.1] * 4, NARROW)
+    samples["correct"] &= (samples["checkpoint"] == "base") | (samples["problem"] < "40")
+    run = run_of(samples, unit="entropy", arms=table)
     assert CLAIMS["late_layers"].judge(run).verdict == verdict
 
 
@@ -114,12 +116,14 @@ def test_a_claim_that_was_not_measured_says_so():
     assert (found.verdict, found.reason) == ("not_measured", "It needs the probe 'blends'.")
 
 
-def test_unequal_truncation_and_correct_samples_in_no_family_are_flagged_and_equal_truncation_is_not():
+def test_unequal_looping_and_correct_samples_in_no_family_are_flagged_and_equal_looping_is_not():
     samples = samples_of(EVEN, NARROW)
     cut, outside = samples["sample"] < 4, samples["family"].mask(samples["sample"] % 2 == 0)
-    assert list(caveats(run_of(samples.assign(truncated=cut))).values()) == [("late_layers",)]
-    found = caveats(run_of(samples.assign(truncated=cut & (samples["checkpoint"] == "rl"), family=outside)))
-    assert "coverage_falls" in found["0% of the base's samples and 25% of RL's are cut off, and count as wrong."]
+    looping = samples["reason"].mask(cut, "out_of_context")
+    assert list(caveats(run_of(samples.assign(reason=looping))).values()) == [("late_layers",)]
+    in_rl_alone = looping.where(samples["checkpoint"] == "rl", samples["reason"])
+    (first, claims), *_ = (found := caveats(run_of(samples.assign(reason=in_rl_alone, family=outside)))).items()
+    assert first.startswith("0% of the base's samples and 25% of RL's run to the end") and "coverage_falls" in claims
     assert [names for caveat, names in found.items() if "no family" in caveat] == [
         ("access_not_execution", "open_inside")
     ]

@@ -93,7 +93,7 @@ def test_a_heatmap_cell_shows_its_interval_and_a_figure_links_its_data(page, hos
 
 def test_the_answer_comes_first_and_the_rest_is_folded(page, hostile):
     page.set_viewport_size({"width": 1280, "height": 800})
-    assert page.locator("#answer dt").all_inner_texts() == ["What changed", "Where", "The paper's claim", "Main caveat"]
+    assert page.locator("#answer dt").all_inner_texts() == ["What changed", "Where", "The paper's claim", "Caveats"]
     expect(page.locator("#answer")).to_be_in_viewport(ratio=1)
     expect(page.locator("#attribution")).to_be_in_viewport()
     assert page.locator("h2").all_inner_texts()[:2] == ["By layer and position", "Questions and answers"]

@@ -110,7 +110,8 @@ def solutions(run: Run) -> pd.DataFrame:
 @derived
 def is_a_count(run: Run) -> bool:
     """Whether coverage is a number of solutions. A share of only those that the samples found would mean nothing."""
-    return POOLED in solutions(run) and bool(solutions(run).empty or solutions(run)[POOLED].any())
+    known = solutions(run) if "solutions" in run.tables else pd.DataFrame()
+    return POOLED in known and bool(known.empty or known[POOLED].any())
 
 
 def in_its_units(run: Run, table: pd.DataFrame) -> pd.DataFrame:
