@@ -48,11 +48,9 @@ def test_a_task_of_ones_own(example, no_figures):
     samples = run.table("samples")
     assert set(samples["entrance"].dropna()) <= set("+-*/") and 0 < samples["correct"].mean() < 1
     found = samples.dropna(subset="canonical").groupby("problem")
-    by_hand = found.apply(
-        lambda own: own.query("checkpoint == 'rl'")["canonical"].nunique() / own["canonical"].nunique()
-    )
-    assert run.measures.loc[("organism:rl", "canonical_coverage"), "estimate"] == pytest.approx(by_hand.mean())
-    assert "canonical-solution coverage@16" in run.report.read_text().lower()
+    by_hand = found.apply(lambda own: own.query("checkpoint == 'rl'")["canonical"].nunique())
+    assert run.measures.loc[("organism:rl", "canonical_coverage"), "estimate"] == pytest.approx(by_hand.sum() / 24)
+    assert "distinct solutions found by 16 samples" in run.report.read_text().lower()
 
 
 def test_a_probe_of_ones_own_shows_in_the_report_which_is_made_again_without_its_code(example, no_figures):

@@ -13,6 +13,8 @@ from entrance_lens.studies import api
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RELEASED = json.loads((FIXTURES / "surface-v1.json").read_text())
+GONE = {"trace_attribution"}
+"""CHANGELOG.md has the upgrade step."""
 CORRECTED = ("loss_split", "preamble_share")
 """The entries of a summary that came from a method which has been retired."""
 JUDGED_ANEW = {
@@ -78,9 +80,9 @@ def test_a_call_that_would_break_is_noticed(changed):
 
 def test_flags_keys_and_the_order_of_the_roles_stay(today):
     for kind in ("flags", "keys"):
-        lost = {name: set(old) - set(today[kind][name]) for name, old in RELEASED[kind].items()}
+        lost = {name: set(old) - set(today[kind][name]) - GONE for name, old in RELEASED[kind].items()}
         assert not any(lost.values()), lost
-    assert today["roles"] == RELEASED["roles"]  # Gates and stored samples index them.
+    assert today["roles"][: len(RELEASED["roles"])] == RELEASED["roles"]  # Gates and stored samples index them.
 
 
 def leaves(value, path=()):
@@ -88,6 +90,13 @@ def leaves(value, path=()):
     if items is None:
         return {path: value}
     return {inner: leaf for key, item in items for inner, leaf in leaves(item, (*path, key)).items()}
+
+
+def is_wider(path, then, now):
+    """An interval now allows for unseen problems where most agree."""
+    if path[-1] not in ("low", "high") or None in (then[path], now.get(path)):
+        return False
+    return now[path] < then[path] if path[-1] == "low" else now[path] > then[path]
 
 
 @pytest.mark.parametrize("name", ["run-v1", "run-v1-think", "run-v1-free", "run-v1-scored", "run-v1-experiment"])
@@ -101,4 +110,5 @@ def test_a_stored_run_gives_every_value_of_its_summary_again(tmp_path, no_figure
     now = leaves(api.rebuild_report(folder).summary)
     then = {path: value for path, value in then.items() if not is_corrected(name, path)}
     assert len(then) > 100
-    assert [path for path, value in then.items() if now.get(path, "lost") != pytest.approx(value, abs=1e-9)] == []
+    changed = [path for path, value in then.items() if now.get(path, "lost") != pytest.approx(value, abs=1e-9)]
+    assert [(path, then[path], now.get(path)) for path in changed if not is_wider(path, then, now)] == []

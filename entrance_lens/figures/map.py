@@ -12,7 +12,7 @@ import pandas as pd
 from entrance_lens.analysis.maps import groups, layer_map, outcomes, stored_chain
 from entrance_lens.analysis.maps.layer_map import CELL_KEYS, LayerMap
 from entrance_lens.analysis.naming import outcome_name, settings_line
-from entrance_lens.analysis.statistics.intervals import Estimate, mean
+from entrance_lens.analysis.statistics.intervals import Estimate, allowing_for_unseen, mean
 from entrance_lens.errors import InputError
 from entrance_lens.figures.drawing.layout import WIDTH, plot
 from entrance_lens.figures.plots.layer_map import heatmap_of
@@ -75,7 +75,9 @@ class Map:
     def _summed(self, keys: list[str]) -> pd.DataFrame:
         sums = self.values.T.groupby(level=keys, sort=False).sum(min_count=1).T
         typical = math.sqrt((self.values**2).mean(axis=None)) or 1.0
-        return pd.DataFrame([vars(mean(values, typical)) for _, values in sums.items()], sums.columns)
+        unseen = 0.0 if self.gap.any() else 1.0
+        parts = (allowing_for_unseen(mean(values, typical), unseen) for _, values in sums.items())
+        return pd.DataFrame(list(map(vars, parts)), sums.columns)
 
     def plot(self, ax: Any = None, width: float = WIDTH) -> Any:
         """The heatmap of blocks by positions, with each sum's interval. Returns its axes.

@@ -12,6 +12,8 @@ from entrance_lens.engine.scoring.slopes import slopes
 from entrance_lens.hooks import ROLES, Sampling, WeightBlend
 
 STEP = 0.01
+ROUNDING = 2e-5 / (2 * STEP)
+"""Of float32 log-probabilities, in a difference over that step."""
 
 
 def drawn_at(pair, t, sampling):
@@ -46,7 +48,7 @@ def assert_slopes_are_differences(pair, cuts):
         expected = (ends[1] - ends[0]) / (2 * STEP)
         assert np.abs(expected).max() > 1e-3
         assert found[:, list(map(sites.index, moved))].sum(1) == pytest.approx(
-            expected, abs=0.03 * np.abs(expected).max()
+            expected, abs=0.03 * np.abs(expected).max() + ROUNDING
         )
 
 

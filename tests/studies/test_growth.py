@@ -78,7 +78,7 @@ def test_more_samples_are_drawn_after_those_that_are_stored(folder, tmp_path, me
     monkeypatch.setattr(sample_jobs, "draw_samples", noted)
     larger = SMALL | {"samples": 7, "problems": 5}
     grown = study(folder, **larger)
-    assert drawn == [(1, 0), (4, 4)] * 2 and measured["access", "rl"] == 1
+    assert drawn == [(4, 4), (1, 0)] * 2 and measured["access", "rl"] == 1
     assert_same_tables(grown, study(tmp_path / "fresh", **larger))
     assert not (folder / "parts").exists()
 

@@ -203,7 +203,7 @@ def test_the_answer_leads_one_screen_and_its_numbers_are_the_tables(organism_run
     print_run(organism_run)
     lines, summary = capsys.readouterr().out.splitlines(), organism_run.summary
     assert len(lines) <= 35 and max(map(len, lines[:-1])) <= 120 and lines[0].startswith("What changed: Accuracy")
-    base, _, rl = (entry["measures"]["distinct_coverage"] for entry in summary["checkpoints"])
+    base, _, rl = (entry["measures"]["predicted_distinct_coverage"] for entry in summary["checkpoints"])
     assert f"falls from {base['estimate']:.2f} to {rl['estimate']:.2f}" in summary["answer"]["What changed"]
     assert "in block 5" in summary["answer"]["Where"] and "(blocks 4–5)" in summary["answer"]["The paper's claim"]
     assert f"Of a gap of {summary['attribution']['total']:.2f} in coverage" in summary["answer"]["The paper's claim"]
@@ -217,9 +217,7 @@ def test_the_answer_leads_one_screen_and_its_numbers_are_the_tables(organism_run
 def test_one_number_has_one_label_and_one_interval(organism_run):
     rl = organism_run.summary["checkpoints"][-1]["measures"]
     rows = {
-        "distinct_coverage": figure_table(organism_run, "coverage").query(
-            "panel == 'coverage@k of distinct solutions' and x == 32"
-        ),
+        "distinct_coverage": figure_table(organism_run, "coverage").query("panel == 'distinct solutions' and x == 32"),
         "predicted_distinct_coverage": figure_table(organism_run, "frontier"),
     }
     for name, table in rows.items():

@@ -119,7 +119,9 @@ def in_its_units(run: Run, table: pd.DataFrame) -> pd.DataFrame:
     if not is_a_count(run):
         return table
     known = solutions(run).replace("", None).groupby("problem")[list(UNITS)].nunique()
-    return table.assign(**{unit: table[unit] * table["problem"].map(known[unit]) for unit in UNITS if unit in table})
+    unsolved = table.get("pass", table.get("pass_at_1")) == 0
+    counts = {unit: table[unit] * table["problem"].map(known[unit]) for unit in UNITS if unit in table}
+    return table.assign(**{unit: count.mask(count.isna() & unsolved, 0.0) for unit, count in counts.items()})
 
 
 @derived

@@ -10,7 +10,7 @@ from entrance_lens.engine.sampling.draws import Sample
 from entrance_lens.hooks import ROLES, Sampling, Tree, sample
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.tasks.judging import verdict
+from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.task import Judgement
 
 
@@ -31,7 +31,7 @@ class Rollout:
     @classmethod
     def drawn(cls, case: Case, one: Sample) -> "Rollout":
         roles = tuple(ROLES[role] for role in one.roles)
-        judgement = verdict(case.task, case.problem, one.text, one.truncated)
+        judgement = _judged(case, one.text, one.truncated)
         return cls(
             case, Passage(one.ids, roles), one.text, judgement, one.logprobs.tolist(), float(one.entropies.mean())
         )
@@ -40,7 +40,14 @@ class Rollout:
     def given(cls, case: Case, ids: tuple[int, ...], truncated: bool = False) -> "Rollout":
         roles = tuple(ROLES[role] for role in Tree(case.prompt, [ids]).step_roles[0])
         text = case.prompt.codec.decode(ids)
-        return cls(case, Passage(ids, roles), text, verdict(case.task, case.problem, text, truncated))
+        return cls(case, Passage(ids, roles), text, _judged(case, text, truncated))
+
+
+def _judged(case: Case, text: str, truncated: bool) -> Judgement:
+    """A rollout that does not end earns nothing, whatever it holds. Otherwise running on would cost nothing."""
+    judgement = case.task.verify(case.problem, text)
+    is_cut_off = truncated and not case.task.format.has_ended(text)
+    return judgement.cut_off(Reason.TRUNCATED) if is_cut_off else judgement
 
 
 def draw(policy: Checkpoint, cases: Sequence[Case], count: int, sampling: Sampling, seed: int) -> list[list[Rollout]]:
