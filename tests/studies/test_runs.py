@@ -211,7 +211,7 @@ def test_the_answer_leads_one_screen_and_its_numbers_are_the_tables(organism_run
     assert sum(shares[:3]) == pytest.approx(100, abs=3)
     repair = summary["claims"]["free_repair"]
     _, with_margin = repair["contrasts"].values()
-    assert repair["effects"]["change in pass@1"]["estimate"] == pytest.approx(with_margin["estimate"] - 0.02)
+    assert repair["effects"]["pass@1 gained over RL"]["estimate"] == pytest.approx(with_margin["estimate"] - 0.02)
 
 
 def test_one_number_has_one_label_and_one_interval(organism_run):

@@ -68,7 +68,8 @@ def _without_slots(text: str) -> str:
 
 def add_words(tokenizer: Any, model: Any, format: Format) -> None:
     """Give a tokenizer of whole words those that a confidence and a critique need. Other tokenizers have no need."""
-    critiques = (format.critique_of(reason, {}) for reason in Reason if reason != Reason.GRADER_ERROR)  # Math's alone.
+    never_met = (Reason.GRADER_ERROR, Reason.OUT_OF_CONTEXT)
+    critiques = (format.critique_of(reason, {}) for reason in Reason if reason not in never_met)
     text = " ".join([*format.stops, *CONFIDENCES, *map(_without_slots, critiques)])
     if unknown := [word for word in text.split() if tokenizer.unk_token_id in tokenizer(f" {word}")["input_ids"]]:
         tokenizer.add_tokens([AddedToken(word, single_word=True) for word in dict.fromkeys(unknown)])
