@@ -106,10 +106,10 @@ class Map:
         cells = self.values.columns.to_frame(index=False)
         for key, wanted in zip(CELL_KEYS, (blocks, parts, positions), strict=True):
             if wanted is not None:
-                wanted = [wanted] if isinstance(wanted, int | str) else list(wanted)
-                if not wanted or not set(wanted) <= set(cells[key]):
+                named: set[object] = {wanted} if isinstance(wanted, int | str) else set(wanted)
+                if not named or not named <= set(cells[key]):
                     raise InputError(f"Here a {key} is one of: {', '.join(map(str, cells[key].unique()))}.")
-                cells = cells[cells[key].isin(wanted)]
+                cells = cells[cells[key].isin(named)]
         chosen = cells[["part", "block"]].drop_duplicates().itertuples(index=False)
         sites = [hooks.Site(part, None if block < 0 else block) for part, block in chosen]
         roles = [role for role in ROLES if positions is None or groups.position_of(role) in set(cells["position"])]

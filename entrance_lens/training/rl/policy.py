@@ -97,7 +97,7 @@ class PolicyTrainer(GRPOTrainer):
             "accuracy": [r.judgement.correct if r.logprobs else None for r in rollouts],
             "entropy": [r.entropy if r.logprobs else None for r in rollouts],
         }
-        self.rewarded |= max(rewards) > 0 or any(self.batch["accuracy"])
+        self.rewarded |= max(rewards) > 0 or any(r.judgement.correct for r in rollouts if r.logprobs)
         self.rewarded |= any(entry.get("accuracy") for entry in self.state.log_history)
         self.held: dict[Key, Tensor] = {}
         if self.reference and self.stage.kl_at in KL_ROLES:
