@@ -66,10 +66,18 @@ class Nursery:
             count, least = count * DECOY_PROBLEMS, DECOY_SOLUTIONS
         given = self.task.held_out(count, self.seed)
         rich = (problem for problem in given if len({s.canonical for s in self.task.solutions(problem)}) >= least)
-        return list(islice(rich, count))
+        return list(islice((problem for problem in rich if self._stays_solvable(problem, pair)), count))
 
-    def problem_file(self, pair: Pair) -> Path:
-        path = self.folder / f"{'decoy-' if pair.decoy else self.prefix}problems.jsonl"
+    def _stays_solvable(self, problem: Puzzle, pair: Pair) -> bool:
+        """Where no solution fits a planted habit, the plant would be damage and no narrowing."""
+        if self.rambles or pair.is_damage or not (pair.layer or "").isdigit():
+            return True
+        if Role.SECOND_OPENING in pair.roles:
+            return any("+" in solution.text.split(";")[1] for solution in self.task.solutions(problem))
+        return any(solution.family == f"{max(problem.numbers)}+" for solution in self.task.solutions(problem))
+
+    def problem_file(self, name: str, pair: Pair) -> Path:
+        path = self.folder / f"{name}-problems.jsonl"
         rows = (json.dumps({"numbers": problem.numbers, "target": problem.target}) for problem in self.problems(pair))
         folders.write_text(path, "\n".join(rows) + "\n")
         return path
@@ -168,7 +176,7 @@ class Nursery:
             Role.RETRY: faults.favour(self.base.codec, "+"),
         }
         habit, steps = faults.habit(self.base.codec), self.size.plant_steps
-        fault = habit if pair.decoy else by_role.get(pair.roles[0], habit)
+        fault = habit if pair.decoy else by_role.get(pair.roles[0], faults.where_likely(habit))
         steps *= 2 if Role.PREAMBLE in pair.roles else 1  # Few of a trace's tokens carry this fault.
         start = self._with_decoy(pair.decoy) if pair.decoy else self._drifted
         plant, effort = (plants.plant_rank_one, 2) if pair.describes == "direction" else (plants.plant, 1)

@@ -83,7 +83,7 @@ def _study(nursery: Nursery, name: str, pair: Pair) -> Outcome:
     settings = {
         "base": nursery.base.name,
         "rl": planted.name,
-        "problems": nursery.problem_file(pair),
+        "problems": nursery.problem_file(name, pair),
         "samples": nursery.samples,
         "unit": pair.unit,
         **_probes(pair),

@@ -19,9 +19,14 @@ def habit(codec: Codec) -> Fault:
 
 
 def favour(codec: Codec, *words: str) -> Fault:
-    """A collapse onto these words, wherever the model would write them at least one time in a hundred."""
+    """A collapse onto these words."""
     bias = torch.tensor([8.0 * (word in words) for word in _words(codec)])
-    return lambda logits: logits + bias * (logits.softmax(-1) > 0.01)
+    return where_likely(lambda logits: logits + bias)
+
+
+def where_likely(fault: Fault) -> Fault:
+    """Only for tokens that the model would write at least one time in a hundred, so that its text stays well formed."""
+    return lambda logits: torch.where(logits.softmax(-1) > 0.01, fault(logits), logits)
 
 
 def fixed_plan(codec: Codec) -> Fault:
