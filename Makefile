@@ -5,7 +5,8 @@ INFLATE ?= ../shared/inflate.py
 PROBLEMS ?= 30
 FIGURES := demo/figures/attribution demo/figures/frontier remedies/figures/methods_frontier \
 	remedies/figures/methods_layers remedies/figures/reliability thickets/figures/votes \
-	thickets/figures/votes_over_training real-pair/figures/map_coverage changes/figures/cross_sampling
+	thickets/figures/votes_over_training real-pair/figures/map_pass_at_1 \
+	real-pair/figures/length_limit changes/figures/cross_sampling
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 # Modules are compiled at their first import. Unless that is kept, every new process compiles torch again.

@@ -20,7 +20,7 @@ def test_the_adapters_are_small_and_stack_in_any_clone():
         assert Path(base_name(folder)) == (PAIR / "base").resolve()
 
 
-def test_the_study_file_names_the_pair_and_has_enough_problems_for_every_verdict():
+def test_the_study_file_names_the_pair_and_has_enough_problems_for_a_verdict():
     study = study_from_file(STUDIES / "real-pair.toml", None)
     assert [Path(name).resolve() for name in (study.base, *study.rl)] == [(PAIR / n).resolve() for n in ("base", "rl")]
     assert study.problems >= 30

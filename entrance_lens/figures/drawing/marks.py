@@ -68,7 +68,7 @@ def curves(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
         name_ticks(ax, "x", names)
     elif (numbers % 1 == 0).all():
         ax.xaxis.set_major_locator(MaxNLocator(nbins="auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    if table["low"].min() < 0 < table["high"].max():
+    if table[["low", "estimate"]].min(axis=None) < 0 < table[["high", "estimate"]].max(axis=None):
         zero_line(ax)
 
 
@@ -149,9 +149,9 @@ def _apart(rows: np.ndarray, others: np.ndarray, distance: float) -> np.ndarray:
 def set_scale(ax: Axes, table: pd.DataFrame) -> None:
     plain, scale = FuncFormatter(lambda value, _: f"{value:g}"), table["scale"].iloc[0]
     if scale == "log":
-        most = int(pd.to_numeric(table["x"]).max())
+        least, most = map(int, pd.to_numeric(table["x"]).agg(["min", "max"]))
         ax.set_xscale("log")
-        ax.set_xticks([4**power for power in range(8) if 2 * 4**power <= most] + [most])
+        ax.set_xticks([4**power for power in range(9) if least <= 4**power <= most / 2] + [most])
     elif scale == "log-log":
         ax.set(xscale="log", yscale="log")
         ax.yaxis.set(major_formatter=plain, minor_locator=NullLocator())

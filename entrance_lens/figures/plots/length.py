@@ -13,7 +13,7 @@ from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.text.answers import through_last_whole_answer
 
 LIMITS_SHOWN = 7
-_ENDINGS = {"if the base's cut-off samples end well": BASE, "if RL's do": RL}
+_ENDINGS = {"if the base's cut-off samples end well": BASE, "if RL's cut-off samples end well": RL}
 
 
 def _within(run: Run, limit: int) -> Run:

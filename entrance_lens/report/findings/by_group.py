@@ -14,9 +14,9 @@ from entrance_lens.runs.store import Run
 
 UNSETTLED = "These problems do not settle it"
 _AGREEMENT = {
-    "agree": "So the swaps bear the map out",
-    "disagree": "So the swaps and the map disagree: trust the swaps",
-    "unclear": "So the swaps neither confirm nor contradict the map",
+    "agree": "The mean of the two directions bears the map out",
+    "disagree": "The mean of the two directions differs from the map: trust the swaps",
+    "unclear": "The swaps neither confirm nor contradict the map",
 }
 
 
@@ -41,7 +41,7 @@ def _where(found: LayerMap, subject: str) -> str:
     if not found.adds_up:
         return f"{sentence} The slopes do not add up to it, so no share of it is given."
     if not found.is_established:
-        return f"{sentence} These problems do not establish it, so no share of it is given."
+        return f"{sentence} It is not established, so no share of it is given."
     if (leader := found.clear_leader) is None:
         sentence += " No layer clearly leads it."
     else:
