@@ -36,6 +36,7 @@ def heatmap_of(found: layer_map.LayerMap, name: str, note: str) -> pd.DataFrame:
 def _plot(outcome: str, name: str, reading: str) -> Plot:
     caption = (
         f"Each cell is the change in {name} as those layers move to the base's weights at those positions. "
+        "Attention's keys and values count at the token that is read. "
         f"{reading} The cells add up to the gap, base minus RL, and the grey bars sum rows and columns. {READING}"
     )
     title = f"The sampled map of {name}"
