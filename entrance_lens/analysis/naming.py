@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from entrance_lens.analysis.measures.coverage import is_a_count
-from entrance_lens.runs.store import Run, kind_of
+from entrance_lens.runs.store import Run, has_a_budget, kind_of
 from entrance_lens.tasks.roles import Role
 
 UNIT_NAMES = {"distinct": "distinct solutions", "family": "ways to begin", "canonical": "spellings"}
@@ -119,7 +119,7 @@ def settings_line(run: Run, *, top_p: bool = True, samples: int | None = None) -
 def budget_of(run: Run) -> int | None:
     """The length limit, if it was given and can matter."""
     manifest = run.manifest
-    if "sampling" not in manifest["study"] or not manifest.get("length", {}).get("is_budget", True):
+    if "sampling" not in manifest["study"] or not has_a_budget(manifest):
         return None
     matters = is_free(run) or "max_new_tokens" in manifest.get("given", {})
     return manifest["study"]["sampling"]["max_new_tokens"] if matters else None

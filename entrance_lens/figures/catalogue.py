@@ -39,7 +39,7 @@ from entrance_lens.figures.plots import (
     tradeoffs,
     training,
 )
-from entrance_lens.runs.store import Run, derived, is_alone, kind_of
+from entrance_lens.runs.store import Run, derived, is_alone, kind_of, lacks_texts
 
 SECTIONS = {
     "Where the gap sits": (
@@ -146,7 +146,7 @@ def _has(run: Run) -> set[str]:
         "verified": verified(run),
         "lengths": compared and verified(run) and is_free(run) and "tokens" in run.table("samples"),
         "pass@k band": has_band(run),
-        "texts": not run.manifest.get("scored", {}).get("labels_only"),
+        "texts": not lacks_texts(run),
         "votes": votes.has_one_answer(run),
         "entropy_law": "entropy_law" in training_probes.entries(run),
         "always_solved": compared and len(always_solved(run)),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from entrance_lens.report.terms import REASONS
-from entrance_lens.runs.store import Run
+from entrance_lens.runs.store import Run, lacks_texts
 
 EACH_REASON, CHARACTERS = 3, 3000
 WRONG_EXAMPLES = "wrong_examples"
@@ -24,7 +24,7 @@ def both_ends(items: Sequence[Any], limit: int) -> tuple[Sequence[Any], int, Seq
 
 def wrong_samples(run: Run) -> list[dict[str, Any]]:
     """For each reason, the commonest first: the first few problems' samples, from the checkpoints in turn."""
-    if run.manifest.get("scored", {}).get("labels_only"):
+    if lacks_texts(run):
         return []
     samples, names = run.table("samples"), {entry["label"]: entry["name"] for entry in run.manifest["checkpoints"]}
     found, texts = [], run.table(WRONG_EXAMPLES) if WRONG_EXAMPLES in run.tables else samples

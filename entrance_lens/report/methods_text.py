@@ -8,7 +8,7 @@ from entrance_lens.analysis.maps import slopes, stored_chain
 from entrance_lens.analysis.naming import coverage_name, is_free, metric_name, sampling_words
 from entrance_lens.analysis.statistics.intervals import DRAWS
 from entrance_lens.runs import retired
-from entrance_lens.runs.store import Run, kind_of
+from entrance_lens.runs.store import Run, kind_of, lacks_texts
 
 BOOTSTRAP = f"Intervals are 95% intervals from {DRAWS:,} paired bootstrap resamples of the problems."
 
@@ -70,9 +70,7 @@ def _scored(run: Run) -> list[str]:
         f"We scored {len(run.table('samples')):,} completions of {manifest['problems']['studied']:,} problems of the "
         f"task {study['task']}, from {', '.join(entry['name'] for entry in manifest['checkpoints'])}.",
         "They were sampled elsewhere, and their temperature and top-p are not recorded here.",
-        "Only their labels were given."
-        if manifest["scored"].get("labels_only")
-        else f"Diversity is measured as {coverage_name(run)}.",
+        "Only their labels were given." if lacks_texts(run) else f"Diversity is measured as {coverage_name(run)}.",
         BOOTSTRAP,
     ]
 

@@ -23,7 +23,7 @@ from entrance_lens.report.summaries.experiment import summarise_experiment
 from entrance_lens.report.summaries.scored import summarise_scored
 from entrance_lens.report.terms import terms
 from entrance_lens.runs import store
-from entrance_lens.runs.store import Run, kind_of
+from entrance_lens.runs.store import Run, kind_of, lacks_texts
 
 SUMMARIES = {"comparison": summarise, "scored": summarise_scored, "experiment": summarise_experiment}
 FIGURES_FOR_A_PROCESS = 6
@@ -50,7 +50,7 @@ def _leading_figures(run: Run) -> list[str]:
     """The first of these that the run has goes under the answer."""
     outcome = leading_outcome(run)
     exact = {"coverage": ["attribution"], "pass_at_1": ["accuracy_attribution"]}
-    if run.manifest.get("scored", {}).get("labels_only"):
+    if lacks_texts(run):
         return ["pass_at_k_difference", "coverage"]
     return [f"map_{outcome}", *exact.get(outcome or "", []), "attribution", "coverage"]
 

@@ -169,6 +169,16 @@ def as_it_is(run: Run) -> Run:
     return as_it_is(run.actual) if isinstance(run, _Altered) else run
 
 
+def has_a_budget(manifest: Mapping[str, Any]) -> bool:
+    """Whether its length limit was given, and not found by the run. One with no record of that had it given."""
+    return manifest.get("length", {}).get("is_budget", True)
+
+
+def lacks_texts(run: Run) -> bool:
+    """Whether it was scored from counts or labels, with no text."""
+    return bool(run.manifest.get("scored", {}).get("labels_only"))
+
+
 def labels_for(count: int) -> list[str]:
     """For so many checkpoints in training order.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from entrance_lens.runs.store import has_a_budget
 from entrance_lens.studies.study import Study
 from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.format import MAX_NEW_TOKENS, Format
@@ -57,7 +58,6 @@ def choose_limit(
     if budget:
         return budget, Length(True, room)
     if stored:
-        is_budget = stored.get("length", {}).get("is_budget", True)
-        return stored["study"]["sampling"]["max_new_tokens"], Length(is_budget, room)
+        return stored["study"]["sampling"]["max_new_tokens"], Length(has_a_budget(stored), room)
     length = Length(False, room)
     return min(format.sampling.max_new_tokens, length.most), length

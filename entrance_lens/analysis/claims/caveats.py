@@ -54,9 +54,7 @@ def in_no_family(run: Run) -> str | None:
 
 def _if_unequal(samples: pd.DataFrame, flags: pd.Series) -> str | None:
     """Both shares in words, if they clearly and notably differ."""
-    shares = coverage.paired(
-        flags.fillna(False).astype(float).groupby([samples["problem"], samples["checkpoint"]]).mean().unstack()
-    )
+    shares = coverage.paired(coverage.by_problem(samples, flags.fillna(False).astype(float)))
     difference = mean(coverage.gap(shares))
     if not (difference.excludes_zero and abs(difference.estimate) >= NOTABLE):
         return None

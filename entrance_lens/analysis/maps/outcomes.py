@@ -36,9 +36,7 @@ def sampled_gap(run: Run, measure: Outcome) -> pd.Series:
     if isinstance(measure, str) and measure not in (LENGTH, CUT_OFF):
         return coverage.gap(coverage.sampled_outcome(run, measure))
     samples = run.table("samples")
-    return coverage.gap(
-        _values(run, measure, samples).groupby([samples["problem"], samples["checkpoint"]]).mean().unstack()
-    )
+    return coverage.gap(coverage.by_problem(samples, _values(run, measure, samples)))
 
 
 def _values(run: Run, measure: Outcome, samples: pd.DataFrame) -> pd.Series:

@@ -16,6 +16,11 @@ def by_other_rule(samples: pd.DataFrame) -> pd.DataFrame:
     return samples.assign(**{name.removeprefix(_PREFIX): samples[name] for name in samples if name.startswith(_PREFIX)})
 
 
+def without_other_rule(samples: pd.DataFrame) -> pd.DataFrame:
+    """For samples that have been changed, which their verdicts under the other rule no longer fit."""
+    return samples.drop(columns=[name for name in samples if name.startswith(_PREFIX)])
+
+
 def other_rule(run: Run) -> AnswerRule:
     return OTHER_RULE[run.manifest.get("scored", {}).get("answer", "last")]
 

@@ -4,6 +4,7 @@ import pandas as pd
 
 from entrance_lens.analysis.maps.groups import POSITION_NAMES, position_of
 from entrance_lens.analysis.measures import coverage
+from entrance_lens.analysis.measures.answer_rules import without_other_rule
 from entrance_lens.analysis.naming import is_free, labels_by_pattern
 from entrance_lens.analysis.statistics.intervals import Estimate, ratio
 from entrance_lens.runs.store import Run, derived
@@ -38,7 +39,7 @@ def first_attempts(run: Run) -> Run:
     samples = run.table("samples")
     at_once = samples["retries"] == 0
     kept = samples.assign(correct=samples["correct"] & at_once, reason=samples["reason"].where(at_once, "retried"))
-    return run.with_tables({"samples": kept.drop(columns=[name for name in kept if name.startswith("other_")])})
+    return run.with_tables({"samples": without_other_rule(kept)})
 
 
 def first_attempt_coverage(run: Run) -> pd.DataFrame:

@@ -114,6 +114,11 @@ def is_a_count(run: Run) -> bool:
     return POOLED in known and bool(known.empty or known[POOLED].any())
 
 
+def by_problem(samples: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
+    """[problem, checkpoint]: the mean of a value that each sample has."""
+    return values.groupby([samples["problem"], samples["checkpoint"]]).mean().unstack()
+
+
 def in_its_units(run: Run, table: pd.DataFrame) -> pd.DataFrame:
     """Tables store coverage as a share of each problem's known solutions. This gives the counts, where it is one."""
     if not is_a_count(run):

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from entrance_lens.analysis.measures.answer_rules import without_other_rule
 from entrance_lens.analysis.measures.coverage import sampled
 from entrance_lens.analysis.statistics.estimators import label_entropies, plug_in_entropy
 from entrance_lens.analysis.statistics.intervals import Estimate, ratio
@@ -86,7 +87,7 @@ def has_solving_openings(run: Run) -> bool:
 def by_solving_attempt(run: Run) -> Run:
     """The run with each sample's family taken from the opening of the attempt that succeeds, and not of the first."""
     samples = run.table("samples").assign(family=lambda table: table["solving_opening"])
-    return run.with_tables({"samples": samples.drop(columns=[name for name in samples if name.startswith("other_")])})
+    return run.with_tables({"samples": without_other_rule(samples)})
 
 
 def solving_family_coverage(run: Run) -> pd.DataFrame:

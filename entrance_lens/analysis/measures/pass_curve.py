@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from entrance_lens.analysis.measures import coverage, unknown
+from entrance_lens.analysis.measures import coverage
 from entrance_lens.analysis.statistics.bands import simultaneous_band
 from entrance_lens.runs.store import BASE, RL, Run, derived
 
@@ -21,11 +21,6 @@ def pass_curve(run: Run) -> pd.DataFrame:
     if not coverage.verified(run):
         return pd.DataFrame(columns=COLUMNS)
     return _compared(coverage.curves(run), run.manifest["study"]["samples"])
-
-
-def pass_curve_in_favour_of(run: Run, label: str) -> pd.DataFrame:
-    """The curve if all of this checkpoint's cut-off and ungraded samples were correct, and none of the other's."""
-    return pass_curve(unknown.at_best(run, label))
 
 
 def has_band(run: Run) -> bool:

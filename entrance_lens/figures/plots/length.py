@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis.maps import outcomes
-from entrance_lens.analysis.measures import unknown
+from entrance_lens.analysis.measures import coverage, unknown
 from entrance_lens.analysis.naming import outcome_name, settings_line
 from entrance_lens.analysis.statistics.intervals import mean, share
 from entrance_lens.figures.panels import PAIR_NAMES, Plot, figure, panel
@@ -44,7 +44,7 @@ def against_the_limit(run: Run) -> pd.DataFrame:
                 gap = mean(outcomes.sampled_gap(unknown.at_best(within, label), measure))
                 rows.append(keys | {"series": series, "look": label, "estimate": gap.estimate, "n": gap.n})
         samples = within.table("samples")
-        cut_off = unknown.flags(samples).groupby([samples["problem"], samples["checkpoint"]]).mean().unstack()
+        cut_off = coverage.by_problem(samples, unknown.flags(samples))
         keys = {"limit": limit, "panel": "cut off", "y_axis": "share of the samples"}
         rows += [
             keys | {"series": name, "look": label} | vars(share(cut_off[label])) for label, name in PAIR_NAMES.items()

@@ -55,11 +55,11 @@ def _sampled(batch: Batch, chosen: list[Group]) -> pd.DataFrame:
     samples = samples.assign(checkpoint=samples["checkpoint"].map({BASE: BASE, batch.checkpoint: RL}))
     tables = {"samples": samples.dropna(subset="checkpoint"), slopes.TABLE: pd.concat(path, ignore_index=True)}
     pair = results.with_tables(tables)
-    columns = {}
+    name_of, columns = _name_of_each_block(chosen), {}
     for name, measure in (("diversity", "pass_at_k" if batch.unit == "entropy" else batch.unit), ("pass_at_1",) * 2):
         found = outcomes.slopes_of(pair, measure)
         by_site = pd.DataFrame(found.pinned(outcomes.sampled_gap(pair, measure)).sum(-1), found.problems)
-        names = [_name_of_each_block(chosen)[block] for block, _ in slopes.sites(by_site.shape[1])]
+        names = [name_of[block] for block, _ in slopes.sites(by_site.shape[1])]
         columns[name] = by_site.T.groupby(pd.Index(names, name="group")).sum(min_count=1).T.stack()
     return pd.DataFrame(columns).reset_index()
 

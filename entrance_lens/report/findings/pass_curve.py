@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis.measures import unknown
-from entrance_lens.analysis.measures.pass_curve import pass_curve, pass_curve_in_favour_of
+from entrance_lens.analysis.measures.pass_curve import pass_curve
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate
 from entrance_lens.runs.store import BASE, RL, Run, is_alone
 
@@ -24,7 +24,7 @@ def pass_curve_findings(run: Run) -> Iterator[str]:
         ahead = _ks_ahead(curve, leader)
         if not ahead:
             continue
-        surely_ahead = sorted(set(ahead) & set(_ks_ahead(pass_curve_in_favour_of(run, other), leader)))
+        surely_ahead = sorted(set(ahead) & set(_ks_ahead(pass_curve(unknown.at_best(run, other)), leader)))
         if surely_ahead:
             leads.append(f"{_NAMES[leader]} is surely ahead {_in_words(surely_ahead, len(curve))}")
         if doubtful := sorted(set(ahead) - set(surely_ahead)):

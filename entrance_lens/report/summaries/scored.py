@@ -8,7 +8,7 @@ from entrance_lens.analysis.measures.pass_curve import curve_entries
 from entrance_lens.report.findings.overview import accuracy_and_coverage, ungraded_samples
 from entrance_lens.report.findings.pass_curve import pass_curve_findings
 from entrance_lens.report.summaries.comparison import checkpoint_summaries, claim_summaries
-from entrance_lens.runs.store import Run
+from entrance_lens.runs.store import Run, lacks_texts
 
 _KNOWN_FROM_LABELS = ("pass_at", "cover_at", "samples", "correct", "truncated")
 """The starts of the names of the measures and counts that need no text."""
@@ -17,7 +17,7 @@ _KNOWN_FROM_LABELS = ("pass_at", "cover_at", "samples", "correct", "truncated")
 def summarise_scored(run: Run) -> dict[str, Any]:
     samples = run.table("samples")
     compared = len(run.manifest["checkpoints"]) > 1
-    has_text = not run.manifest["scored"].get("labels_only")
+    has_text = not lacks_texts(run)
     what_was_read = [*_counts(run), *(_comparison(run) if compared else ())]
     doubts = [*answer_rules.sentences(run), *ungraded_samples(run)]
     return {
@@ -55,7 +55,7 @@ def _counts(run: Run) -> Iterator[str]:
     samples, problems, n = run.table("samples"), run.manifest["problems"], run.manifest["study"]["samples"]
     right = f"{samples['correct'].sum():,} are correct" if coverage.verified(run) else "they are not verified"
     yield f"There are {len(samples):,} completions of {problems['studied']:,} problems, and {right}."
-    if run.manifest["scored"].get("labels_only"):
+    if lacks_texts(run):
         yield (
             "No text of a completion was found, so the files' own labels decide, and only accuracy is measured. "
             "--columns completion=NAME names a column of text."

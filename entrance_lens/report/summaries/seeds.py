@@ -17,7 +17,7 @@ from entrance_lens.analysis.maps import layer_map
 from entrance_lens.analysis.statistics.intervals import across_seeds, within
 from entrance_lens.errors import InputError
 from entrance_lens.report.summaries.comparison import summarise
-from entrance_lens.runs.store import FORMAT_VERSION, RL, Run, kind_of
+from entrance_lens.runs.store import FORMAT_VERSION, RL, Run, has_a_budget, kind_of
 
 
 def summarise_seeds(runs: Sequence[Run]) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def _layers(run: Run, summary: dict[str, Any]) -> dict[str, Any]:
 def _with_its_budget(run: Run) -> dict[str, Any]:
     """Its study. A length limit that the run found for itself is no setting."""
     study = dict(run.manifest["study"])
-    if run.manifest.get("length", {}).get("is_budget", True):
+    if has_a_budget(run.manifest):
         return study
     return study | {"sampling": run.manifest["study"]["sampling"] | {"max_new_tokens": None}}
 
