@@ -51,6 +51,7 @@ def test_a_task_of_ones_own(example, no_figures):
     by_hand = found.apply(lambda own: own.query("checkpoint == 'rl'")["canonical"].nunique())
     assert run.measures.loc[("organism:rl", "canonical_coverage"), "estimate"] == pytest.approx(by_hand.sum() / 24)
     assert "distinct solutions found by 16 samples" in run.report.read_text().lower()
+    assert "which count as zero in coverage" in " ".join(run.summary["findings"])
 
 
 def test_a_probe_of_ones_own_shows_in_the_report_which_is_made_again_without_its_code(example, no_figures):

@@ -12,6 +12,7 @@ from entrance_lens.analysis.claims.claims import verdicts
 from entrance_lens.analysis.measures import coverage, judgement, unknown
 from entrance_lens.analysis.statistics.contrasts import clear_leader
 from entrance_lens.analysis.statistics.intervals import mean, ratio, share
+from entrance_lens.report.findings.overview import other_units
 
 UNITS = ["family", "canonical", "distinct"]
 
@@ -94,3 +95,7 @@ def test_an_interval_has_some_width_and_stays_in_its_measures_range(gaps):
     assert -1 <= found.low <= found.estimate <= found.high <= 1 and found.low < found.high
     assert 0 <= of_shares.low < of_shares.high <= 1 and 0 <= as_ratio.low < as_ratio.high <= 1
     assert el.mean_interval(gaps) == found == el.paired_difference(gaps, np.zeros(len(gaps)))
+
+
+def test_where_a_solution_has_one_spelling_its_coverage_is_told_once():
+    assert other_units(run_of(unit="family")) == ["distinct"]

@@ -79,9 +79,11 @@ def _of_coverage(run: Run, unit: str) -> str:
 
 
 def other_units(run: Run) -> list[str]:
-    """Those that count something else than the study's does."""
-    unit = run.manifest["study"]["unit"]
-    return [other for other in UNIT_NAMES if coverage.has_texts(run) and unit_name(run, other) != unit_name(run, unit)]
+    """Those that count something else than the study's does, each once."""
+    if not coverage.has_texts(run):
+        return []
+    own = unit_name(run, run.manifest["study"]["unit"])
+    return [unit for unit, name in UNIT_NAMES.items() if unit_name(run, unit) == name != own]
 
 
 def accuracy_and_coverage(run: Run) -> Iterator[str]:
@@ -137,7 +139,8 @@ def _of_approaches(run: Run) -> str:
 def _pool(run: Run) -> Iterator[str]:
     solutions, samples = run.table("solutions"), run.table("samples")
     if empty := run.manifest["problems"]["studied"] - solutions["problem"].nunique():
-        yield f"No solution is known of {empty} problems, which are left out of coverage."
+        fate = "count as zero in" if coverage.is_a_count(run) else "are left out of"
+        yield f"No solution is known of {empty} problems, which {fate} coverage."
     if unnamed := int((samples["correct"] & samples["canonical"].isna()).sum()):
         yield f"The task names no solution for {unnamed:,} correct samples, so they cover none."
 
