@@ -5,7 +5,7 @@ INFLATE ?= ../shared/inflate.py
 PROBLEMS ?= 30
 FIGURES := demo/figures/attribution demo/figures/frontier remedies/figures/methods_frontier \
 	remedies/figures/methods_layers remedies/figures/reliability thickets/figures/votes \
-	thickets/figures/votes_over_training real-pair/figures/map_pass_at_1 \
+	thickets/figures/votes_over_training real-pair/figures/map_coverage real-pair/figures/map_pass_at_1 \
 	real-pair/figures/length_limit changes/figures/cross_sampling
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
@@ -24,6 +24,7 @@ test: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/engine.py
+	$(BIN)/python benchmarks/map_precision.py
 
 compiled: .venv/.installed-dev
 	JAXTYPING_DISABLE=1 $(BIN)/pytest -q -m compiled
@@ -53,8 +54,7 @@ figures: demo .venv/.installed-dev
 	$(BIN)/entrance-lens run studies/remedies.toml --workers $(WORKERS)
 	$(BIN)/entrance-lens run studies/thickets.toml --workers $(WORKERS)
 	$(BIN)/entrance-lens run studies/real-pair.toml --workers $(WORKERS)
-	$(BIN)/entrance-lens compare organism:base organism:rl-50 organism:rl-150 organism:rl --unit family --out runs/changes \
-	  --probes decisive,forks,when,directions,ranks,neurons
+	$(BIN)/entrance-lens compare organism:base organism:rl --unit family --probes decisive,neurons --out runs/changes
 	cp $(FIGURES:%=runs/%.png) figures/
 
 $(BIN)/python:

@@ -1,9 +1,9 @@
 """The map of free text beside the exact one, on the organism, which can be read either way.
 
-    python benchmarks/map_agreement.py [--problems 40] [--samples 32] [--seeds 10]
+    python benchmarks/map_agreement.py [--problems 28] [--samples 16] [--seeds 30]
 
-The map of free text is drawn with several seeds on the same problems. Exits 1 if fewer than nine in ten of its
-intervals, by block and by position, hold the exact value.
+The map of free text is drawn with several seeds on the same problems, without top-p and with it. Exits 1 unless 90% to
+99% of the blocks' intervals hold the exact value, in both.
 """
 
 import argparse
@@ -11,47 +11,51 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
-from entrance_lens import compare
-from entrance_lens.analysis.maps import groups, layer_map
-from entrance_lens.analysis.maps.layer_map import LayerMap
+import entrance_lens as el
 from entrance_lens.analysis.statistics.intervals import across_seeds
+from entrance_lens.progress import silenced
 
 PAIR = ("organism:base", "organism:rl")
-Place = tuple[groups.Group | None, str | None]
+POSITIONS = ["prompt", "entrance"]
 
 
-def maps(problems: int, samples: int, seeds: int) -> tuple[LayerMap, list[LayerMap]]:
-    """Of coverage: the exact one, and that of free text under each seed."""
-    settings = {"device": "cpu", "samples": samples, "figures": False}
-    with tempfile.TemporaryDirectory() as folder:
-        exact = compare(*PAIR, out=Path(folder, "exact"), problems=problems, probes="attribution", **settings)
+def parts(found: el.Map) -> pd.DataFrame:
+    return pd.concat([found.by("block").rename("block {}".format), found.by("position").loc[POSITIONS]])
+
+
+def agreement(problems: int, samples: int, seeds: int, top_p: float) -> pd.DataFrame:
+    """Of coverage, by block and position."""
+    settings = {"device": "cpu", "samples": samples, "top_p": top_p}
+    with tempfile.TemporaryDirectory() as folder, silenced():
+        exact = parts(el.attribute(*PAIR, out=Path(folder, "exact"), problems=problems, **settings))["estimate"]
         file = Path(folder, "problems.jsonl")
-        exact.table("problems")[["numbers", "target"]].to_json(file, orient="records", lines=True)
-        settings |= {"format": "steps-free", "probes": "map", "problems": str(file)}
-        free = [compare(*PAIR, out=Path(folder, str(seed)), seed=seed, **settings) for seed in range(seeds)]
-        return layer_map.of_outcome(exact, "coverage"), [layer_map.of_outcome(run, "coverage") for run in free]
+        studied = el.open_run(Path(folder, "exact")).table("problems")
+        studied[["numbers", "target"]].to_json(file, orient="records", lines=True)
+        settings |= {"format": "steps-free", "problems": str(file)}
+        free = [parts(el.attribute(*PAIR, seed=seed, **settings)) for seed in range(seeds)]
+    estimates = pd.concat([table["estimate"] for table in free], axis=1)
+    return pd.DataFrame(
+        {
+            "exact": exact.map("{:+.3f}".format),
+            "all seeds": estimates.apply(lambda of_seeds: f"{across_seeds(of_seeds):+.3f}", axis=1),
+            "held": sum(exact.between(table["low"], table["high"]).astype(int) for table in free),
+        }
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--problems", type=int, default=40)
-    parser.add_argument("--samples", type=int, default=32)
-    parser.add_argument("--seeds", type=int, default=10)
-    exact, free = maps(**vars(parser.parse_args()))
-    places: dict[str, Place] = {groups.group_name(group): (group, None) for group in exact.by_group}
-    places |= {groups.POSITION_NAMES[span]: (None, span) for span in (groups.PROMPT, groups.ENTRANCE)}
-
-    rows, held = [], []
-    for name, place in places.items():
-        truth, parts = exact.part(*place).estimate, [found.part(*place) for found in free]
-        held.append([part.low <= truth <= part.high for part in parts])
-        of_all = across_seeds([part.estimate for part in parts])
-        rows.append((name, f"{truth:+.3f}", f"{parts[0]:+.3f}", f"{of_all:+.3f}", f"{sum(held[-1])}/{len(free)}"))
-    print(pd.DataFrame(rows, columns=["", "exact", "seed 0", "all seeds", "held"]).to_string(index=False))
-    sys.exit(bool(np.mean(held) < 0.9))
+    parser.add_argument("--problems", type=int, default=28)
+    parser.add_argument("--samples", type=int, default=16)
+    parser.add_argument("--seeds", type=int, default=30)
+    given, shares = parser.parse_args(), []
+    for top_p in (1.0, 0.9):
+        table = agreement(**vars(given), top_p=top_p)
+        shares.append(table["held"].drop(POSITIONS).mean() / given.seeds)
+        print(f"top-p {top_p:g}: {shares[-1]:.1%} of the blocks' intervals hold the exact value\n{table}\n", flush=True)
+    sys.exit(not all(0.9 <= share <= 0.99 for share in shares))
 
 
 if __name__ == "__main__":

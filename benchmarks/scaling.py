@@ -40,7 +40,11 @@ def problems(folder: Path) -> None:
 
 
 def smollm2(folder: Path) -> None:
-    study("SmolLM2", [*SMOLLM2, "--problems", "2", "--samples", "16", "--probes", "attribution"], folder)
+    study(
+        "SmolLM2",
+        [*SMOLLM2, "--problems", "2", "--samples", "16", "--probes", "attribution", "--attribute", "entropy"],
+        folder,
+    )
 
 
 def qwen(folder: Path) -> None:

@@ -13,13 +13,13 @@ from hypothesis import settings
 
 from entrance_lens.figures import catalogue
 from entrance_lens.models.checkpoint import load_checkpoint
-from entrance_lens.probes.changes import decisive, directions, entrance_readers, neurons, update
+from entrance_lens.probes.changes import directions, entrance_readers, neurons, update
 from entrance_lens.probes.interventions import protocol
 from entrance_lens.probes.measuring import EXACT
 from entrance_lens.probes.probe import Stages
 from entrance_lens.studies.planning import layer_jobs
 from entrance_lens.studies.planning.built_in import BUILT_IN
-from entrance_lens.studies.repair import removal
+from entrance_lens.studies.repair import search
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -111,8 +111,8 @@ def few_strengths():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("ALPHAS", "LOGIT_MIXES", "HOTTER", "HOTTER_AT_ENTRANCE", "COLDER"):
             patch.setattr(protocol, name, getattr(protocol, name)[-1:])
-        patch.setattr(removal, "RANKS", (1,))
-        for doses in (decisive.SHARES, directions.COUNTS, update.RANKS_TRIED, neurons.COUNTS):
+        patch.setattr(search, "RANKS", (1,))
+        for doses in (directions.COUNTS, update.RANKS_TRIED, neurons.COUNTS):
             patch.setitem(doses, False, doses[False][:1])
         patch.setattr(entrance_readers, "MOST_LAYERS", 2)
         yield

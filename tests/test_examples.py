@@ -20,9 +20,9 @@ def example(tmp_path, monkeypatch):
 
 def test_the_first_study(example, monkeypatch, coverage_map_alone):
     from entrance_lens.figures import catalogue
-    from entrance_lens.figures.plots import attribution
+    from entrance_lens.figures.plots import layer_map
 
-    monkeypatch.setattr(catalogue, "SECTIONS", {"The map": [attribution.HEATMAP]})
+    monkeypatch.setattr(catalogue, "SECTIONS", {"The map": layer_map.PLOTS})
     assert example("first_study")["run"].claims.loc["coverage_falls", "verdict"] == "supported"
     assert Path("runs/first/attribution-column.pdf").read_bytes().startswith(b"%PDF")
 

@@ -15,14 +15,14 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SMALLER = {
     "compare": "--problems 2 --samples 2 --probes access",
-    "repair": "--problems 30 --samples 2",
+    "repair": "--problems 45 --samples 32 --unit family --margin 1",
 }
 SCRIPT = """
 import json, sys
 sys.modules.update(dict.fromkeys(["trl", "ray", "nnsight", "transformer_lens"]))
 import entrance_lens.cli
-from entrance_lens.studies.repair import removal, search
-search.ROUNDS, search.BISECTIONS, search.UNIFORM_GRID, removal.RANKS = 1, 0, [0.5], (1,)
+from entrance_lens.studies.repair import search
+search.STRENGTHS_TRIED[True], search.RANKS = 1, (1,)
 assert entrance_lens.__file__.startswith(sys.argv[1])
 for command in json.loads(sys.argv[2]):
     try:
@@ -61,6 +61,7 @@ def test_the_readmes_commands_run_from_the_wheel(wheel, tmp_path):
     done = subprocess.run(arguments, cwd=tmp_path, env=settings, capture_output=True, text=True, check=True)
     codes = re.findall(r"^exit (\w+) (\d)", done.stdout, re.MULTILINE)
     assert len(codes) == len(commands) > 3, done.stderr
-    assert all(code == "0" or (name, code) == ("repair", "1") for name, code in codes[:-1]), done.stderr
+    assert all(code == "0" for _, code in codes[:-1]), done.stderr
     assert codes[-1] == ("train", "2") and "needs the training extra" in done.stderr
+    assert (tmp_path / "repaired" / "repair.json").is_file()
     assert (tmp_path / "runs" / "mine" / "report.html").is_file()

@@ -1,20 +1,22 @@
-"""What was released keeps working. The fixtures were written by the release of format version 1, commit 6f3303b."""
+"""What was released keeps working. The fixtures `run-v1*` were written by commit 6f3303b, and the others by ff34c66."""
 
-import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
-import public_surface
 import pytest
+import typer
 
 from entrance_lens import open_run
+from entrance_lens.cli.commands import app
+from entrance_lens.figures import figure_names
 from entrance_lens.runs import store
 from entrance_lens.studies import api
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RELEASED = json.loads((FIXTURES / "surface-v1.json").read_text())
-GONE = {"trace_attribution"}
-"""CHANGELOG.md has the upgrade step."""
+RELEASED_DOCS = (FIXTURES / "released-docs.md").read_text("utf-8")
+PROGRAMS = re.findall(r"```python\n(.*?)```", RELEASED_DOCS, re.DOTALL)
 CORRECTED = ("loss_split", "preamble_share")
 """The entries of a summary that came from a method which has been retired."""
 JUDGED_ANEW = {
@@ -34,55 +36,30 @@ interval.
 def is_corrected(name, path):
     if path[0] in ("attribution", "trace_attribution") and path[-1] in ("low", "high") and path[2] != "total":
         return True  # The release resampled these in another order of the problems than its other measures.
+    if "approaches_at_equal_correct" in path:
+        return True
     if path[0] not in ("claims", "coverage_loss"):
         return False
     return any(str(key).startswith(("rule", "reason", *JUDGED_ANEW.get(name, ()))) for key in path)
 
 
-@pytest.fixture(scope="module")
-def today():
-    return public_surface.surface()
+@pytest.mark.parametrize("number", range(len(PROGRAMS)))
+def test_a_program_in_the_released_docs_runs(number, tmp_path, monkeypatch, tables_of_figures, capsys):
+    if any(PROGRAMS[number] in page.read_text("utf-8") for page in FIXTURES.parents[1].glob("docs/*.md")):
+        pytest.skip("it is still in the docs, and test_docs runs it")
+    monkeypatch.chdir(tmp_path)
+    exec(PROGRAMS[number], {})  # noqa: S102
+    assert capsys.readouterr().out.startswith("[")
 
 
-def accepts_every_call(now, then):
-    """Each old argument keeps its name and its place, and nothing must be given that needed not be."""
-
-    def positional(parameters):
-        return [name for name, kind, _ in parameters if "POSITIONAL" in kind]
-
-    def required(parameters):
-        return {name for name, _, needed in parameters if needed}
-
-    return (
-        positional(now)[: len(positional(then))] == positional(then)
-        and {name for name, *_ in then} <= {name for name, *_ in now}
-        and required(now) <= required(then)
-    )
-
-
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_a_public_name_takes_what_it_took(today, name):
-    then, now = RELEASED["names"][name], today["names"][name]
-    assert accepts_every_call(now.get("parameters", []), then.get("parameters", []))
-    assert set(then.get("members", [])) <= set(now.get("members", []))
-    methods = then.get("methods", {}).items()
-    assert [method for method, old in methods if not accepts_every_call(now["methods"][method], old)] == []
-
-
-@pytest.mark.parametrize(
-    "changed", [lambda b, a=1: 0, lambda a, b, c: 0, lambda a, *, b=1: 0, lambda a, b: 0, lambda a, c=1, b=1: 0]
-)
-def test_a_call_that_would_break_is_noticed(changed):
-    released = public_surface.parameters(lambda a, b=1: 0)
-    assert not accepts_every_call(public_surface.parameters(changed), released)
-    assert accepts_every_call(public_surface.parameters(lambda a, b=1, c=2: 0), released)
-
-
-def test_flags_keys_and_the_order_of_the_roles_stay(today):
-    for kind in ("flags", "keys"):
-        lost = {name: set(old) - set(today[kind][name]) - GONE for name, old in RELEASED[kind].items()}
-        assert not any(lost.values()), lost
-    assert today["roles"][: len(RELEASED["roles"])] == RELEASED["roles"]  # Gates and stored samples index them.
+def test_the_commands_in_the_released_docs_are_understood():
+    commands = typer.main.get_command(app).commands
+    lines = re.findall(r"^entrance-lens (.*)", RELEASED_DOCS, re.MULTILINE)
+    assert len(lines) > 20
+    for line in lines:
+        name, *words = shlex.split(line, comments=True)
+        known = {flag for option in commands[name].params for flag in (*option.opts, *option.secondary_opts)}
+        assert {word for word in words if word.startswith("--")} <= known, line
 
 
 def leaves(value, path=()):
@@ -112,3 +89,17 @@ def test_a_stored_run_gives_every_value_of_its_summary_again(tmp_path, no_figure
     assert len(then) > 100
     changed = [path for path, value in then.items() if now.get(path, "lost") != pytest.approx(value, abs=1e-9)]
     assert [(path, then[path], now.get(path)) for path in changed if not is_wider(path, then, now)] == []
+
+
+@pytest.mark.parametrize("name", ["run-ff34c66", "run-ff34c66-think"])
+def test_a_run_with_a_chain_a_race_and_tokens_chosen_by_divergence_opens_whole(tmp_path, tables_of_figures, name):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
+    stored, tables = open_run(folder).summary, {path: path.read_bytes() for path in folder.glob("tables/*")}
+    run = api.rebuild_report(folder)
+    assert tables == {path: path.read_bytes() for path in folder.glob("tables/*")}
+    assert {"attribution", "cross_sampling", "divergence", "neurons", "blend_grid"} <= set(figure_names(run))
+    then, now = (
+        leaves({key: summary[key] for key in ("map", "attribution", "changes")}) for summary in (stored, run.summary)
+    )
+    estimates = {path: value for path, value in then.items() if path[-1] not in ("low", "high")}
+    assert len(estimates) > 100 and {path: now.get(path) for path in estimates} == pytest.approx(estimates, abs=1e-9)

@@ -116,6 +116,13 @@ def settings_line(run: Run, *, top_p: bool = True, samples: int | None = None) -
     return f"{run.manifest['problems']['studied']} problems, n = {samples or study['samples']}, {drawn}"
 
 
+def metric_line(run: Run, table: str = "attribution") -> str:
+    """`settings_line`, for a table of teacher-forced scores. Only coverage and pass@1 are taken under top-p."""
+    is_sampled = table == "trace_attribution" and table not in run.retired
+    has_top_p = run.manifest.get("accuracy_has_top_p" if table == "accuracy_attribution" else "metric_has_top_p", False)
+    return settings_line(run, top_p=is_sampled or bool(has_top_p))
+
+
 def budget_of(run: Run) -> int | None:
     """The length limit, if it was given and can matter."""
     manifest = run.manifest

@@ -1,12 +1,14 @@
 """Weight blends, as twins of the changed sites that stand beside an untouched model."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from entrance_lens.engine.low_rank import top_directions
-from entrance_lens.models.network.parts import Network, Unit
+from entrance_lens.models.network.parts import Network, Unit, neuron_count
 from entrance_lens.models.network.sites import Site
 
 MAX_ROUNDING = 0.1
@@ -38,6 +40,29 @@ def blend_low_rank(
         if generator:
             left, right = (torch.linalg.qr(torch.randn(side.shape, generator=generator)).Q for side in (left, right))
         return own.float() + alpha * (left * values).to(own.device) @ right.to(own.device).T
+
+    return move(network, donor, sites, moved)
+
+
+def blend_neurons(
+    network: Network, donor: Network, sites: Sequence[Site], alpha: float, neurons: Sequence[int]
+) -> Network:
+    shares: dict[int, Tensor] = {}
+    for site in sites:
+        mlp: Any = network.units[site]
+        chosen = torch.zeros(neuron_count(mlp)).index_fill(0, torch.tensor(neurons), alpha)
+        for name, projection in mlp.module.named_children():
+            reads_them = name == mlp.output
+            for weight in projection.parameters():
+                if weight.ndim == 2:
+                    axis = int(reads_them != isinstance(projection, Conv1D))
+                    shares[id(weight)] = chosen.repeat(weight.shape[axis] // len(chosen)).unsqueeze(1 - axis)
+                elif not reads_them:
+                    shares[id(weight)] = chosen.repeat(len(weight) // len(chosen))
+
+    def moved(weight: Tensor, theirs: Tensor) -> Tensor:
+        share = shares.get(id(weight), torch.zeros(()))
+        return torch.lerp(weight.float(), theirs.float(), share.to(weight.device))
 
     return move(network, donor, sites, moved)
 

@@ -206,6 +206,13 @@ class LowRankBlend(WeightBlend):
 
 
 @dataclass(frozen=True, eq=False)
+class NeuronSwap(WeightBlend):
+    """A `WeightBlend` of only the weights that make and read these neurons of the MLPs."""
+
+    neurons: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class RandomShift(_Lenient):
     """A blend's control: each weight tensor moves as far as that `WeightBlend` would move it, in a random direction.
 

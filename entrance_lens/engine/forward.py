@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from entrance_lens.engine.edits import ActivationPatch, Gates, Hook, HookTokens, ModuleSwap, OtherPrompt, at_positions
-from entrance_lens.engine.gating import gated
 from entrance_lens.engine.packing.forest import Forest, Tokens
 from entrance_lens.engine.plan import Donor, Plan
 from entrance_lens.engine.roles import has_role
@@ -101,7 +100,7 @@ class Pass:
             unit = swap.donor.network.units[site]
             if not by_token or gate.requires_grad:
                 theirs = self._call(unit, site, given, swap, attention)
-                output = gated(output.float(), theirs.float(), gate)
+                output = output.float().lerp(theirs.float(), gate[:, None])
             elif len(rows := gate.nonzero()[:, 0]):
                 theirs = self._call(unit, site, given[rows], swap, attention)
                 output = output.float().index_copy(0, rows, output[rows].float().lerp(theirs.float(), gate[rows, None]))

@@ -1,4 +1,4 @@
-"""The top singular directions of the difference between two weight matrices, kept for as long as both live."""
+"""The difference between two weight matrices in a low rank, kept for as long as both live."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 KEPT = 64
 """So many are kept at least, on the CPU, so that a sweep over ranks takes one decomposition."""
+ROUNDING = 1e-3
+"""A difference has a low rank if that leaves out less than this share of its norm."""
 
 
 class Directions(NamedTuple):
@@ -41,3 +43,28 @@ def top_directions(own: Tensor, theirs: Tensor, rank: int) -> Directions:
         found = decompose(theirs.detach().float() - own.detach().float()).top(kept)
         by_other[theirs] = versions, kept, found
     return found.top(rank)
+
+
+_factors = WeakIdKeyDictionary()
+
+
+def exact_factors(weight: Tensor, donor: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Two thin matrices whose product is `donor` minus `weight`, if there are such, as after merging an adapter."""
+    by_donor, versions = _factors.setdefault(weight, WeakIdKeyDictionary()), (weight._version, donor._version)
+    if by_donor.get(donor, (None,))[0] != versions:
+        by_donor[donor] = versions, _factorised((donor - weight).detach())
+    return by_donor[donor][1]
+
+
+def _factorised(difference: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Its product with a few random vectors spans its columns, if its rank is less than their number."""
+    rows, columns = difference.shape
+    exact, most = difference.float(), max(1, min(2 * KEPT, rows // 4, columns // 4))
+    vectors = torch.randn(columns, most, generator=torch.Generator().manual_seed(0)).to(exact.device)
+    span = torch.linalg.qr(exact @ vectors).Q
+    within, allowed = span.T @ exact, ROUNDING * exact.norm()
+    if (exact - span @ within).norm() > allowed:
+        return None
+    left, values, right = torch.linalg.svd(within, full_matrices=False)
+    kept = values > allowed / most
+    return (span @ left[:, kept] * values[kept]).to(difference.dtype), right[kept].to(difference.dtype)

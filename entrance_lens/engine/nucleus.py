@@ -25,6 +25,10 @@ class SoftSampling(Sampling):
     """The same settings, with a soft edge."""
 
 
+def softened(sampling: Sampling) -> SoftSampling:
+    return SoftSampling(**sampling.model_dump())
+
+
 def soft_top_k(logits: Float[Tensor, "token vocabulary"], top_k: int) -> Float[Tensor, "token vocabulary"]:
     edge = logits.topk(top_k + 1).values[:, -2:].mean(-1, keepdim=True)
     return logits + logsigmoid((logits - edge) / EDGE)

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from entrance_lens.engine.blend import blend, blend_low_rank, shift_at_random
+from entrance_lens.engine.blend import blend, blend_low_rank, blend_neurons, shift_at_random
 from entrance_lens.engine.checks import NeverFired, check_edit
 from entrance_lens.engine.edits import (
     ActivationPatch,
@@ -19,6 +19,7 @@ from entrance_lens.engine.edits import (
     Hook,
     LowRankBlend,
     ModuleSwap,
+    NeuronSwap,
     OtherPrompt,
     RandomShift,
     Temperature,
@@ -132,6 +133,8 @@ class Plan:
         for edit in self.edits:
             if isinstance(edit, LowRankBlend):
                 network = blend_low_rank(network, edit.donor.network, edit.sites, edit.alpha, edit.rank, edit.seed)
+            elif isinstance(edit, NeuronSwap):
+                network = blend_neurons(network, edit.donor.network, edit.sites, edit.alpha, edit.neurons)
             elif isinstance(edit, WeightBlend):
                 network = blend(network, edit.donor.network, edit.sites, edit.alpha)
             elif isinstance(edit, RandomShift):

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pandas as pd
 
-from entrance_lens.analysis.maps import against_control
+from entrance_lens.analysis.maps import against_control, slopes
 from entrance_lens.analysis.maps.layer_map import is_sampled, mapped
-from entrance_lens.analysis.measures import arms, training_probes, votes
+from entrance_lens.analysis.measures import arms, first_tokens, training_probes, votes
 from entrance_lens.analysis.measures.coverage import always_solved, verified
 from entrance_lens.analysis.measures.pass_curve import has_band
 from entrance_lens.analysis.measures.preambles import entropy_split
@@ -44,11 +44,8 @@ from entrance_lens.runs.store import Run, derived, is_alone, kind_of, lacks_text
 SECTIONS = {
     "Where the gap sits": (
         *layer_map.PLOTS,
-        attribution.HEATMAP,
         attribution.SWAP_CHECK,
-        attribution.ACCURACY_HEATMAP,
         preambles.CROSSED,
-        attribution.TRACE_HEATMAP,
         sweeps.BY_BLOCK,
         sweeps.BY_WINDOW,
     ),
@@ -66,6 +63,7 @@ SECTIONS = {
         training.RELIABILITY,
     ),
     "The entrance": (
+        entrances.FIRST_TOKEN,
         entrances.DISTRIBUTIONS,
         entrances.ACCESS_AND_EXECUTION,
         claims.SPLIT,
@@ -143,6 +141,9 @@ def _has(run: Run) -> set[str]:
         "entrance readers": "entrance_reading" in run.tables and len(run.table("entrance_reading")),
         "free text": is_free(run),
         "by family": run.manifest["study"]["unit"] == "family",
+        "map by site": slopes.TABLE in run.tables or "attribution" in run.tables,
+        "heads by slopes" if "heads_of" in run.manifest else "heads by patching": True,
+        "first tokens": first_tokens.are_compared(run),
         "verified": verified(run),
         "lengths": compared and verified(run) and is_free(run) and "tokens" in run.table("samples"),
         "pass@k band": has_band(run),

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from entrance_lens.analysis.maps import groups, layer_map, outcomes, stored_chain
+from entrance_lens.analysis.maps import finer, groups, layer_map, outcomes, stored_chain
 from entrance_lens.analysis.maps.layer_map import CELL_KEYS, LayerMap
 from entrance_lens.analysis.naming import outcome_name, settings_line
 from entrance_lens.analysis.statistics.intervals import Estimate, allowing_for_unseen, mean
@@ -35,6 +35,7 @@ class Map:
         adds_up: False if the slopes missed the gap. The map then cannot be trusted.
         base: The checkpoint that `edit` takes modules from, or its name.
         note: The settings, for the plot.
+        source: The run, and what is measured in it.
 
     Example:
         found = attribute("organism:think-base", "organism:think-rl", problems=24, samples=8)
@@ -47,6 +48,7 @@ class Map:
     adds_up: bool
     base: Any
     note: str
+    source: tuple[Run, Any]
 
     def __repr__(self) -> str:
         return f"Map of {self.outcome}, base minus RL: {self.total:+.3f} on {self.total.n} problems"
@@ -73,11 +75,35 @@ class Map:
         return sums[sums.index.get_level_values("block") >= 0] if "block" in keys else sums
 
     def _summed(self, keys: list[str]) -> pd.DataFrame:
-        sums = self.values.T.groupby(level=keys, sort=False).sum(min_count=1).T
+        return self._with_intervals(self.values.T.groupby(level=keys, sort=False).sum(min_count=1).T)
+
+    def _with_intervals(self, sums: pd.DataFrame) -> pd.DataFrame:
         typical = math.sqrt((self.values**2).mean(axis=None)) or 1.0
         unseen = 0.0 if self.gap.any() else 1.0
         parts = (allowing_for_unseen(mean(values, typical), unseen) for _, values in sums.items())
         return pd.DataFrame(list(map(vars, parts)), sums.columns)
+
+    def heads(self) -> pd.DataFrame:
+        """In free text: each attention head's part, with its interval, by `block` and `head`."""
+        return self._with_intervals(finer.by_head(*self._sampled()))
+
+    def tokens(self, problem: str | None = None) -> pd.DataFrame:
+        """In free text: a row for each token of the samples behind the map, with its `part` of its problem's gap.
+
+        A sample is named by `problem`, `t` and `sample`. The prompt's tokens have a negative `step`. One token's part
+        is noisy, so sum over what recurs.
+
+        Args:
+            problem: A key. By default, all.
+        """
+        if problem is not None and problem not in self.gap.index:
+            raise InputError(f"The map has no problem {problem!r}. Its first is {self.gap.index[0]!r}.")
+        return finer.by_token(*self._sampled(), problem)
+
+    def _sampled(self) -> tuple[Run, Any]:
+        if not layer_map.is_sampled(self.source[0]):
+            raise InputError("An exact map has no samples. For a finite format's heads, run the probe 'heads'.")
+        return self.source
 
     def plot(self, ax: Any = None, width: float = WIDTH) -> Any:
         """The heatmap of blocks by positions, with each sum's interval. Returns its axes.
@@ -128,4 +154,12 @@ def map_of(run: Run, outcome: str | Callable[[Any, str], float] | None = None) -
         raise InputError(f"This run has no map of {outcome!r}. It has: {', '.join(mapped)}; {others}.")
     name = getattr(outcome, "__name__", "the outcome") if callable(outcome) else outcome_name(run, outcome)
     values, gap, adds_up = layer_map.by_site(run, outcome)
-    return Map(name, values, gap, adds_up, run.manifest["checkpoints"][0]["name"], settings_line(run))
+    return Map(
+        name,
+        values,
+        gap,
+        adds_up,
+        run.manifest["checkpoints"][0]["name"],
+        settings_line(run),
+        (run, layer_map.measure_of(run, outcome)),
+    )

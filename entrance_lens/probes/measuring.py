@@ -10,16 +10,15 @@ from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.behaviour import access, sampled_access
 from entrance_lens.probes.behaviour.samples import draw_samples
 from entrance_lens.probes.inputs.exact import Case, Tables
-from entrance_lens.probes.inputs.sampled import free_cases, sampled_cases
+from entrance_lens.probes.inputs.sampled import free_cases
 from entrance_lens.probes.interventions.arms import Arm, sampled_arms, scored_arms
-from entrance_lens.probes.layers import metric_choice, metrics
-from entrance_lens.probes.layers.attribution import attribute
-from entrance_lens.runs.store import BASE, RL
+from entrance_lens.probes.layers import metrics
+from entrance_lens.probes.layers.attribution import attribute_each
+from entrance_lens.probes.layers.path import sampled_maps
+from entrance_lens.runs.store import RL
 from entrance_lens.tasks.format import Format, Sampling
-from entrance_lens.tasks.task import DEFAULT_UNIT
 
 if TYPE_CHECKING:
-    from entrance_lens.studies.running.runner import Runner
     from entrance_lens.studies.study import Study
 
 
@@ -32,12 +31,10 @@ class Measuring:
     """Gives cases their trees, from the table of samples, the checkpoints whose samples count, and how many do."""
     measure_arms: Callable[[Sequence[Arm], Sequence[Case], int, Sampling, int], Tables]
     """With a number of samples and a seed."""
-    choose_metric: Callable[["Runner"], str | None]
-    """What the layer probes teacher-force, if anything."""
     measure_alone: Callable[[Checkpoint, Sequence[Case], "Study", Sampling], Tables]
     """The tables of `access` for one model outside a run, with the samples that they need."""
-    map_alone: Callable[[Checkpoint, Checkpoint, Sequence[Case], "Study", Sampling], Tables]
-    """The tables of `attribution` for a base and a model outside a run."""
+    maps: Callable[..., list[Tables]]
+    """The tables of `attribution` for each of some measures. It takes the arguments of `sampled_maps`."""
 
 
 def _exact_arms(arms: Sequence[Arm], cases: Sequence[Case], samples: int, sampling: Sampling, seed: int) -> Tables:
@@ -51,13 +48,16 @@ def _sampled_access(model: Checkpoint, cases: Sequence[Case], study: "Study", sa
     return {"samples": samples, **sampled_access.free_access(model, RL, free, sampling, study.seed)}
 
 
-def _exact_map(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], study: "Study", sampling: Sampling) -> Tables:
-    return attribute(base, rl, cases, metrics.coverage(study.unit or DEFAULT_UNIT, study.samples), sampling)
-
-
-def _entropy_map(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], study: "Study", sampling: Sampling) -> Tables:
-    free = sampled_cases({BASE: base, RL: rl}, cases, study.samples, study.traces, sampling, seed=0)
-    return attribute(base, rl, free, metrics.ENTRANCE_ENTROPY, sampling)
+def _exact_maps(
+    base: Checkpoint,
+    rl: Checkpoint,
+    cases: Sequence[Case],
+    measures: Sequence[str],
+    count: int,
+    sampling: Sampling,
+    *_: object,
+) -> list[Tables]:
+    return attribute_each(base, rl, cases, [metrics.of_outcome(measure, count) for measure in measures], sampling)
 
 
 EXACT = Measuring(
@@ -65,18 +65,16 @@ EXACT = Measuring(
     is_exact=True,
     prepare=lambda cases, samples, labels, traces: cases,
     measure_arms=_exact_arms,
-    choose_metric=metric_choice.exact_metric,
     measure_alone=lambda model, cases, study, sampling: access.access_and_execution(model, cases, sampling),
-    map_alone=_exact_map,
+    maps=_exact_maps,
 )
 SAMPLED = Measuring(
     needs="free reasoning",
     is_exact=False,
     prepare=lambda cases, samples, labels, traces: free_cases(cases, samples(), labels, traces),
     measure_arms=sampled_arms,
-    choose_metric=metric_choice.sampled_metric,
     measure_alone=_sampled_access,
-    map_alone=_entropy_map,
+    maps=sampled_maps,
 )
 
 

@@ -48,8 +48,8 @@ def _comparison(run: Run) -> list[str]:
         )
     if "attribution" in run.tables:
         sentences.append(
-            f"The gap in {metric_name(run)} was attributed to layers and position roles by integrated gradients over "
-            "gates between the two checkpoints' modules, without top-p. "
+            f"The gap in {metric_name(run)} was attributed to layers and position roles by integrating its exact "
+            f"slopes between the two checkpoints, {'with' if manifest.get('metric_has_top_p') else 'without'} top-p. "
             "The largest cells were checked by exact swaps."
         )
     if "tempered" in run.tables:

@@ -79,6 +79,11 @@ class Manifest(TypedDict, total=False):
     identical: bool
     metric: Literal["coverage", "entropy", "own", "access_only"]
     metric_name: str
+    metric_has_top_p: bool
+    accuracy_has_top_p: bool
+    """Whether the exact maps, of the metric and of pass@1, are under a top-p or top-k."""
+    heads_of: str
+    """The outcome whose slopes the table `heads` holds. Without it, that table is of patches."""
     trace_metric: str
     skipped: dict[str, str]
     control: str

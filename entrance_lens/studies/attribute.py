@@ -46,7 +46,11 @@ def attribute(
         known = f"In a finite format they are {' and '.join(_EXACT)}" if is_exact else f"They are {', '.join(_SAMPLED)}"
         raise InputError(f"There is no outcome {outcome!r}. {known}, and in free text any function of a sample.")
     drawing = {"probes": ("attribution",), "attribute": COVERAGE} if is_exact else {"probes": ("map",)}
+    study_is_kept = bool(study.out)
     with tempfile.TemporaryDirectory() as scratch:
         study = study.model_copy(update=drawing | {"out": study.out or scratch})
         run = execute(study, figures=False, loaded=loaded, tokenizer=tokenizer)
+        if not study_is_kept:
+            for name in run.tables:  # The folder is about to go.
+                run.table(name)
         return replace(run.map(outcome or (COVERAGE if resolved.has_coverage else PASS_AT_K)), base=base)

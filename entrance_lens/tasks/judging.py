@@ -18,7 +18,7 @@ from entrance_lens.tasks.text.answers import OTHER_RULE, has_several_answers, is
 
 FIELDS = (
     *("correct", "reason", "entrance", "answer_opening", "first_calculation", "canonical", "distinct", "answer"),
-    *("approach", "solving_opening"),
+    "solving_opening",
 )
 OTHER_FIELDS = ("correct", "canonical", "distinct")
 T = TypeVar("T")

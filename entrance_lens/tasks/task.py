@@ -68,14 +68,12 @@ class Judgement:
     retries: int = 0
     answer: str | None = None
     """Its final answer, right or wrong, in a form that equal answers share."""
-    approach: str | None = None
-    """Of a correct completion: the intermediate results that led to its answer."""
     solving_opening: str | None = None
     """Of a correct completion: the opening of the last attempt that could lead to its solution."""
 
     def cut_off(self, reason: Reason) -> "Judgement":
         """With its openings alone, since a right-looking end of an unfinished text is no answer."""
-        units: dict[str, Any] = dict.fromkeys([*UNITS, "answer", "approach", "solving_opening"])
+        units: dict[str, Any] = dict.fromkeys([*UNITS, "answer", "solving_opening"])
         return replace(self, correct=False, reason=reason.value, listed=False, **units)
 
 

@@ -1,4 +1,4 @@
-"""Groups of layers, the race, and the answer on whether the same layers lost and gained."""
+"""Groups of layers, proposed repairs, and the answer on whether the same layers lost and gained."""
 
 import numpy as np
 import pandas as pd
@@ -8,8 +8,8 @@ from entrance_lens import InputError
 from entrance_lens.analysis.claims.verdicts import decide
 from entrance_lens.analysis.maps.groups import group_name, layer_groups
 from entrance_lens.analysis.maps.layer_map import LayerMap
-from entrance_lens.analysis.statistics import racing
-from entrance_lens.report.findings.by_group import same_layers
+from entrance_lens.analysis.maps.proposals import Trade
+from entrance_lens.report.findings.where import same_layers
 from entrance_lens.studies.study import Study
 
 
@@ -69,29 +69,12 @@ def test_groups_that_tie_for_the_loss_seldom_give_an_answer():
     assert sum("do not settle it" in answer for answer in answers) >= 34
 
 
-@pytest.mark.parametrize("problems", [1, 2, 7, 10, 200])
-def test_a_race_samples_each_problem_once_and_its_finalists_on_all(problems):
-    rounds = racing.rounds(problems, 16)
-    assert [n for start, stop, _ in rounds for n in range(start, stop)] == list(range(problems))
-    assert min(survivors for *_, survivors in rounds) >= 2
-
-
-def test_a_race_keeps_most_of_the_attainable_gain_for_half_the_samples():
-    gains = np.linspace(0.01, 0.16, 16)
-    costs = np.where(gains > 0.125, -0.1, 0.0)  # The four boldest are outside the margin.
-    rng, chosen = np.random.default_rng(0), []
-    for _ in range(100):
-        gained, paid = (
-            pd.DataFrame(rng.normal(means, noise, (100, 16))) for means, noise in ((gains, 0.15), (costs, 0.04))
-        )
-        left, drawn = list(range(16)), 0
-        for start, stop, survivors in racing.rounds(100, 16):
-            drawn += len(left) * (stop - start)
-            left = racing.ranked(gained[left][:stop], paid[left][:stop], 0.02, 200, 100)[:survivors]
-        chosen.append(left[0])
-    assert drawn < 16 * 100 / 2
-    assert not costs[chosen].any()
-    assert gains[chosen].mean() > 0.85 * gains[costs == 0].max()
+def test_a_repair_is_proposed_where_diversity_comes_cheapest():
+    trade = Trade(np.array([0.0, 0.1, 0.1, 0.1]), np.array([0.0, -0.01, -0.03, -0.2]), margin=0.02)
+    assert trade.helpful().tolist() == trade.best_run().tolist() == [False, True, True, False]
+    assert trade.strength(trade.best_run()) == 0.5 and trade.strength(np.arange(4) == 1) == 1
+    at_no_cost = Trade(trade.diversity, np.array([0.0, 0.0, 0.0, -0.001]), margin=0.02)
+    assert at_no_cost.helpful().tolist() == [False, True, True, True]
 
 
 @pytest.mark.parametrize(("problems", "up", "down"), [(20, 0.06, 0), (20, 0.15, 0.05), (100, 0.02, 0), (50, 0.1, 0.1)])

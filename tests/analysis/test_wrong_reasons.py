@@ -139,6 +139,6 @@ def test_families_can_be_counted_by_the_attempt_that_succeeds():
 def test_labels_at_equal_numbers_of_correct_samples_are_counted_as_by_hand():
     """Two of the base's a, a, b, c are both `a` one time in six. RL has two correct samples, which are alike."""
     rows = [("base", label) for label in "aabc"] + [("rl", "a"), ("rl", "a"), ("rl", None), ("rl", None)]
-    samples = pd.DataFrame(rows, columns=["checkpoint", "approach"]).assign(problem="00")
-    found = equal_accuracy.labels_found(run_of(samples.assign(correct=samples["approach"].notna())), "approach")
+    samples = pd.DataFrame(rows, columns=["checkpoint", "distinct"]).assign(problem="00")
+    found = equal_accuracy.labels_found(run_of(samples.assign(correct=samples["distinct"].notna())), "distinct")
     assert found.loc["00"].tolist() == pytest.approx([2 - 1 / 6, 1])

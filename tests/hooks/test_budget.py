@@ -1,6 +1,7 @@
 """What the engine leaves uncomputed, and what it does when memory runs out."""
 
 import dataclasses
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 from entrance_lens import InputError, load_checkpoint
 from entrance_lens.engine import budget
 from entrance_lens.engine.scoring.scorer import score_variants
+from entrance_lens.engine.scoring.slopes import PointOnPath
 from entrance_lens.hooks import (
     ENTRANCE,
     ActivationPatch,
@@ -26,7 +28,6 @@ from entrance_lens.hooks import (
     score,
 )
 from entrance_lens.probes.layers import metrics
-from entrance_lens.probes.layers.attribution import gate_gradients
 
 pytestmark = pytest.mark.unchecked
 HOT = Sampling(temperature=1.6, max_new_tokens=12)
@@ -99,13 +100,18 @@ def test_one_long_row_does_not_hold_up_the_short_ones(llama, monkeypatch):
     assert calls[1:] == [2] * 9
 
 
+def slopes_of_coverage(pair, cases):
+    metric, point = metrics.coverage("family", 8), PointOnPath(pair.rl, pair.base, 0.3)
+    values = [lambda index, scored: metric.value(cases[index], scored)]
+    return np.array([one.by_role for (one,) in point.slopes_of_values(list(map(metric.tree, cases)), values, SAMPLING)])
+
+
 def test_batches_halve_when_memory_runs_out_and_the_results_stay(llama, capsys):
     def results():
-        levels, metric = np.full((4, 1), 0.5), metrics.coverage("family", 8)
         return (
             torch.cat([scored.logprobs for scored in score(llama.rl, llama.trees, SAMPLING)]),
             [one.ids for group in sample(llama.rl, llama.prompts, 60, HOT) for one in group],
-            gate_gradients(llama.base, llama.rl, llama.cases, levels, [metric], SAMPLING),
+            slopes_of_coverage(llama, llama.cases),
         )
 
     with computed(llama.rl) as calls:
@@ -123,12 +129,18 @@ def test_batches_halve_when_memory_runs_out_and_the_results_stay(llama, capsys):
 
 
 def test_under_a_small_budget_gradients_recompute_their_blocks(pair):
-    arguments = (pair.base, pair.rl, pair.cases[:2], np.full((2, 1), 0.3), [metrics.coverage("family", 8)], SAMPLING)
-
     def with_saved_bytes():
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
-            return gate_gradients(*arguments), sum(sizes)
+        """The most that are held at once."""
+        held, most = weakref.WeakSet(), [0]
+
+        class Saved:
+            def __init__(self, tensor):
+                self.tensor = tensor.detach()
+                held.add(self)
+                most[0] = max(most[0], sum(one.tensor.nbytes for one in held))
+
+        with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+            return slopes_of_coverage(pair, pair.cases[:2]), most[0]
 
     kept, large = with_saved_bytes()
     with memory_budget(1e-3):

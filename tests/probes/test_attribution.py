@@ -26,6 +26,17 @@ def test_cells_sum_to_the_gap_within_two_percent(pair, metric):
     assert np.abs(total - (base - rl)).mean() < 0.02 * np.abs(base - rl).mean()
 
 
+def test_under_top_p_the_map_is_of_the_gap_under_top_p(llama):
+    cut = SAMPLING.model_copy(update={"top_p": 0.8})
+    base, rl, uncut = (
+        metrics.measure(model, llama.cases, COVERAGE, sampling, [[]])[0]
+        for model, sampling in ((llama.base, cut), (llama.rl, cut), (llama.rl, SAMPLING))
+    )
+    total = attribute(llama.base, llama.rl, llama.cases, COVERAGE, cut)["attribution"].groupby("problem", sort=False)
+    assert np.abs(rl - uncut).mean() > 0.02
+    assert np.abs(total["value"].sum() - (base - rl)).mean() < 0.03 * np.abs(base - rl).mean()
+
+
 def test_maps_that_share_their_forward_passes_equal_those_made_alone(llama):
     wanted = [COVERAGE, metrics.PASS_AT_1]
     together = attribute_each(llama.base, llama.rl, llama.cases, wanted, SAMPLING)

@@ -1,9 +1,11 @@
 """The map as a value."""
 
+import pandas as pd
 import pytest
 
 import entrance_lens as el
 from entrance_lens import hooks
+from entrance_lens.analysis.maps import outcomes
 
 THINK = ("organism:think-base", "organism:think-rl")
 SMALL = {"problems": 4, "samples": 6, "max_new_tokens": 80, "device": "cpu"}
@@ -43,6 +45,21 @@ def test_any_function_of_the_text_is_mapped_from_a_finished_run(kept):
         run.map(lambda problem, text: float("nan"))
     with pytest.raises(el.InputError, match="no map of 'reward'"):
         run.map("reward")
+
+
+def test_heads_and_tokens_divide_the_same_map(kept):
+    found, run = kept
+    heads, tokens = found.heads(), found.tokens()
+    attention = found.by("block", "part").xs("attention", level="part")["estimate"]
+    assert heads["estimate"].groupby("block").sum().tolist() == pytest.approx(attention.tolist(), abs=1e-6)
+    unpinned = outcomes.slopes_of(run, "distinct")
+    by_position = pd.Series(unpinned.cells.sum(axis=(0, 1)), unpinned.positions)
+    assert tokens.groupby("position")["part"].sum().to_dict() == pytest.approx(
+        by_position[tokens["position"].unique()].to_dict(), abs=1e-4
+    )
+    written = tokens.query("step >= 0").groupby(["problem", "t", "sample"])["token"].sum()
+    assert written.to_dict() == run.table("path_samples").set_index(["problem", "t", "sample"])["completion"].to_dict()
+    assert set(found.tokens(found.gap.index[0])["problem"]) == {found.gap.index[0]}
 
 
 def test_editing_every_cell_gives_the_base_and_one_cell_only_its_site_and_roles(kept):

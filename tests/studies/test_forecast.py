@@ -38,7 +38,6 @@ def test_the_layer_probes_are_forecast_by_the_tokens_that_they_compute(monkeypat
     probes = ("sweeps", "heads", "shapley")
     resolved = resolve(Study(base="organism:base", rl=("organism:rl",), problems=2, probes=probes))
     foreseen, pair = forecast.forecast(resolved), [resolved.load(label) for label in resolved.sources]
-    assert set(foreseen.need_a_gap) == set(probes)
 
     products, linear = [], torch.nn.Linear.forward
     each = sum(own.weight.numel() for own in pair[0].model.modules() if isinstance(own, torch.nn.Linear))

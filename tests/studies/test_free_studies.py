@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import datasets
@@ -11,12 +10,10 @@ import tiny
 
 from entrance_lens import Countdown, InputError, compare, load_format, run_study
 from entrance_lens.analysis.claims.claims import CLAIMS
-from entrance_lens.analysis.maps import attribution
 from entrance_lens.analysis.measures import arms, coverage, preambles
 from entrance_lens.figures import catalogue
 from entrance_lens.models.sources import hub
 from entrance_lens.studies import api
-from entrance_lens.studies.repair import race as repair_race
 from entrance_lens.studies.repair.repair import repair
 from entrance_lens.studies.study import Study
 from entrance_lens.tasks.countdown.generator import held_out
@@ -27,7 +24,7 @@ THINK = ("organism:think-base", "organism:think-rl")
 CHAT = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
 
 
-def test_the_think_organism_gets_every_contrast_and_only_the_best_blend_gets_every_problem(tmp_path, tables_of_figures):
+def test_the_think_organism_gets_every_contrast_and_the_blend_that_the_map_proposes(tmp_path, tables_of_figures):
     settings = {
         "problems": 2,
         "samples": 8,
@@ -41,15 +38,12 @@ def test_the_think_organism_gets_every_contrast_and_only_the_best_blend_gets_eve
     assert all(claim["contrasts"] for claim in run.summary["claims"].values())
     at_alpha = {(window, 0.5) for window in ("early", "middle", "late", "paper", "all")}
     blends = arms.measured(run, "family")
-    assert len(set(blends["blend"])) == 10
-    assert set(arms.complete(run, blends)["blend"]) == at_alpha | {arms.best_blend(run)}
+    ((proposed, _),) = set(arms.complete(run, blends)["blend"]) - at_alpha
+    assert proposed.startswith("block") and len(set(blends["blend"])) == 6
     assert list(arms.complete(run, blends)["prompt"]) == [arms.best_prompt(run)]
     assert arms.measured(run, "family")["rl", "", 0.0].tolist() == coverage.sampled(run, "family")["rl"].tolist()
 
-    found = run.summary["attribution"]
-    assert sum(found["blocks"]) + found["other"] == pytest.approx(found["total"], abs=0.01)
-    assert not attribution.by_problem(run, "role")["retry"].any()
-    assert run.summary["attribution"]["metric"] == "entropy"
+    assert run.summary["attribution"] is None
     assert run.map().by("position").loc["retry", "estimate"] != 0
     lost = run.summary["coverage_loss"]["estimate"]
     assert run.summary["map"]["coverage"]["total"] == pytest.approx(lost)
@@ -60,28 +54,14 @@ def test_the_think_organism_gets_every_contrast_and_only_the_best_blend_gets_eve
     ] == []
 
 
-@pytest.fixture
-def short_race(monkeypatch):
-    for name, value in {"UNIFORM_ALPHAS": (0.1, 0.2, 0.8), "ALONE_ALPHAS": (), "STRIDES": (0.2,)}.items():
-        monkeypatch.setattr(repair_race, name, value)
-
-
-def test_a_repair_in_free_reasoning_gives_more_samples_to_the_blends_that_stay_ahead(tmp_path, monkeypatch, short_race):
-    problems, sample = Counter(), repair_race.Race._sample
-
-    def counted(race, alphas, cases):
-        problems[alphas] += len(cases)
-        return sample(race, alphas, cases)
-
-    monkeypatch.setattr(repair_race.Race, "_sample", counted)
-    settings = {"problems": 30, "samples": 16, "format": "steps-free", "unit": "family", "margin": 1.0, "groups": "0-5"}
-    result = repair(Study(base="organism:base", rl=("organism:rl",), out=str(tmp_path / "o"), device="cpu", **settings))
-    assert result.confirmed and min(result.alphas.values()) >= 0.6
-    assert (min(problems.values()), max(problems.values())) == (3, 10)
+def test_a_repair_in_free_text_goes_as_far_as_the_margin_allows(tmp_path):
+    settings = {"problems": 30, "samples": 16, "format": "steps-free", "unit": "family", "margin": 1.0, "device": "cpu"}
+    result = repair(Study(base="organism:base", rl=("organism:rl",), out=str(tmp_path / "o"), **settings))
+    assert result.confirmed and result.alphas["block 5"] == 1
     assert result.rows["repair"].coverage.n == 20
 
 
-def test_a_repair_on_math_is_for_pass_at_k(tmp_path, short_race):
+def test_a_repair_on_math_is_for_pass_at_k(tmp_path):
     """As math, the organism is asked for one step, and is right if that comes to the two largest numbers' sum."""
     task = Countdown(load_format("steps"))
     rows = [{"question": task.prompt(one), "answer": sum(one.numbers[2:])} for one in held_out(task, 30, 0)]
@@ -105,7 +85,7 @@ def test_math_is_judged_on_pass_at_k_and_has_no_coverage(tmp_path, tables_of_fig
     (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = {"task": "math", "problems": tmp_path / "p.jsonl", "samples": 12, "max_new_tokens": 20}
     run = compare(*THINK, out=tmp_path / "out", temperature=1.0, device="cpu", **settings)
-    claims, found = run.summary["claims"], run.summary["attribution"]
+    claims = run.summary["claims"]
     judged = [name for name, claim in claims.items() if claim["verdict"] != "not_applicable"]
     assert judged == ["late_layers", "beyond_sharpening"]
     assert {"pass@12 restored by the late third", "pass@1 change plus the margin"} <= set(
@@ -113,7 +93,9 @@ def test_math_is_judged_on_pass_at_k_and_has_no_coverage(tmp_path, tables_of_fig
     )
     entropies = [entry["measures"]["first_calculation_entropy"]["estimate"] for entry in run.summary["checkpoints"]]
     assert entropies[0] != entropies[1] > 0
-    assert found["metric"] == "entropy"
+    assert run.summary["attribution"] is None
+    by_entropy = compare(*THINK, out=tmp_path / "out", temperature=1.0, device="cpu", attribute="entropy", **settings)
+    found = by_entropy.summary["attribution"]
     assert sum(found["blocks"]) + found["other"] == pytest.approx(found["total"], rel=0.03)
     assert preambles.split(run)["entrance"].mean() == pytest.approx(found["total"], abs=1e-4)
     assert "coverage" not in " ".join(run.summary["findings"])

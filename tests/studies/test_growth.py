@@ -159,8 +159,9 @@ def test_a_released_run_grows_without_repeating_its_work(tmp_path, measured):
     grown = study(folder, **given | {"problems": count + 1, "probes": stored.manifest["study"]["probes"]})
     redone = {job for (job, _), problems in measured.items() if problems > 1}
     not_in_the_release = {"accuracy_attribution", "tempered", "base_fitted"}
-    assert redone <= {"problems", "cell_swaps", *not_in_the_release} and measured["attribution", None] == 1
-    for name in before.keys() - {"cell_swaps"}:
+    were_of_entropy = {"attribution", "attribution_gap", "cell_swaps", "sweeps", "heads", "shapley"}
+    assert redone <= {"problems", *were_of_entropy, *not_in_the_release} and measured["samples", "rl"] == 1
+    for name in before.keys() - were_of_entropy:
         now = grown.table(name)
         now = now[now["problem"].isin(before["problems"]["problem"])] if "problem" in now else now
         now = now[~now["kind"].isin(not_in_the_release)] if name == "arms" else now

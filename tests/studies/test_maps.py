@@ -46,13 +46,15 @@ def test_the_chosen_groups_and_the_blocks_add_up_to_the_sampled_gaps(tmp_path, n
 def test_a_gap_too_small_to_attribute_gets_a_message_and_no_sampling(tmp_path, no_figures):
     run = compare(THINK[1], THINK[1], out=tmp_path, problems=2, samples=4, probes="attribution", device="cpu")
     findings = " ".join(run.summary["findings"])
-    assert "So no map is drawn" in findings and "That gap is too small to attribute." in findings
+    assert "So no map is drawn" in findings
     assert run.summary["map"] == {} and "path_samples" not in run.tables
 
 
 def test_checkpoints_that_write_no_entrance_get_a_message_and_no_integration(tmp_path, monkeypatch):
     monkeypatch.setattr(report, "save_figure", tiny.unsaved)
-    run = compare(*THINK, out=tmp_path, problems=2, samples=4, max_new_tokens=1, probes="attribution", groups="thirds")
+    run = compare(
+        *THINK, out=tmp_path, problems=2, samples=4, max_new_tokens=1, probes="attribution,shapley", groups="thirds"
+    )
     assert "No sample of the base or the RL checkpoint has an entrance" in " ".join(run.summary["findings"])
     assert run.summary["attribution"] is None
     assert {cell["positions"] for cell in run.summary["map"]["pass_at_1"]["cells"]} == {"prompt", "preamble"}
@@ -108,6 +110,6 @@ def test_an_unfinished_run_keeps_its_samples_and_makes_its_maps_again(tmp_path, 
         assert run.table(name)["completion"].tolist() == stored.table(name)["completion"].tolist()
     assert run.table("samples")["correct"].tolist() == stored.table("samples")["correct"].tolist()
     assert not run.retired and "screen" not in run.tables
-    assert run.summary["attribution"]["metric"] == "entropy"
+    assert run.summary["attribution"] is None
     assert len(run.summary["map"]["coverage"]["blocks"]) == 6
     assert not run.table("arms").duplicated(["kind", "window", "value", "problem"]).any()

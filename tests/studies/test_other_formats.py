@@ -26,9 +26,9 @@ def test_the_think_format_runs_every_probe_and_tells_the_time_left(llama, tmp_pa
     for attribute in ("entropy", "coverage"):
         run = compare(llama.base.name, llama.rl.name, out=tmp_path, attribute=attribute, **settings)
         assert run.manifest["study"]["unit"] == "distinct"
-        assert run.summary["attribution"]["metric"] == "entropy"
-        assert run.summary["attribution"]["converged"]
-        assert tables <= set(run.tables)
+        if attribute == "entropy":
+            assert run.summary["attribution"]["metric"] == "entropy" and run.summary["attribution"]["converged"]
+    assert tables <= set(run.tables) and run.manifest["heads_of"] and len(run.table("heads")) == 2 * 3 * 4
 
     assert [stage.title for stage in drawn_by_stage if not stage.samples_each] == []
     of_expected = {stage.title: drawn / (stage.samples_each * stage.total) for stage, drawn in drawn_by_stage.items()}

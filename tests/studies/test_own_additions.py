@@ -104,7 +104,7 @@ def test_a_metric_of_ones_own_is_attributed(tmp_path):
     found = run.summary["attribution"]
     assert found["total"] == pytest.approx(el.paired_difference(*ends).estimate, abs=1e-4)
     assert sum(found["blocks"]) + found["other"] == pytest.approx(found["total"], rel=0.02)
-    assert "The attributed gap in collision" in " ".join(run.summary["findings"])
+    assert "The gap in collision" in " ".join(run.summary["findings"])
 
 
 def test_paths_get_every_exact_probe_and_samples_agree_with_exact_sums(tmp_path, tables_of_figures):

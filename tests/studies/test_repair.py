@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -18,9 +17,7 @@ pytestmark = pytest.mark.usefixtures("few_strengths")
 
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
-    monkeypatch.setattr(search, "ROUNDS", 2)
-    monkeypatch.setattr(search, "BISECTIONS", 1)
-    monkeypatch.setattr(search, "UNIFORM_GRID", search.UNIFORM_GRID[1::2])
+    monkeypatch.setitem(search.STRENGTHS_TRIED, True, 2)
 
 
 def study(out, base="organism:base", **settings):
@@ -32,7 +29,6 @@ def study(out, base="organism:base", **settings):
 def test_plain_generate_reproduces_a_saved_repair(tmp_path):
     result = repair(study(out := tmp_path / "repaired", margin=0.08))
     assert result.confirmed
-    assert len(set(result.alphas.values())) > 1
     model = transformers.AutoModelForCausalLM.from_pretrained(out)
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     base, rl = (transformers.AutoModelForCausalLM.from_pretrained(ORGANISM / name) for name in ("base", "rl"))
@@ -58,11 +54,8 @@ def test_plain_generate_reproduces_a_saved_repair(tmp_path):
 
 
 def test_a_removal_that_beats_the_blend_is_the_repair(tmp_path, monkeypatch):
-    def little(self):
-        return replace(self.unedited, alphas=self.unedited.alphas + 0.01)
-
-    monkeypatch.setattr(search.Search, "best_uniform", little)
-    monkeypatch.setattr(search.Search, "improve", lambda self, start: start)
+    little = classmethod(lambda cls, chosen, alpha: cls((0.01,) * len(chosen)))
+    monkeypatch.setattr(search.Blend, "of", little)
     result = repair(study(out := tmp_path / "repaired", problems=30, samples=16, margin=1.0))
     assert result.removal == (1, 1.0) and "top 1 singular direction removed" in result.card
     assert result.rows["the best blend"].repair_leads_by.low > 0

@@ -171,7 +171,7 @@ def test_a_study_file_reads_paths_beside_itself_and_counts_what_it_leaves_out(tm
     assert "no claim is made about coverage" in " ".join(run.summary["findings"])
 
 
-def test_models_that_barely_solve_get_an_entropy_map_and_names_stay_text(tmp_path):
+def test_models_that_barely_solve_get_no_map_and_names_stay_text(tmp_path):
     hostile = r"<script>$\frac{%_&$"
     base, rl = (
         tiny.save(tiny.random_model("gpt2", seed), tmp_path / name) for seed, name in enumerate(["base", hostile])
@@ -179,8 +179,7 @@ def test_models_that_barely_solve_get_an_entropy_map_and_names_stay_text(tmp_pat
     run = compare(base, rl, out=tmp_path / "out", problems=3, samples=4, max_new_tokens=8, probes="attribution")
     findings = " ".join(run.summary["findings"])
     assert "barely solve the task" in findings
-    assert "entrance entropy is attributed instead" in findings
-    assert run.summary["attribution"]["metric"] == "entropy"
+    assert "No sample is correct, so no map is drawn" in findings and run.summary["attribution"] is None
     assert {claim["verdict"] for claim in run.summary["claims"].values()} == {"inconclusive", "not_applicable"}
     assert "<script>$" not in run.report.read_text()
 
@@ -279,5 +278,5 @@ def test_runs_from_several_seeds_are_shown_one_by_one_with_a_t_interval(tmp_path
 def test_a_checkpoint_against_itself_is_flagged_and_nothing_is_found(tmp_path, no_figures):
     run = compare("organism:rl", "organism:rl", out=tmp_path, problems=2, samples=8, probes="attribution,shapley")
     assert run.summary["findings"][0] == "The base and the RL checkpoint have identical weights."
-    assert "no clear disagreement" in " ".join(run.summary["findings"])
+    assert "is too small to attribute" in " ".join(run.summary["findings"])
     assert run.summary["attribution"]["blocks"] == [0] * 6

@@ -194,7 +194,7 @@ def test_a_task_of_ones_own_is_probed_from_a_study_file(tmp_path, monkeypatch):
     jsonl(tmp_path / "p.jsonl", [{"question": f"Make {goal} from 2, 5, 9. <think>", "goal": goal} for goal in (12, 16)])
     (tmp_path / "s.toml").write_text(
         'base = "organism:think-base"\nrl = "organism:think-rl"\ntask = "mine.py:Verdicts"\nproblems = "p.jsonl"\n'
-        'samples = 8\nmax_new_tokens = 36\nprobes = ["attribution"]\nout = "out"'
+        'samples = 8\nmax_new_tokens = 36\nprobes = ["access", "attribution"]\nout = "out"'
     )
     run = run_study(tmp_path / "s.toml")
     assert set(run.table("samples")["entrance"].dropna()) <= {"yes", "no", "not", "wrong"}

@@ -10,9 +10,10 @@ import torch
 from entrance_lens import InputError, compare, load_checkpoint, load_problems, load_task
 from entrance_lens.hooks import Sampling
 from entrance_lens.probes.behaviour import steering
+from entrance_lens.probes.behaviour.samples import draw_samples
 from entrance_lens.probes.behaviour.tempered import tempered
 from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.probes.inputs.sampled import sampled_cases
+from entrance_lens.probes.inputs.sampled import free_cases
 from entrance_lens.studies import api
 from entrance_lens.training.control import distil, sharpen
 from entrance_lens.training.control.settings import Sharpening
@@ -32,7 +33,12 @@ def test_doubled_logits_are_the_base_at_half_the_temperature_and_nothing_else(na
     model.get_output_embeddings().weight.mul_(2)
     doubled, cases = load_checkpoint(model, tokenizer=base.codec.tokenizer), cases_of(base, format, 2)
     if format == "ramble":
-        cases = sampled_cases({"base": base, "rl": doubled}, cases, 6, 3, sampling, 0)
+        pair = {"base": base, "rl": doubled}
+        drawn = [
+            draw_samples(model, cases, 6, sampling, 0)["samples"].assign(checkpoint=label)
+            for label, model in pair.items()
+        ]
+        cases = free_cases(cases, pd.concat(drawn), list(pair), 3)
     rows = pd.DataFrame(tempered(base, doubled, cases, sampling))
     divergence = rows.groupby("temperature")["divergence"].max()
     assert divergence.idxmin() == 0.4

@@ -9,7 +9,10 @@ from safetensors.torch import load_file
 from entrance_lens import InputError, Probe, compare, hooks, load_checkpoint
 from entrance_lens.analysis.changes import doses, names, timing, tokens
 from entrance_lens.analysis.measures import coverage
+from entrance_lens.engine.edits import NeuronSwap
+from entrance_lens.engine.plan import Plan
 from entrance_lens.figures import figure_names, figure_table, plot
+from entrance_lens.models.network.parts import neuron_count
 from entrance_lens.probes.changes import decisive, directions, entrance_readers, forks, update, written
 from entrance_lens.studies import resolve
 from entrance_lens.studies.study import Study
@@ -20,7 +23,7 @@ PROBES = "access,decisive,forks,when,directions,ranks,neurons"
 @pytest.fixture(scope="module", autouse=True)
 def few_doses():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(decisive.SHARES, True, (0.05, 1.0))
+        patch.setitem(decisive.DOSES, True, (tokens.RECOVERED,))
         patch.setitem(directions.COUNTS, True, (1, 96))
         patch.setitem(update.RANKS_TRIED, True, (1, 96))
         patch.setitem(forks.ENDINGS, True, 4)
@@ -41,14 +44,40 @@ def test_what_is_found_on_the_selection_problems_is_tested_on_the_others(run):
     assert run.table("neuron_ranking")["n"].iloc[0] == problems["selection"].sum()
 
 
-def test_handing_over_every_divergent_token_gives_the_other_checkpoint(run):
-    assert run.table("decisive_fit").query("dose == 1")["share"].min() > 0.3
-    for writer in ("base", "rl"):
-        found = doses.response(run, tokens.TABLE, "coverage", writer)
-        assert found.gap.any() and found.changes[names.DIVERGENT, 1.0].tolist() == found.gap.tolist()
-        assert tokens.handed(run, writer, names.RANDOM)[0.05].estimate == pytest.approx(0.05, abs=0.05)
+def test_the_decisive_tokens_are_at_roles_that_the_map_credits_and_the_control_has_as_many(run):
+    chosen_on = run.table("problems").query("selection")["problem"]
+    credited = (
+        run.table("attribution").loc[lambda cells: cells["problem"].isin(chosen_on)].groupby("role")["value"].sum()
+    )
     sampled = coverage.gap(coverage.sampled(run, "distinct"))
+    for writer in ("base", "rl"):
+        by_role = tokens.decisive_by_role(run, writer).sum()
+        assert by_role.any() and (credited[by_role.index[by_role > 0]] > 0).all()
+        share = run.table("decisive_fit").set_index("writer")["share"][writer]
+        assert tokens.handed(run, writer, names.RANDOM)[tokens.RECOVERED].estimate == pytest.approx(share, abs=0.05)
+    found = doses.response(run, tokens.TABLE, "coverage")
     assert found.gap.tolist() == sampled[found.gap.index].tolist()
+
+
+def test_swapping_every_neuron_gives_the_bases_mlp_and_one_neuron_only_its_weights(pair):
+    site = hooks.Site("mlp", 1)
+    count, before, donor = (
+        neuron_count(pair.rl.network.units[site]),
+        *(c.network.units[site] for c in (pair.rl, pair.base)),
+    )
+    every, one = (
+        Plan(pair.rl, [NeuronSwap(pair.base, site, neurons=neurons)], ()).network().units[site]
+        for neurons in (tuple(range(count)), (3,))
+    )
+    for name, weight in before.module.named_parameters():
+        if weight.ndim == 2:
+            assert every.module.get_parameter(name).equal(donor.module.get_parameter(name))
+            assert (one.module.get_parameter(name) != weight).sum() == weight.numel() // count
+    streams = torch.randn(1, 4, pair.rl.model.config.hidden_size)
+    made = []
+    for unit in (before, one):
+        unit.tapped(lambda neurons: made.append(neurons) or neurons).module(streams)
+    assert (made[0] != made[1]).any(0).nonzero().tolist() == [[3]]
 
 
 def test_all_directions_together_are_the_whole_stream_whichever_basis_they_are(run):

@@ -2,7 +2,9 @@
 
 from entrance_lens.runs.store import BASE, RL
 
-DIVERGENT, HIGH_ENTROPY, ENTRANCE_ALONE = "most divergent", "highest entropy", "entrance alone"
+DECISIVE, HIGH_ENTROPY, ENTRANCE_ALONE = "decisive", "highest entropy", "entrance alone"
+DIVERGENT = "most divergent"
+"""The decisive tokens of a stored run that chose them without the map."""
 TOP, RANDOM = "top", "random"
 PATCHED, STEERED, STEERED_AT_RANDOM = "patched", "steered", "steered at random"
 

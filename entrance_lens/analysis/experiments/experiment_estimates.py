@@ -19,11 +19,11 @@ from entrance_lens.analysis.experiments.experiments import (
     samples_of,
     unit,
 )
+from entrance_lens.analysis.maps import groups
 from entrance_lens.analysis.measures import calibration, expansion
 from entrance_lens.analysis.statistics.estimators import found_within_strata, member_of
 from entrance_lens.analysis.statistics.intervals import Estimate, across_seeds, crossed, crossed_ratio, crossed_share
 from entrance_lens.runs.store import Run, derived
-from entrance_lens.tasks.roles import ENTRANCE
 
 Named = Iterator[tuple[str, Estimate]]
 
@@ -135,6 +135,6 @@ def _layers(run: Run, arm: str) -> Named:
     yield "attributed gap", crossed(whole)
     for layer in sorted(layers.unique(), key=lambda name: name == "outside"):
         yield f"gap in {layer}", crossed(_by_seed(table, table["value"] * (layers == layer)))
-    at_entrance = _by_seed(table, table["value"] * table["role"].isin(ENTRANCE))
+    at_entrance = _by_seed(table, table["value"] * (table["role"].map(groups.position_of) == groups.ENTRANCE))
     if crossed(whole).excludes_zero:
         yield "entrance's share of the gap", crossed_ratio(at_entrance, whole)

@@ -73,6 +73,12 @@ def position_of(role: str) -> str:
     return ENTRANCE if role in roles.ENTRANCE else str(role) if role in POSITION_NAMES else AFTER
 
 
+def place_in_the_text(position: str) -> tuple[int, int]:
+    """For sorting positions, or the roles within them."""
+    within = roles.ROLES.index(Role(position)) if position in roles.ROLES else 0
+    return list(POSITION_NAMES).index(position_of(position)), within
+
+
 def divided(group: Group, parts: int) -> list[Group]:
     """Into parts of near equal size, or into single blocks if there are too few."""
     return [tuple(part.tolist()) for part in np.array_split(group, min(parts, len(group)))]

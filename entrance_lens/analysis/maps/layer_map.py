@@ -14,6 +14,7 @@ from entrance_lens.analysis.measures import judgement
 from entrance_lens.analysis.statistics.contrasts import clear_leader, tested
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, Estimate, allowing_for_unseen, mean, ratio
 from entrance_lens.runs.store import Run, derived, is_alone, kind_of
+from entrance_lens.tasks.roles import Role
 
 CELL_KEYS = ("block", "part", "position")
 
@@ -146,17 +147,53 @@ def of_outcome(run: Run, outcome: str, grouping: str | None = None) -> LayerMap:
 
 
 @derived
+def of_table(run: Run, name: str, by_role: bool = False) -> LayerMap:
+    """The exact map in one of the run's tables, whatever its metric. `by_role` keeps the roles of a position apart."""
+    values, gap = exact_cells(run, name)
+    grouping = run.manifest["study"].get("groups") or groups.EACH_BLOCK
+    found = LayerMap(in_groups(values if by_role else _by_position(values), grouping), gap)
+    return replace(found, is_established=tested(gap).is_clear and len(gap) >= MIN_PROBLEMS)
+
+
+def table_of(outcome: Outcome) -> str:
+    """That of a finite format's map."""
+    return attribution.MAP if outcome == COVERAGE else attribution.ACCURACY_MAP
+
+
+def measure_of(run: Run, outcome: Outcome) -> Outcome:
+    return outcomes.of_solving(run).get(outcome, outcome) if isinstance(outcome, str) else outcome
+
+
+@derived
 def by_site(run: Run, outcome: Outcome) -> tuple[pd.DataFrame, pd.Series, bool]:
     """[problem, cell], with `CELL_KEYS` for the columns; each problem's gap; and whether the cells add up to it."""
-    if slopes.TABLE not in run.tables:
-        name = attribution.MAP if outcome == COVERAGE else attribution.ACCURACY_MAP
-        table = run.table(name).assign(position=lambda table: table["role"].map(groups.position_of))
-        table = table[table["position"].isin([groups.PROMPT, groups.ENTRANCE, groups.AFTER])]
-        values = table.groupby(["problem", *CELL_KEYS], sort=False)["value"].sum().unstack(list(CELL_KEYS), sort=False)
-        ends = run.table(f"{name}_gap").set_index("problem").sort_index()
-        return values.sort_index(), ends["base"] - ends["rl"], True
+    if slopes.TABLE in run.tables:
+        return sampled_cells(run, measure_of(run, outcome))
+    values, gap = exact_cells(run, table_of(outcome))
+    return _by_position(values), gap, True
 
-    measure = outcomes.of_solving(run).get(outcome, outcome) if isinstance(outcome, str) else outcome
+
+def finest(run: Run, outcome: str) -> pd.DataFrame:
+    """As `by_site`, but in a finite format each role is a position of its own."""
+    return by_site(run, outcome)[0] if slopes.TABLE in run.tables else exact_cells(run, table_of(outcome))[0]
+
+
+@derived
+def exact_cells(run: Run, name: str) -> tuple[pd.DataFrame, pd.Series]:
+    """The roles that no text has are left out."""
+    table = run.table(name).rename(columns={"role": "position"})
+    table = table[table["position"].isin([Role.PROMPT, Role.FIRST_OPERAND, *table.query("value != 0")["position"]])]
+    values = table.groupby(["problem", *CELL_KEYS], sort=False)["value"].sum().unstack(list(CELL_KEYS), sort=False)
+    ends = run.table(f"{name}_gap").set_index("problem").sort_index()
+    return values.sort_index(), ends["base"] - ends["rl"]
+
+
+def _by_position(by_role: pd.DataFrame) -> pd.DataFrame:
+    named = by_role.rename(columns=groups.position_of, level="position")
+    return named.T.groupby(level=list(CELL_KEYS), sort=False).sum().T
+
+
+def sampled_cells(run: Run, measure: Outcome) -> tuple[pd.DataFrame, pd.Series, bool]:
     found, gap = outcomes.slopes_of(run, measure), outcomes.sampled_gap(run, measure)
     adds_up = found.agrees_with(gap)
     cells = found.pinned(gap) if adds_up else found.cells
@@ -164,7 +201,8 @@ def by_site(run: Run, outcome: Outcome) -> tuple[pd.DataFrame, pd.Series, bool]:
     values = pd.DataFrame(
         cells.reshape(len(cells), -1), found.problems, pd.MultiIndex.from_tuples(keys, names=CELL_KEYS)
     )
-    written = {groups.PROMPT, *map(groups.position_of, run.table("entropy")["role"].unique())}
+    roles = run.table("entropy")["role"].unique() if "entropy" in run.tables else ()
+    written = {groups.PROMPT, *map(groups.position_of, roles)}
     written |= {position for place, position in enumerate(found.positions) if found.cells[..., place].any()}
     return values.loc[:, values.columns.get_level_values("position").isin(written)], gap, adds_up
 
@@ -180,8 +218,7 @@ def in_groups(by_site: pd.DataFrame, grouping: str) -> dict[tuple[Group, str], p
 
 
 def _in_order(cells: dict[tuple[Group, str], pd.Series]) -> dict[tuple[Group, str], pd.Series]:
-    spans = list(groups.POSITION_NAMES)
-    order = sorted(cells, key=lambda cell: (cell[0] == OUTSIDE, cell[0], spans.index(cell[1])))
+    order = sorted(cells, key=lambda cell: (cell[0] == OUTSIDE, cell[0], groups.place_in_the_text(cell[1])))
     return {cell: cells[cell] for cell in order}
 
 

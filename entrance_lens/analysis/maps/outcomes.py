@@ -71,5 +71,12 @@ def slopes_of(run: Run, measure: Outcome) -> Slopes:
     return of_values(lambda samples: samples[measure].where(samples["correct"]).fillna(""), found, scale)
 
 
+def credited_tokens(run: Run, measure: Outcome) -> pd.DataFrame:
+    """The table of the path's tokens, with each sample's `credit`."""
+    keys = ["problem", "t", "sample"]
+    credits = run.table(slopes.TABLE)[keys].assign(credit=slopes_of(run, measure).credits)
+    return run.table(slopes.TOKEN_TABLE).merge(credits, on=keys)
+
+
 def integral_is_right(run: Run, measure: str) -> bool:
     return slopes_of(run, measure).agrees_with(sampled_gap(run, measure))

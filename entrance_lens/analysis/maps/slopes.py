@@ -13,13 +13,16 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS
 from entrance_lens.runs.store import BASE, RL
 
 TABLE, SCORES = "path_samples", "scores_"
 """The table of samples along the path, and the start of the names of its columns of scores."""
+HEAD_SCORES = "head_scores"
+TOKEN_TABLE = "path_tokens"
+"""The same samples, with a score for each token. It is large, and is only read on request."""
 POINTS, POINTS_A_PROBLEM = 8, 2
 FIRST_OFFSETS, FINER_OFFSETS = (1 / 2,), (1 / 6, 5 / 6)
 """Where the points lie in each eighth of the path. All three together are the midpoints of 24 parts."""
@@ -95,6 +98,12 @@ class Slopes:
     cells: Float[np.ndarray, "problem site position"]
     noise_shares: Float[np.ndarray, "site position"]
     """How much of an error in the total belongs to each cell. They sum to one."""
+    credits: Float[np.ndarray, " sample"]
+    """The weight of each sample's scores in its problem's cells."""
+    totals: Float[np.ndarray, " sample"]
+    """The sum of each sample's scores."""
+    places: Int[np.ndarray, " sample"]
+    """Its problem's among `problems`."""
 
     def errors(self, gap: pd.Series) -> pd.Series:
         """For each problem, the cells' total minus the sampled gap. Its mean is zero if the integral is right."""
@@ -107,6 +116,14 @@ class Slopes:
     def pinned(self, gap: pd.Series) -> Float[np.ndarray, "problem site position"]:
         """The cells, summing to the gap. Most of their noise is shared, so the total's error is a control variate."""
         return self.cells - self.errors(gap).to_numpy()[:, None, None] * self.noise_shares
+
+    def finer(self, scores: Float[np.ndarray, "sample part"], gap: pd.Series) -> pd.DataFrame:
+        """[problem, part], from the samples' scores for parts of the cells, such as heads. They are pinned likewise."""
+        terms, totals = self.credits[:, None] * scores, self.credits * self.totals
+        parts = pd.DataFrame(terms).groupby(self.places).sum().set_axis(self.problems)
+        if not (totals.any() and self.agrees_with(gap)):
+            return parts
+        return parts - np.outer(self.errors(gap), totals @ terms / (totals @ totals))
 
 
 def slopes_of(
@@ -134,7 +151,8 @@ def slopes_of(
     cells = np.zeros((len(problems), *scores.shape[1:]))
     np.add.at(cells, places, terms)
     positions = [column.removeprefix(SCORES) for column in columns]
-    return Slopes(pd.Index(problems, name="problem"), positions, cells, _noise_shares(terms, scores))
+    shares, totals = _noise_shares(terms, scores), scores.sum(axis=(1, 2))
+    return Slopes(pd.Index(problems, name="problem"), positions, cells, shares, weights, totals, places)
 
 
 def _noise_shares(terms: np.ndarray, scores: np.ndarray) -> Float[np.ndarray, "site position"]:

@@ -1,6 +1,6 @@
 """Real swaps judge the map. A run of blocks is chosen on the selection problems, and swapped on the others.
 
-RL with the base's run of blocks *is* the base with RL's other layers. So two sampled models give both directions, for
+RL with the base's run of blocks *is* the base with RL's other layers. So two edited models give both directions, for
 the run and for all else.
 """
 
@@ -18,7 +18,7 @@ from entrance_lens.runs.store import BASE, RL, Run
 
 TABLE = "swaps"
 LEADING, OTHERS = "leading", "others"
-"""The `kind` of a row: which layers RL took from the base."""
+"""The `kind` of a row: which layers RL took from the base. The unedited checkpoints have their labels."""
 ENOUGH = 0.9
 """The run is the shortest with this share of what the best third of the blocks has."""
 
@@ -59,11 +59,17 @@ class Swapped:
         return "agree" if effect.is_clear and effect.above else "unclear"
 
 
+def judged_outcomes(run: Run) -> list[str]:
+    mapped = layer_map.mapped(run) if TABLE in run.tables else []
+    return [outcome for outcome in mapped if outcome in outcomes.of_solving(run)]
+
+
 def swapped(run: Run, outcome: str) -> Swapped:
     table, measure = coverage.in_its_units(run, run.table(TABLE)), outcomes.of_solving(run)[outcome]
     levels = table.pivot(index="problem", columns="kind", values=measure).dropna()
-    ends = coverage.sampled_outcome(run, measure).reindex(levels.index)
     blocks = tuple(map(int, table["blocks"].iloc[0]))
     by_group = layer_map.of_outcome(run, outcome, EACH_BLOCK).by_group
     by_the_map = pd.concat([by_group[block,] for block in blocks], axis=1).sum(axis=1).reindex(levels.index)
-    return Swapped(blocks, coverage.gap(ends), levels[LEADING] - ends[RL], ends[BASE] - levels[OTHERS], by_the_map)
+    return Swapped(
+        blocks, coverage.gap(levels), levels[LEADING] - levels[RL], levels[BASE] - levels[OTHERS], by_the_map
+    )

@@ -1,12 +1,10 @@
 """The arms table: changes against the unedited RL model, pooled samples, and choices made on other problems."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis.measures import coverage
-from entrance_lens.analysis.statistics import racing
+from entrance_lens.analysis.statistics import margin
 from entrance_lens.runs.store import BASE, RL, Run, as_it_is, derived
 
 KEYS = ["kind", "window", "value"]
@@ -72,17 +70,11 @@ def split(run: Run, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 @derived
 def best_blend(run: Run) -> tuple[str, float]:
-    """Among those that were measured on every selection problem."""
+    """Among those that were measured on every problem."""
     run = as_it_is(run)
-    accuracy = split(run, change(run, "pass_at_1")["blend"])[0]
-    return ranked_blends(run, list(accuracy.dropna(axis=1)), list(accuracy.index))[0]
-
-
-def ranked_blends(run: Run, blends: Sequence[tuple[str, float]], problems: Sequence[str]) -> list[tuple[str, float]]:
-    """Best first, by what these of the selection problems show."""
-    study, selects = run.manifest["study"], run.table("problems")["selection"]
-    gains, costs = (change(run, name)["blend"].loc[problems, blends] for name in (study["unit"], "pass_at_1"))
-    return racing.ranked(gains, costs, study["margin"], int((~selects).sum()), int(selects.sum()))
+    study, judges = run.manifest["study"], int((~run.table("problems")["selection"]).sum())
+    gains, costs = (split(run, complete(run, change(run, name))["blend"])[0] for name in (study["unit"], "pass_at_1"))
+    return margin.ranked(gains, costs, study["margin"], judges)[0]
 
 
 def best_prompt(run: Run) -> tuple[str, float]:

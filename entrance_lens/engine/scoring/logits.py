@@ -1,6 +1,6 @@
 """Which of a forest's nodes need logits, and which entries of those logits are wanted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,14 @@ class Edges:
         """For each tree, [continuation, step]: the index of its edge."""
 
 
+def by_rows(nodes: np.ndarray, most: int) -> Iterator[tuple[np.ndarray, np.ndarray, slice]]:
+    """At most so many of the sorted edges' nodes at a time, with each edge's place among them, and those edges."""
+    distinct, inverse = np.unique(nodes, return_inverse=True)
+    for start in range(0, len(distinct), most):
+        edges = slice(*np.searchsorted(inverse, [start, start + most]))
+        yield distinct[start : start + most], inverse[edges] - start, edges
+
+
 @dataclass(frozen=True)
 class Reader:
     """Makes logits for a few tokens at a time, and keeps none of them unless they are recorded."""
@@ -46,10 +54,9 @@ class Reader:
             table = next_token(logits, done.tokens.roles[own], self.sampling, done.plan.temperatures)
             return torch.stack([table.of(row_of, token), entropy(table.logprobs.detach())[row_of]])
 
-        parts, (distinct, inverse) = [torch.zeros(2, 0, device=done.stream.device)], np.unique(rows, False, True)
-        for start in range(0, len(distinct), self.rows_at_once):
-            edges = slice(*np.searchsorted(inverse, [start, start + self.rows_at_once]))
-            given = (distinct[start : start + self.rows_at_once], inverse[edges] - start, tokens[edges])
+        parts = [torch.zeros(2, 0, device=done.stream.device)]
+        for distinct, row_of, edges in by_rows(rows, self.rows_at_once):
+            given = (distinct, row_of, tokens[edges])
             tensors = [torch.as_tensor(array, device=done.stream.device) for array in given]
             parts.append(recomputed(read, *tensors, use_reentrant=False) if self.recompute else read(*tensors))
         return torch.cat(parts, dim=1).cpu()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -138,16 +139,16 @@ class _Scoring:
         sizes = [len(tree) - self.shared for tree in self.trees]
         for batch, edges, reads in self.budget.run(sizes, self._limit, self._read):
             for (variant, read), (place, index) in itertools.product(enumerate(reads), enumerate(batch)):
-                tree, (logprobs, entropies) = self.trees[index], read.scores[:, edges.of_tree[place]]
-                logprobs = _constrain(logprobs, tree, self.plans[variant].forced[index], self.sampling)
-                written = torch.as_tensor(tree.written)
-                scored = Scored(
-                    tree,
-                    logprobs.where(written, 0),
-                    entropies.detach().where(written, 0),
-                    np.logical_not(self.reached[variant][index].all(axis=1)),
-                    {site: _as_recorded(site, values[place], tree) for site, values in read.activations.items()},
-                    self.recorded[index],
+                tree = self.trees[index]
+                scored = replace(
+                    as_scored(
+                        tree, read.scores[:, edges.of_tree[place]], self.sampling, self.plans[variant].forced[index]
+                    ),
+                    unreached=np.logical_not(self.reached[variant][index].all(axis=1)),
+                    recorded={
+                        site: _as_recorded(site, values[place], tree) for site, values in read.activations.items()
+                    },
+                    recorded_nodes=self.recorded[index],
                 )
                 yield variant, index, scored
 
@@ -172,6 +173,15 @@ class _Scoring:
             return _Read(reader.scores(done, edges.nodes, edges.tokens), by_tree)
 
         return batch, edges, list(map(whole, self.plans))
+
+
+def as_scored(
+    tree: Tree, scores: Float[Tensor, "2 continuation step"], sampling: Sampling, forced: tuple[int, ...] = ()
+) -> Scored:
+    """From each token's log-probability and entropy, with nothing recorded."""
+    logprobs, written = _constrain(scores[0], tree, forced, sampling), torch.as_tensor(tree.written)
+    unreached = np.zeros(len(written), dtype=bool)
+    return Scored(tree, logprobs.where(written, 0), scores[1].detach().where(written, 0), unreached, {}, np.arange(0))
 
 
 def _as_recorded(site: Site, values: Tensor, tree: Tree) -> Tensor:

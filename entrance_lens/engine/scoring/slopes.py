@@ -1,175 +1,218 @@
-"""How fast a completion's log-probability changes as each site moves toward a donor's weights, at each role.
+"""How fast a log-probability, or a function of some, changes as each site moves toward a donor's weights.
 
-Every module that has weights is given `+ gate * (the donor's weights - the recipient's) x`, with a gate of zero for
-each token. One backward pass then gives the slope for every gate, and no weight needs a gradient.
+The weights at t are the recipient's + t (the donor's - the recipient's). One backward pass gives the slope for every
+site, head and token.
 """
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
+from entrance_lens import progress
 from entrance_lens.engine.budget import Budget
 from entrance_lens.engine.distribution import next_token
-from entrance_lens.engine.edits import WeightBlend
+from entrance_lens.engine.edits import Edit, Gates, WeightBlend
 from entrance_lens.engine.forward import Pass
 from entrance_lens.engine.packing.forest import pack
 from entrance_lens.engine.packing.tree import Tree
 from entrance_lens.engine.plan import Plan
 from entrance_lens.engine.prompts import Prompt
-from entrance_lens.engine.sampling.draws import Sample
+from entrance_lens.engine.scoring.gated import Gated, GatedAttention, GatedExperts
+from entrance_lens.engine.scoring.logits import Edges, Reader, by_rows
+from entrance_lens.engine.scoring.scored import Scored
+from entrance_lens.engine.scoring.scorer import as_scored
+from entrance_lens.engine.scoring.updates import has_experts, updates
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.network.parts import Unit
+from entrance_lens.models.network.parts import Network, Unit, neuron_count
 from entrance_lens.models.network.sites import FINAL_NORM, UNEMBEDDING, Site
 from entrance_lens.tasks.format import Sampling
 from entrance_lens.tasks.roles import ROLES
 
 CERTAIN = -1e-4
 """A token with a higher log-probability has next to no slope, so its logits are not made again."""
-_LINEAR = (nn.Linear, nn.Embedding, Conv1D)
+_READOUT = (FINAL_NORM, UNEMBEDDING)
+
+T = TypeVar("T")
 
 
-@torch.enable_grad()
-def slopes(
-    recipient: Checkpoint, blend: WeightBlend, drawn: Sequence[tuple[Prompt, Sample]], sampling: Sampling
-) -> Float[np.ndarray, "sample site role"]:
-    """For samples that were drawn under this blend of all sites. Equal samples of a prompt are scored once."""
-    distinct = {(prompt, one.ids): one for prompt, one in drawn}
-    uncertain = [np.flatnonzero(one.logprobs < CERTAIN) for one in distinct.values()]
-    trees = [
-        Tree(prompt, [ids[: steps.max(initial=0) + 1]])
-        for (prompt, ids), steps in zip(distinct, uncertain, strict=True)
-    ]
-    gated, budget = _GatedModel(recipient, blend), Budget(recipient)
+class Slopes(NamedTuple):
+    """Of one number. `by_role` and `by_token` have the same sum."""
 
-    def limit() -> int:
-        return budget.fit(budget.costs.gradient_token(recomputed=budget.recomputes(max(map(len, trees)))))
-
-    def work(batch: range) -> np.ndarray:
-        return gated.slopes(trees[batch.start : batch.stop], uncertain[batch.start : batch.stop], sampling, budget)
-
-    found = dict(zip(distinct, np.concatenate(list(budget.run(list(map(len, trees)), limit, work))), strict=True))
-    return np.stack([found[prompt, one.ids] for prompt, one in drawn])
+    by_role: Float[np.ndarray, "site role"]
+    by_token: Float[np.ndarray, " node"]
+    """For each token that is read, from the prompt's first on."""
+    by_head: Float[np.ndarray, "block head"]
+    by_neuron: Float[np.ndarray, "chosen_block neuron"]
 
 
-class _GatedModel:
-    """The blend's twins of the sites, with a gate behind each module in which the two checkpoints differ."""
+class Written(NamedTuple):
+    prompt: Prompt
+    ids: tuple[int, ...]
+    logprobs: np.ndarray | None = None
+    """Each token's, if they are at hand."""
 
-    def __init__(self, recipient: Checkpoint, blend: WeightBlend) -> None:
-        self.plan = Plan(recipient, [blend], ())
-        self.network = self.plan.network()
-        self.gates: dict[Site, Tensor] = {}
-        self.moved: set[Site] = set()
-        for site, twin in self.network.units.items():
-            for name, change in _changes(recipient.network.units[site], blend.donor.network.units[site]):
-                twin.get_submodule(name).register_forward_hook(partial(self._gate, site, change))
-                self.moved.add(site)
 
-    def _gate(self, site: Site, change: Callable[[Tensor], Tensor], _: Any, inputs: Any, output: Tensor) -> Tensor:
-        return _ZeroGate.apply(output, inputs[0], self.gates[site], change)
+class PointOnPath:
+    """The model at t. `neurons_of` names the blocks whose neurons get slopes of their own."""
 
-    def _new_gates(self, sites: Sequence[Site], tokens: int) -> list[Tensor]:
-        self.gates |= {site: torch.zeros(tokens, device=self.network.device, requires_grad=True) for site in sites}
-        return [self.gates[site] for site in sites]
+    def __init__(self, recipient: Checkpoint, donor: Checkpoint, t: float, neurons_of: Sequence[int] = ()) -> None:
+        self.recipient, self.donor, self.t, self.neurons_of = recipient, donor, t, neurons_of
+        self.sites = list(recipient.network.units)
+        self.experts = [site for site in self.sites if has_experts(recipient.network.units[site])]
+        self.blend = WeightBlend(donor, [site for site in self.sites if site not in self.experts], t)
+
+    def edits(self, prompts: int) -> list[Edit]:
+        """Those under which the recipient is this model, in a call with so many prompts."""
+        shares = torch.full((prompts, len(self.experts), len(ROLES)), self.t)
+        return [self.blend, Gates(self.donor, self.experts, shares)] if self.experts else [self.blend]
+
+    @torch.enable_grad()
+    def slopes_of_samples(self, samples: Sequence[Written], sampling: Sampling) -> list[Slopes]:
+        """Of each one's log-probability. Equal samples of a prompt are scored once."""
+        distinct = {(one.prompt, one.ids): one for one in samples}
+        steps = [_uncertain_steps(one) for one in distinct.values()]
+        trees = [
+            Tree(prompt, [ids[: uncertain.max(initial=0) + 1]])
+            for (prompt, ids), uncertain in zip(distinct, steps, strict=True)
+        ]
+
+        def of_batch(batch: range, backward: _Backward) -> list[Slopes]:
+            places = zip(batch, backward.places, strict=True)
+            nodes = np.concatenate([place[trees[i].predictors[0, steps[i]]] for i, place in places])
+            tokens = np.concatenate([trees[i].targets[0, steps[i]] for i in batch])
+            found = backward.slopes(nodes, tokens, torch.ones(len(nodes)), sampling)
+            progress.sampled(len(backward.forest), len(batch) * len(samples) / len(trees))
+            return found
+
+        found = dict(zip(distinct, self._in_batches(trees, of_batch), strict=True))
+        return [found[one.prompt, one.ids] for one in samples]
+
+    @torch.enable_grad()
+    def slopes_of_values(
+        self, trees: Sequence[Tree], values: Sequence[Callable[[int, Scored], Tensor]], sampling: Sampling
+    ) -> list[tuple[Slopes, ...]]:
+        """By tree and then by value. A value is a function of a tree's index and its scores."""
+
+        def of_batch(batch: range, backward: _Backward) -> list[tuple[Slopes, ...]]:
+            edges = Edges([trees[index] for index in batch], backward.places)
+            scores = backward.scores(edges, sampling).requires_grad_()
+            scored = [as_scored(trees[i], scores[:, at], sampling) for i, at in zip(batch, edges.of_tree, strict=True)]
+            by_value = []
+            for value in values:
+                totals = list(map(value, batch, scored))
+                (weights,) = torch.autograd.grad(totals, scores, retain_graph=True)
+                by_value.append(backward.slopes(edges.nodes, edges.tokens, weights[0], sampling, again=True))
+            return list(zip(*by_value, strict=True))
+
+        return list(self._in_batches(trees, of_batch))
+
+    def _in_batches(self, trees: Sequence[Tree], work: Callable[[range, "_Backward"], list[T]]) -> Iterator[T]:
+        plan, budget = Plan(self.recipient, [self.blend], ()), Budget(self.recipient)
+        blended = plan.network()
+        gated = {site: unit for site in self.sites if (unit := self._gated(site, blended.units[site]))}
+        network = blended.replacing(dict(gated))
+
+        def limit() -> int:
+            """Activations are kept if the largest tree's fit, since making them again costs a third more."""
+            return budget.fit(budget.costs.gradient_token(recomputed=budget.recomputes(max(map(len, trees)))))
+
+        def of_batch(batch: range) -> list[T]:
+            some = trees[batch.start : batch.stop]
+            return work(batch, _Backward(plan, network, gated, some, budget, self.neurons_of))
+
+        for found in budget.run(list(map(len, trees)), limit, of_batch):
+            yield from found
+
+    def _gated(self, site: Site, blended: Unit) -> Gated | None:
+        """None where the two checkpoints agree."""
+        unit, donor = self.recipient.network.units[site], self.donor.network.units[site]
+        if site in self.experts:
+            return GatedExperts(unit, donor, self.t)
+        if not (changed := updates(unit, donor)):
+            return None
+        if site.part == "attention":
+            return GatedAttention(blended, changed, self.recipient.network.heads)
+        is_chosen = site.part == "mlp" and site.block in self.neurons_of
+        return Gated(blended, changed, neuron_count(unit) if is_chosen else 0)
+
+
+def _uncertain_steps(sample: Written) -> np.ndarray:
+    return np.arange(len(sample.ids)) if sample.logprobs is None else np.flatnonzero(sample.logprobs < CERTAIN)
+
+
+class _Backward:
+    """One forward pass over some trees, from which to go back. No node is shared between trees."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        network: Network,
+        gated: dict[Site, Gated],
+        trees: Sequence[Tree],
+        budget: Budget,
+        neurons_of: Sequence[int],
+    ) -> None:
+        self.network, self.gated, self.neurons_of = network, gated, neurons_of
+        self.rows_at_once = budget.fit(budget.costs.logit_row)
+        self.forest, self.places = pack(trees, range(len(trees)), network.device, shared=0)
+        nodes = len(self.forest)
+        self.gates = {site: unit.open(nodes, network.device) for site, unit in gated.items() if site not in _READOUT}
+        self.done = Pass(plan, network, self.forest.tokens, self.forest.attend, recompute=budget.recomputes(nodes))
+
+    @torch.no_grad()
+    def scores(self, edges: Edges, sampling: Sampling) -> Float[Tensor, "2 edge"]:
+        plain = copy.copy(self.done)
+        plain.network = self.network.replacing({site: self.gated[site].unit for site in _READOUT if site in self.gated})
+        return Reader(sampling, self.rows_at_once).scores(plain, edges.nodes, edges.tokens)
 
     def slopes(
-        self, trees: Sequence[Tree], steps: Sequence[np.ndarray], sampling: Sampling, budget: Budget
-    ) -> Float[np.ndarray, "tree site role"]:
-        """Of the log-probability of each tree's one continuation, at these of its steps."""
-        sites, device = list(self.network.units), self.network.device
-        if sum(map(len, trees)) <= self.network.heads:  # The tokens' axis is told from the heads' by its length.
-            return self.slopes([*trees, *trees], [*steps, *steps], sampling, budget)[: len(trees)]
-        forest, places = pack(trees, range(len(trees)), device, shared=0)
-        rows = np.concatenate(
-            [at[tree.predictors[0, read]] for tree, at, read in zip(trees, places, steps, strict=True)]
-        )
-        targets = np.concatenate([tree.targets[0, read] for tree, read in zip(trees, steps, strict=True)])
+        self, nodes: np.ndarray, tokens: np.ndarray, weights: Tensor, sampling: Sampling, *, again: bool = False
+    ) -> list[Slopes]:
+        """For each tree, of the weighted sum of its tokens' log-probabilities after these nodes, which are sorted."""
+        stream = self.done.stream
+        of_stream = torch.zeros_like(stream)
+        by_site = {site: torch.zeros(len(stream), 1, device=stream.device) for site in _READOUT if site in self.gated}
+        for rows, row_of, edges in by_rows(nodes, self.rows_at_once):
+            given = (rows, row_of, tokens[edges], weights[edges])
+            at, *wanted = (torch.as_tensor(x, device=stream.device) for x in given)
+            of_stream[at], *of_gates = self._through_readout(stream[at], *wanted, sampling=sampling)
+            for of_site, gradient in zip(by_site.values(), of_gates, strict=True):
+                of_site[at] = gradient
+        if self.gates:
+            gradients = torch.autograd.grad(stream, list(self.gates.values()), of_stream, retain_graph=again)
+            by_site |= dict(zip(self.gates, gradients, strict=True))
+        return self._by_tree({site: gradient.cpu().numpy() for site, gradient in by_site.items()})
 
-        in_blocks = [site for site in sites if site in self.moved and site not in (FINAL_NORM, UNEMBEDDING)]
-        gates = self._new_gates(in_blocks, len(forest))
-        done = Pass(self.plan, self.network, forest.tokens, forest.attend, recompute=budget.recomputes(len(forest)))
-        by_token = torch.zeros(len(forest), len(sites), device=device)
-        stream_gradient, at_once = torch.zeros_like(done.stream), budget.fit(budget.costs.logit_row)
-        for start in range(0, len(rows), at_once):
-            nodes, tokens = (torch.as_tensor(x[start : start + at_once], device=device) for x in (rows, targets))
-            stream_gradient[nodes], by_token[nodes, -2:] = self._through_readout(done.stream[nodes], tokens, sampling)
-        if in_blocks:
-            gradients = torch.autograd.grad(done.stream, gates, stream_gradient)
-            by_token[:, list(map(sites.index, in_blocks))] = torch.stack(gradients, dim=1)
+    def _through_readout(
+        self, stream: Tensor, row_of: Tensor, tokens: Tensor, weights: Tensor, *, sampling: Sampling
+    ) -> tuple[Tensor, ...]:
+        """The gradients for the stream and for the readout's gates. No logits outlast it."""
+        stream = stream.detach().requires_grad_()
+        gates = [self.gated[site].open(len(stream), stream.device) for site in _READOUT if site in self.gated]
+        logits = self.network.units[UNEMBEDDING](self.network.units[FINAL_NORM](stream)).float()
+        logprobs = next_token(logits, tokens.new_zeros(len(logits)), sampling).of(row_of, tokens)
+        return torch.autograd.grad(logprobs.where(logprobs.isfinite(), 0) @ weights, [stream, *gates])
 
-        by_role = np.zeros((len(trees), len(ROLES), len(sites)))
-        np.add.at(by_role, (forest.prompts, forest.roles), by_token.cpu().numpy())
-        return by_role.transpose(0, 2, 1)
-
-    def _through_readout(self, stream: Tensor, tokens: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-        """The tokens' gradients for the stream and for the readout's two gates. No logits outlast it."""
-        stream, gates = stream.detach().requires_grad_(), self._new_gates([FINAL_NORM, UNEMBEDDING], len(stream))
-        units = self.network.units
-        logits = units[UNEMBEDDING](units[FINAL_NORM](stream)).float()
-        rows = torch.arange(len(tokens), device=tokens.device)
-        logprobs = next_token(logits, torch.zeros_like(rows), sampling).of(rows, tokens)
-        possible = logprobs.where(logprobs.isfinite(), 0)
-        of_stream, *of_gates = torch.autograd.grad(possible.sum(), [stream, *gates], materialize_grads=True)
-        return of_stream, torch.stack(of_gates, dim=1)
-
-
-class _ZeroGate(torch.autograd.Function):
-    """`output + gate * change(given)` where the gate is zero. The change is only needed in the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, given: Tensor, gate: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.save_for_backward(given)
-        ctx.change, ctx.tokens, ctx.device = change, len(gate), gate.device
-        return output.view_as(output)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor, None]:
-        products = torch.linalg.vecdot(gradient.float(), ctx.change(*ctx.saved_tensors).float())
-        by_token = products.movedim(products.shape.index(ctx.tokens), 0).reshape(ctx.tokens, -1).sum(1)
-        return gradient, None, by_token.to(ctx.device), None
-
-
-def _changes(unit: Unit, donor: Unit) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
-    """By name, each module whose weights differ, with the rate at which its output changes toward the donor's.
-
-    A mixture of experts is not linear in its weights, so there the whole module's difference stands in for the rate.
-    """
-    with_weights = {name: module for name, module in unit.named_modules() if list(module.parameters(recurse=False))}
-    differing = [name for name, module in with_weights.items() if not _are_equal(module, donor.get_submodule(name))]
-    if any(not _is_norm(module) and not isinstance(module, _LINEAR) for module in with_weights.values()):
-        if differing:
-            yield "", lambda stream: donor.run(stream, None, None) - unit.run(stream, None, None)  # type: ignore[arg-type]
-        return
-    for name in differing:
-        yield name, partial(_change, with_weights[name], donor.get_submodule(name))
-
-
-def _are_equal(module: nn.Module, donor: nn.Module) -> bool:
-    return all(map(torch.equal, module.parameters(recurse=False), donor.parameters(recurse=False)))
-
-
-def _is_norm(module: nn.Module) -> bool:
-    return all(weight.ndim == 1 for weight in module.parameters())
-
-
-def _change(module: nn.Module, donor: nn.Module, given: Tensor) -> Tensor:
-    """The module on the difference of the weights. Subtracting two outputs would lose a small update to rounding."""
-    update = {name: donor.get_parameter(name) - weight for name, weight in module.named_parameters()}
-    if isinstance(module, _LINEAR):
-        dtype = next(module.parameters()).dtype
-        return _with(module, update).forward(given.to(dtype) if given.is_floating_point() else given)
-    at_update = _with(module, {name: weight.float() for name, weight in update.items()})
-    at_zero = _with(module, {name: torch.zeros_like(weight).float() for name, weight in update.items()})
-    return at_update.forward(given.float()) - at_zero.forward(given.float())  # Gemma's norms add one to their weights.
-
-
-def _with(module: Any, weights: dict[str, Tensor]) -> nn.Module:
-    twin = copy.copy(module)
-    twin._parameters = {**module._parameters, **weights}
-    return twin
+    def _by_tree(self, by_site: dict[Site, np.ndarray]) -> list[Slopes]:
+        """From each site's [node, gate]."""
+        sites, starts = list(self.network.units), [place[0] for place in self.places]
+        whole = np.zeros((len(self.forest), len(sites)))
+        by_head = np.zeros((len(starts), self.network.blocks, self.network.heads))
+        widths = [neuron_count(self.done.plan.checkpoint.network.units[Site("mlp", b)]) for b in self.neurons_of]
+        by_neuron = np.zeros((len(starts), len(widths), max(widths, default=0)))
+        for site, gradients in by_site.items():
+            whole[:, sites.index(site)] = gradients.sum(axis=1)
+            parts = np.add.reduceat(gradients[:, 1:], starts)
+            if site.part == "attention":
+                by_head[:, site.block] = parts
+            elif parts.size:
+                by_neuron[:, self.neurons_of.index(site.block), : parts.shape[1]] = parts
+        by_role = np.zeros((len(starts), len(ROLES), len(sites)))
+        np.add.at(by_role, (self.forest.prompts, self.forest.roles), whole)
+        by_token = np.split(whole.sum(axis=1), starts[1:])
+        return list(map(Slopes, by_role.transpose(0, 2, 1), by_token, by_head, by_neuron))

@@ -17,6 +17,8 @@ READING = "A grey corner marks a cell whose interval includes zero, with no corr
 KEY = "grey corner: the interval includes zero"
 VISIBLE = 0.1
 """A cell with no number is not marked either, if it is paler than this share of the darkest."""
+CROWDED = 1.1
+"""Lines of small text. In lower rows, only a cell whose interval excludes zero shows its value."""
 NARROW = 46
 """Characters of small text. In narrower axes, names are shortened."""
 _SHORT = {
@@ -89,7 +91,10 @@ def _numbers(ax: Axes, cells: pd.DataFrame, limit: float, characters: float, lin
         is_dark = (abs(cell.estimate) > 0.55 * limit) != (cell.scale == "positive")
         colour = "white" if is_dark else marks.BLACK
         number = round(cell.estimate, digits) if 1.4 * each > digits + 1 and lines > 0.6 else 0
-        if cell.low <= 0 <= cell.high and (number or abs(cell.estimate) > VISIBLE * limit):
+        includes_zero = cell.low <= 0 <= cell.high
+        if includes_zero and lines < CROWDED:
+            number = 0
+        if includes_zero and (number or abs(cell.estimate) > VISIBLE * limit):
             corner = min(0.3 * (cell.right - cell.left), 1.6 / characters), min(0.4, 0.7 / lines)
             left, top = cell.right - corner[0], cell.row + 0.5
             ax.add_patch(

@@ -55,18 +55,22 @@ def _rows(values: dict[str, pd.Series], quantity: str, stressed: str) -> pd.Data
 
 
 def grid(run: Run) -> pd.DataFrame:
-    best, parts = arms.best_blend(run), []
+    best, parts, places = arms.best_blend(run), [], {window: place for place, window in enumerate(WINDOWS)}
     for measure, label in _measures(run).items():
         change = arms.change(run, measure)["blend"]
         rows = [
-            {"y": WINDOWS[window], "alpha": f"{alpha:g}", "look": "stress" if (window, alpha) == best else ""}
+            {
+                "y": WINDOWS.get(window, f"the map's {window}"),
+                "alpha": f"{alpha:g}",
+                "look": "stress" if (window, alpha) == best else "",
+            }
             | vars(mean(change[window, alpha]))
-            for window, alpha in sorted(change, key=lambda blend: (blend[1], list(WINDOWS).index(blend[0])))
+            for window, alpha in sorted(change, key=lambda blend: (blend[1], places.get(blend[0], len(places))))
         ]
         parts.append(panel("cell", pd.DataFrame(rows), "alpha", label, "alpha (share of the way to the base)"))
     fewest = change.count().min()
-    raced = f"blends that left the race have as few as {fewest} of " if fewest < len(change) else ""
-    return figure(*parts, note=raced + settings_line(run))
+    partial = f"some blends have as few as {fewest} of " if fewest < len(change) else ""
+    return figure(*parts, note=partial + settings_line(run))
 
 
 def entrance_or_midway(run: Run) -> pd.DataFrame:
@@ -112,7 +116,6 @@ GRID = Plot(
     f"on a free repair judges it on the others. {READING}",
     ("blend", "solutions"),
     grid,
-    (("free text", "The blends race: one that falls behind is sampled on few problems, so its value is rough."),),
 )
 ENTRANCE_OR_MIDWAY = Plot(
     "entrance_or_midway",

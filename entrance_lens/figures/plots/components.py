@@ -4,14 +4,15 @@ import re
 
 import pandas as pd
 
-from entrance_lens.analysis.naming import metric_name, settings_line, words
+from entrance_lens.analysis.maps import layer_map, slopes
+from entrance_lens.analysis.naming import metric_line, metric_name, outcome_name, settings_line, words
 from entrance_lens.analysis.statistics.intervals import means_by
 from entrance_lens.figures.drawing.cells import READING
 from entrance_lens.figures.panels import Plot, figure, panel
 from entrance_lens.runs.store import Run
 
 
-def _by_branch(run: Run, table: pd.DataFrame, quantity: str) -> pd.DataFrame:
+def _by_branch(table: pd.DataFrame, quantity: str, note: str) -> pd.DataFrame:
     sums = table.groupby(["part", "block", "problem"], sort=False, as_index=False)["value"].sum()
     means = means_by(sums, ["part", "block"], "value")
     means["part"] = means["part"].map(words).replace("mlp", "MLP")
@@ -19,24 +20,30 @@ def _by_branch(run: Run, table: pd.DataFrame, quantity: str) -> pd.DataFrame:
     return figure(
         panel("curve", inside, "block", quantity, "block", series=inside["part"]),
         panel("bar", outside, "part", quantity, "outside the blocks", look="muted"),
-        note=settings_line(run, top_p=False),
+        note=note,
     )
 
 
 def branches(run: Run) -> pd.DataFrame:
-    return _by_branch(run, run.table("attribution"), f"gap in {metric_name(run)}")
+    if slopes.TABLE not in run.tables:
+        return _by_branch(run.table("attribution"), f"gap in {metric_name(run)}", metric_line(run))
+    outcome = str(layer_map.leading_outcome(run))
+    cells = layer_map.by_site(run, outcome)[0].stack(list(layer_map.CELL_KEYS)).dropna().rename("value").reset_index()
+    return _by_branch(cells, f"gap in {outcome_name(run, outcome)}", settings_line(run))
 
 
 def direct(run: Run) -> pd.DataFrame:
-    return _by_branch(run, run.table("direct"), "part of the symmetrised KL at the entrance (nats)")
+    return _by_branch(
+        run.table("direct"), "part of the symmetrised KL at the entrance (nats)", settings_line(run, top_p=False)
+    )
 
 
 def heads(run: Run) -> pd.DataFrame:
     table = means_by(run.table("heads"), ["head", "block"], "effect")
-    cells = panel(
-        "cell", table, "block", f"change in {metric_name(run)}", "block", y="head " + table["head"].astype(str)
-    )
-    return figure(cells, note=settings_line(run, top_p=False))
+    outcome = run.manifest.get("heads_of")
+    name = outcome_name(run, outcome) if outcome else metric_name(run)
+    cells = panel("cell", table, "block", f"change in {name}", "block", y="head " + table["head"].astype(str))
+    return figure(cells, note=settings_line(run) if outcome else metric_line(run))
 
 
 def weights(run: Run) -> pd.DataFrame:
@@ -54,16 +61,22 @@ PLOTS = (
         "Attention against MLP",
         "The map's cells, summed over positions and split by branch. Above zero, the base's module gives back "
         "what RL lost. Both panels together add up to the gap.",
-        ("attribution",),
+        ("map by site",),
         branches,
     ),
     Plot(
         "heads",
         "Single heads",
-        "One query head takes the base's value at the entrance. Like every activation patch, it carries what earlier "
-        "blocks did. " + READING,
+        f"What one query head gives back as it becomes the base's. {READING}",
         ("heads",),
         heads,
+        (
+            ("heads by slopes", "These are the map's slopes for each head's weights, at all positions."),
+            (
+                "heads by patching",
+                "Each takes the base's value at the entrance, which carries what earlier blocks did.",
+            ),
+        ),
     ),
     Plot(
         "direct",

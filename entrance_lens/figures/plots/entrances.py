@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from entrance_lens.analysis.measures import entrances
+from entrance_lens.analysis.measures import entrances, first_tokens
 from entrance_lens.analysis.naming import settings_line
 from entrance_lens.analysis.statistics.intervals import means_by
 from entrance_lens.figures.panels import Plot, by_checkpoint, figure, panel
@@ -44,6 +44,23 @@ def access_and_execution(run: Run) -> pd.DataFrame:
     return figure(*parts, note=settings_line(run))
 
 
+def first_token(run: Run) -> pd.DataFrame:
+    table = first_tokens.by_rank(run).query(f"rank <= {RANKS}").sort_values("rank")
+    quantities, parts = {"logit": "logit, less the problem's mean", "probability": "probability"}, []
+    for column, quantity in quantities.items():
+        means = by_checkpoint(run, means_by(table, ["checkpoint", "rank"], column))
+        parts.append(panel("bar", means, "rank", quantity, "token, by its rank in the base"))
+    return figure(*parts, note=settings_line(run, top_p=False))
+
+
+FIRST_TOKEN = Plot(
+    "first_token",
+    "The first token's logits",
+    "The tokens that can begin an entrance, in the base's order in each problem. If RL had only grown surer, its "
+    "logits would be the base's, stretched. Where it prefers other tokens, its bars are flatter.",
+    ("first tokens",),
+    first_token,
+)
 DISTRIBUTIONS = Plot(
     "entrances",
     "Entrance distributions",

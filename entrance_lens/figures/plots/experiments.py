@@ -115,7 +115,7 @@ PLOTS = (
     Plot(
         "methods_layers",
         "Where each arm's loss sits",
-        "Each row is an attribution map summed over positions. Orange is coverage that comes back when the layer "
+        "Each row is an attribution map summed over positions. Orange is diversity that comes back when the layer "
         f"takes the base's modules. 'Outside' is the embedding, the final norm and the unembedding. {READING}",
         ("attribution",),
         layers,

@@ -126,8 +126,14 @@ def ranks(run: Run) -> pd.DataFrame:
 
 def neurons(run: Run) -> pd.DataFrame:
     top = run.table("neuron_ranking").head(NEURONS_SHOWN)
-    title = f"Block {top['block'].iloc[0]}, on the {top['n'].iloc[0]} problems that rank them"
-    ranking = panel("row", top.assign(name="neuron " + top["neuron"].astype(str)), "name", "attribution", panel=title)
+    title = f"On the {top['n'].iloc[0]} problems that rank them"
+    ranking = panel(
+        "row",
+        top.assign(name=[f"block {b}, neuron {n}" for b, n in top[["block", "neuron"]].to_numpy()]),
+        "name",
+        "part of the gap",
+        panel=title,
+    )
     series = {names.TOP: ("the top neurons", "stress"), names.RANDOM: ("random neurons", "muted")}
     return figure(ranking, *_responses(run, "neurons", "neurons swapped", series), note=held_out_line(run, "neurons"))
 
@@ -170,9 +176,9 @@ PLOTS = (
     ),
     Plot(
         "neurons",
-        "Neurons of the MLP that matters most",
-        "Left: the neurons with the largest attribution; they were chosen by it, so it leans high. Then, on other "
-        "problems, RL's top neurons take their values from the base's own run. The last point is the whole layer.",
+        "Neurons of the MLPs that matter most",
+        "Left: the neurons with the largest parts; they were chosen by that, so those lean high. Then, on other "
+        "problems, RL's top neurons are swapped for the base's. The last point is all the neurons that were ranked.",
         ("neurons",),
         neurons,
     ),

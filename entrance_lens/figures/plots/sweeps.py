@@ -4,7 +4,7 @@ from functools import partial
 
 import pandas as pd
 
-from entrance_lens.analysis.naming import metric_name, settings_line, words
+from entrance_lens.analysis.naming import metric_line, metric_name, words
 from entrance_lens.analysis.statistics.intervals import means_by
 from entrance_lens.figures.panels import Plot, figure, panel
 from entrance_lens.runs.store import BASE, RL, Run
@@ -26,7 +26,7 @@ def curves(run: Run, span: str) -> pd.DataFrame:
     )
     x, scale = ("block", "") if span == "block" else ("blocks", "names")
     lines = panel("curve", means, x, f"{metric_name(run)} restored or taken away", x, scale=scale)
-    return figure(lines, note=settings_line(run, top_p=False))
+    return figure(lines, note=metric_line(run))
 
 
 BY_BLOCK = Plot(

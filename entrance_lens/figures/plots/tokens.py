@@ -9,8 +9,8 @@ from entrance_lens.analysis.statistics.intervals import mean, ratio, share
 from entrance_lens.figures.panels import PAIR_NAMES, Plot, estimates, figure, panel
 from entrance_lens.runs.store import BASE, RL, Run
 
-WRITING = {RL: "RL writes, the base steps in", BASE: "the base writes, RL steps in"}
-LOOKS = {names.DIVERGENT: "stress", names.HIGH_ENTROPY: "", names.RANDOM: "muted", names.ENTRANCE_ALONE: "apart"}
+WRITING = {RL: "RL writes", BASE: "the base writes"}
+CONTROL_LOOKS = {names.HIGH_ENTROPY: "", names.RANDOM: "muted", names.ENTRANCE_ALONE: "apart"}
 POSITION_BINS = 24
 
 
@@ -21,7 +21,7 @@ def cross_sampling(run: Run) -> pd.DataFrame:
             found, name = doses.response(run, tokens.TABLE, outcome, writer), outcome_name(run, outcome)
             rows = [
                 {"x": 100 * size.estimate, "series": method, "look": look} | vars(found.closed(method, dose))
-                for method, look in LOOKS.items()
+                for method, look in ({tokens.method(run): "stress"} | CONTROL_LOOKS).items()
                 for dose, size in tokens.handed(run, writer, method).items()
             ]
             quantity = "share of the gap that is closed" if found.is_established else f"change in {name}"
@@ -53,7 +53,7 @@ def divergence(run: Run) -> pd.DataFrame:
             pd.concat(shares),
             "name",
             "share of the decisive tokens",
-            panel=f"The top {tokens.decisive_dose(run):.0%}",
+            panel="The decisive tokens",
         ),
         panel(
             "curve", pd.DataFrame(by_position), "x", "divergence a token (nats)", "tokens written", panel="By position"
@@ -84,7 +84,7 @@ PLOTS = (
     Plot(
         "cross_sampling",
         "How few tokens carry the gap?",
-        "One checkpoint writes, and the other draws only some of the tokens: those on which the two disagree most, "
+        "One checkpoint writes, and the other draws only some of the tokens: the decisive ones, "
         "those of the highest entropy, random ones, or the entrance alone. At 1 the writer has the other's outcome. "
         "The thresholds were set on other problems. Where a gap is not established, the plain change is shown.",
         (tokens.TABLE,),
@@ -94,7 +94,7 @@ PLOTS = (
         "divergence",
         "Where the checkpoints disagree",
         "The Jensen-Shannon divergence between the two checkpoints' next tokens, after temperature and top-p. It is at "
-        "most 0.69 nats. The middle panel says which roles the most divergent tokens have.",
+        "most 0.69 nats. The middle panel says which roles the decisive tokens have.",
         (tokens.TABLE,),
         divergence,
     ),

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from entrance_lens.errors import InputError
 from entrance_lens.models.network.architectures import BranchPaths
@@ -114,6 +115,11 @@ class MlpBranch(Branch):
         """A twin on the same weights, whose neurons' values pass through this function."""
         projection = _Tapped(self.module.get_submodule(self.output), at_neurons)
         return _with_child(self, "module", _with_child(self.module, self.output, projection))
+
+
+def neuron_count(mlp: Any) -> int:
+    projection = mlp.module.get_submodule(mlp.output)
+    return projection.nx if isinstance(projection, Conv1D) else projection.in_features
 
 
 class _Tapped(nn.Module):

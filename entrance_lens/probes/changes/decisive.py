@@ -1,16 +1,18 @@
-"""Decisive tokens: where the checkpoints disagree, and how much of the gap those few tokens carry.
+"""Decisive tokens: the few at which the update changes the outcome, and how much of the gap they really carry.
 
-1. On the selection problems, both checkpoints read each one's samples. The Jensen-Shannon divergence between the
-   distributions that they would draw from gives thresholds, above which lie 1%, 2% and so on of the tokens.
-2. On the other problems, one checkpoint writes and the other draws only the tokens above a threshold.
-3. Three controls hand over as many tokens: those of the highest entropy, random ones, and the entrance alone.
+1. The map says how much of the gap arises at each role. On the selection problems that is shared among the role's
+   tokens by the Jensen-Shannon divergence between the checkpoints there, which gives each token's *worth*. So a role
+   that only changes the wording has little, however much the two disagree on it.
+2. The decisive tokens are those of most worth, as many as have 90% of it. On the other problems one checkpoint writes,
+   and the other draws only those.
+3. The controls hand over as many tokens, of the highest entropy or at random, or the entrance alone.
 
 Cross-samples use the study's random numbers, and the tokens that are handed over are counted as they are drawn.
 """
 
 import zlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -19,24 +21,26 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from entrance_lens.analysis.changes import names
-from entrance_lens.analysis.maps import layer_map
+from entrance_lens.analysis.changes.tokens import RECOVERED
+from entrance_lens.analysis.maps.groups import position_of
 from entrance_lens.engine.budget import Budget
 from entrance_lens.engine.distribution import entropy, next_token
 from entrance_lens.engine.roles import role_indices
 from entrance_lens.hooks import ENTRANCE, ROLES, Hook, HookTokens, Sampling, Site, logit_mix
 from entrance_lens.models.network.sites import FINAL_NORM, UNEMBEDDING
+from entrance_lens.probes.changes.leading import credited, lacks_a_map
 from entrance_lens.probes.changes.written import paired, traces_of
 from entrance_lens.probes.inputs.exact import Case, Tables, by_step_and_role
 from entrance_lens.probes.interventions.arms import Arm, sampled_arms
 from entrance_lens.probes.interventions.protocol import unedited
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Batch, Cost, Probe
-from entrance_lens.runs.store import BASE, RL, Run
+from entrance_lens.runs.store import BASE, RL
 
 if TYPE_CHECKING:
     from entrance_lens.studies.planning.forecast import Sizes
 
-SHARES = {True: (0.01, 0.02, 0.05, 0.1, 0.2, 0.4), False: (0.02, 0.06, 0.2)}
-"""Of the tokens, in a finite format and in free text, where a sample costs far more."""
+DOSES = {True: (0.5, 0.75, RECOVERED, 0.99), False: (RECOVERED,)}
+"""Shares of all worth: in a finite format, and in free text, where a sample costs far more."""
 ROUNDING = 1e-5
 """Nats. A smaller divergence is none."""
 OTHER = {BASE: RL, RL: BASE}
@@ -80,16 +84,28 @@ def token_table(batch: Batch, case: Case, writer: str) -> pd.DataFrame:
 
 
 def thresholds(batch: Batch) -> Tables:
-    """Where few tokens diverge at all, fewer than a `dose` lie above its threshold. The controls get that `share`."""
-    rows = []
+    """By writer and dose: each role's `rates` of worth for a nat, the least `worth`, and the controls' thresholds."""
+    rows, by_position = [], credited(batch, "position")
+    parts = (by_position.mean() - by_position.sem().fillna(0)).clip(lower=0)  # Or noise would give idle roles some.
+    positions = np.array([role.value if batch.is_exact else position_of(role) for role in ROLES])
     for writer in OTHER:
         tokens = pd.concat(token_table(batch, case, writer) for case in batch.cases)
-        for dose in SHARES[batch.is_exact]:
-            least = max(ROUNDING, tokens["divergence"].quantile(1 - dose))
-            share = (tokens["divergence"] > least).mean()
+        nats = tokens["divergence"].groupby(positions[tokens["role"]]).sum()
+        rates = (parts / nats[nats > ROUNDING]).reindex(positions).fillna(0).to_numpy()
+        rates = rates / rates.max() if rates.any() else np.ones(len(ROLES))
+        worth = np.sort(_worth(tokens, rates))[::-1]
+        for dose in DOSES[batch.is_exact]:
+            least = max(ROUNDING, worth[min(np.searchsorted(worth.cumsum(), dose * worth.sum()), len(worth) - 1)])
+            share = (worth >= least).mean()
             unsure = tokens["entropy"].quantile(1 - share)
-            rows.append({"writer": writer, "dose": dose, "divergence": least, "entropy": unsure, "share": share})
+            rows.append(
+                {"writer": writer, "dose": dose, "rates": rates, "worth": least, "entropy": unsure, "share": share}
+            )
     return {"decisive_fit": pd.DataFrame(rows)}
+
+
+def _worth(tokens: pd.DataFrame, rates: np.ndarray) -> np.ndarray:
+    return tokens["divergence"].to_numpy() * rates[tokens["role"]]
 
 
 class Handover:
@@ -107,18 +123,19 @@ class Handover:
         return torch.where(chosen[:, None], tokens.donor, own)
 
 
-def _rules(
-    sampling: Sampling, least_divergence: float, least_entropy: float, share: float, lottery: Lottery
-) -> dict[str, Rule]:
-    def diverges(own: Tensor, tokens: HookTokens) -> Tensor:
-        assert tokens.donor is not None
-        return divergence(own, tokens.donor, sampling) > least_divergence
+def _rules(batch: Batch, level: Any, lottery: Lottery) -> dict[str, Rule]:
+    """For a row of `decisive_fit`. One dose has the controls."""
+    rates = torch.tensor(level.rates, dtype=torch.float32, device=batch.rl.network.device)
 
-    return {
-        names.DIVERGENT: diverges,
-        names.HIGH_ENTROPY: lambda own, _: _entropy(own, sampling) > least_entropy,
-        names.RANDOM: lambda _, tokens: lottery(tokens) < share,
+    def is_decisive(logits: Tensor, tokens: HookTokens) -> Tensor:
+        assert tokens.donor is not None
+        return divergence(logits, tokens.donor, batch.sampling) * rates[tokens.roles] >= level.worth
+
+    controls: dict[str, Rule] = {
+        names.HIGH_ENTROPY: lambda logits, _: _entropy(logits, batch.sampling) > level.entropy,
+        names.RANDOM: lambda _, tokens: lottery(tokens) < level.share,
     }
+    return {names.DECISIVE: is_decisive} | (controls if level.dose == RECOVERED else {})
 
 
 def _lottery(batch: Batch) -> Lottery:
@@ -141,9 +158,10 @@ def _sampled(batch: Batch, *arms: Arm) -> pd.DataFrame:
 
 
 def _cross_samples(batch: Batch, writer: str, along: dict[str, pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    model, donor, lottery = batch.load(writer), batch.load(OTHER[writer]), _lottery(batch)
+    model, donor = batch.load(writer), batch.load(OTHER[writer])
+    lottery = _lottery(batch)
     for level in batch.results.table("decisive_fit").query("writer == @writer").itertuples():
-        for method, rule in _rules(batch.sampling, level.divergence, level.entropy, level.share, lottery).items():
+        for method, rule in _rules(batch, level, lottery).items():
             counter = Handover(rule, len(batch.cases), model.network.device)
             arm = Arm(method, writer, level.dose, model, [Hook(counter, UNEMBEDDING, donor=donor)])
             yield _sampled(batch, arm).assign(handed=counter.handed.tolist(), tokens=counter.tokens.tolist())
@@ -164,7 +182,7 @@ def decisive_tokens(batch: Batch) -> Tables:
                 by_step_and_role(*(tokens[name].to_numpy() for name in ("step", "role", "divergence"))).assign(**keys)
             )
             for level in levels.itertuples():
-                above = (tokens["divergence"] > level.divergence).groupby(tokens["role"]).sum()
+                above = pd.Series(_worth(tokens, level.rates) >= level.worth).groupby(tokens["role"].to_numpy()).sum()
                 by_role += [
                     keys | {"dose": level.dose, "role": ROLES[role].value, "tokens": n} for role, n in above.items()
                 ]
@@ -176,14 +194,9 @@ def decisive_tokens(batch: Batch) -> Tables:
     }
 
 
-def _no_gap(run: Run) -> str | None:
-    reason = layer_map.why_nothing_to_map(run)
-    return reason and f"{reason} So no tokens are handed over to find the decisive ones."
-
-
 def _cost(size: "Sizes") -> Cost:
     """Each cross-sample runs both checkpoints, on two problems in three."""
-    arms = 2 * (3 * len(SHARES[size.is_exact]) + 0.5)
+    arms = 2 * (len(DOSES[size.is_exact]) + 2.5)
     return Cost(arms * 2 * size.draw * 2 / 3, 4 * (size.prompt + size.traces * size.completion), needs_a_gap=True)
 
 
@@ -192,14 +205,15 @@ DECISIVE = Probe(
     decisive_tokens,
     of="pair",
     fit=thresholds,
-    unless=_no_gap,
+    after=("attribution",),
+    unless=lacks_a_map,
     tables={
-        "decisive_fit": "writer dose divergence entropy share",
+        "decisive_fit": "writer dose rates worth entropy share",
         "divergence": "problem writer step role tokens total",
         "decisive_roles": "problem writer dose role tokens",
         "cross_sampling": "problem kind window value pass_at_1 handed tokens",
     },
     requires=(ONE_SET_OF_LAYERS, VERIFIER),
-    completions=lambda batch: 2 * (3 * len(SHARES[batch.is_exact]) + 2) * batch.samples,
+    completions=lambda batch: 2 * (len(DOSES[batch.is_exact]) + 4) * batch.samples,
     cost=_cost,
 )

@@ -21,7 +21,7 @@ from entrance_lens.analysis.changes import names
 from entrance_lens.hooks import ActivationPatch, Hook, Site
 from entrance_lens.models.network.sites import FINAL_NORM
 from entrance_lens.probes.changes import entrance_readers
-from entrance_lens.probes.changes.leading import TRACES, leading_block
+from entrance_lens.probes.changes.leading import lacks_a_map, leading_blocks
 from entrance_lens.probes.changes.written import WRITTEN, paired, traces_of
 from entrance_lens.probes.inputs.exact import Tables
 from entrance_lens.probes.interventions.arms import Arm
@@ -32,7 +32,7 @@ from entrance_lens.runs.work import digest
 
 COUNTS = {True: (1, 2, 4, 8, 16, 32, 64), False: (1, 8, 64)}
 """In a finite format, and in free text."""
-TOKENS_NAMED = 5
+TOKENS_NAMED, TRACES = 5, 4
 
 
 def _differences(batch: Batch, block: int) -> Iterator[Float[Tensor, "token d_model"]]:
@@ -59,7 +59,7 @@ def _differences(batch: Batch, block: int) -> Iterator[Float[Tensor, "token d_mo
 @torch.no_grad()
 def find_directions(batch: Batch) -> Tables:
     """`difference_directions`, the largest first. Each points from RL toward the base, on average."""
-    block, width = leading_block(batch, ["attention", "mlp"]), batch.rl.model.config.hidden_size
+    block, width = leading_blocks(batch, ["attention", "mlp"], 1)[0], batch.rl.model.config.hidden_size
     moments, total, tokens = torch.zeros(width, width, dtype=torch.float64), torch.zeros(width, dtype=torch.float64), 0
     for difference in _differences(batch, block):
         moments += difference.T @ difference
@@ -121,6 +121,8 @@ DIRECTIONS = Probe(
     try_directions,
     of="pair",
     fit=find_directions,
+    after=("attribution",),
+    unless=lacks_a_map,
     tables={
         "difference_directions": "block rank share shift raises lowers vector",
         "difference_shares": "problem rank share",

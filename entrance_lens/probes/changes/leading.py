@@ -1,42 +1,36 @@
-"""Where to look: the layer in which the base's modules would give back most, by one gradient."""
+"""Where to look: what the study's own map credits, on the problems that a probe is fitted on."""
 
+import math
 from collections.abc import Sequence
 
-import numpy as np
+import pandas as pd
 
-from entrance_lens.hooks import Site, Tree
-from entrance_lens.probes.changes.written import traces_of, tree_of
-from entrance_lens.probes.inputs.exact import Case, without_top_p
-from entrance_lens.probes.layers import metrics
-from entrance_lens.probes.layers.attribution import gate_gradients
-from entrance_lens.probes.layers.metrics import Metric
+from entrance_lens.analysis.maps import layer_map, outcomes
 from entrance_lens.probes.probe import Batch
-from entrance_lens.runs.store import BASE
-
-TRACES = 4
+from entrance_lens.runs.store import Run
 
 
-def to_restore(batch: Batch) -> Metric:
-    """Exact coverage. The sampled one has no gradient, so the log-probability of the base's correct samples stands in.
-
-    A problem with no correct one gives its first samples. Whatever this ranks is then tested on coverage itself.
-    """
-    if batch.is_exact:
-        return metrics.coverage(batch.unit, batch.samples)
-
-    def tree(case: Case) -> Tree:
-        return tree_of(traces_of(batch, case, BASE, TRACES, correct_only=True) or traces_of(batch, case, BASE, 1))
-
-    return Metric(tree, lambda _, scored: scored.logprobs.mean())
+def lacks_a_map(run: Run) -> str | None:
+    if layer_map.leading_outcome(run):
+        return None
+    return "No outcome is mapped, so the probes that start from it are left out."
 
 
-def leading_block(batch: Batch, parts: Sequence[str]) -> int:
-    """The block whose branches of these kinds have the largest gradient, halfway between the checkpoints."""
-    halfway, sampling = np.array([[0.5]]), without_top_p(batch.sampling)
-    (gradients,) = gate_gradients(batch.base, batch.rl, batch.cases, halfway, [to_restore(batch)], sampling)
-    by_site: dict[Site, float] = dict(zip(batch.rl.network.units, gradients.sum(axis=(0, 2)), strict=True))
-    totals = [
-        sum(own for site, own in by_site.items() if site.block == block and site.part in parts)
-        for block in range(batch.rl.network.blocks)
-    ]
-    return int(np.argmax(totals))
+def leading_measure(run: Run) -> tuple[str, float]:
+    """That of the map which the answer tells, and the sign of its gap."""
+    outcome = str(layer_map.leading_outcome(run))
+    return outcomes.of_solving(run)[outcome], math.copysign(1, layer_map.of_outcome(run, outcome).gap.mean())
+
+
+def credited(batch: Batch, *keys: str) -> pd.DataFrame:
+    """[problem, keys]: the map's cells on the batch's problems, in the gap's direction, summed by these keys."""
+    run = batch.results
+    cells = layer_map.finest(run, str(layer_map.leading_outcome(run))).reindex([case.key for case in batch.cases])
+    return cells.T.groupby(level=list(keys)).sum(min_count=1).T * leading_measure(run)[1]
+
+
+def leading_blocks(batch: Batch, parts: Sequence[str], count: int) -> list[int]:
+    """Those whose branches of these kinds have most."""
+    cells = credited(batch, "block", "part").mean()
+    in_parts = cells[cells.index.get_level_values("part").isin(parts)]
+    return in_parts.groupby("block").sum().nlargest(count).index.tolist()

@@ -2,11 +2,10 @@
 
 import pandas as pd
 
-from entrance_lens.analysis.maps import groups, outcomes, slopes
-from entrance_lens.analysis.maps.groups import Group
-from entrance_lens.probes.layers import metrics
-from entrance_lens.probes.layers.attribution import BACKWARD_PASSES, GRADIENT_PASSES, attribute_each
-from entrance_lens.probes.layers.path import path_samples
+from entrance_lens.analysis.changes import doses
+from entrance_lens.analysis.maps import groups, slopes
+from entrance_lens.probes.layers.attribution import BACKWARD_PASSES, GRADIENT_PASSES
+from entrance_lens.probes.measuring import measuring_for
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Batch, Probe
 from entrance_lens.runs.store import BASE, RL
 
@@ -18,50 +17,24 @@ def when(batch: Batch) -> pd.DataFrame:
 
     Diversity is coverage, or pass@k where that is not defined. The methods are those of the study's own map.
     """
-    chosen = _groups(batch)
-    table = (_exact if batch.is_exact else _sampled)(batch, chosen)
-    order = {groups.group_name(group): place for place, group in enumerate(chosen)}
-    return table.sort_values("group", key=lambda names: names.map(order), kind="stable")
-
-
-def _groups(batch: Batch) -> list[Group]:
-    manifest = batch.results.manifest
-    setting = manifest["study"]["groups"] or (groups.EACH_BLOCK if batch.is_exact else groups.THIRDS)
-    return groups.layer_groups(setting, manifest["model"]["blocks"])
-
-
-def _name_of_each_block(chosen: list[Group]) -> dict[int, str]:
-    return {block: groups.group_name(group) for group in chosen for block in group or (-1,)}
-
-
-def _exact(batch: Batch, chosen: list[Group]) -> pd.DataFrame:
-    name_of = _name_of_each_block(chosen)
-    wanted = {"diversity": metrics.coverage(batch.unit, batch.samples), "pass_at_1": metrics.PASS_AT_1}
-    maps, columns = attribute_each(batch.base, batch.model, batch.cases, list(wanted.values()), batch.sampling), {}
-    for name, tables in zip(wanted, maps, strict=True):
-        cells = tables["attribution"]
-        columns[name] = cells.assign(group=cells["block"].map(name_of)).groupby(["problem", "group"])["value"].sum()
-    return pd.DataFrame(columns).reset_index()
-
-
-def _sampled(batch: Batch, chosen: list[Group]) -> pd.DataFrame:
-    results, keys = batch.results, [case.key for case in batch.cases]
-    in_order, by_key = results.table("problems")["problem"], dict(zip(keys, batch.cases, strict=True))
-    path = []
-    for t, problems in slopes.points(slopes.FIRST_OFFSETS):
-        if cases := [by_key[key] for key in in_order[problems] if key in by_key]:
-            path.append(path_samples(batch.base, batch.model, cases, t, batch.samples, batch.sampling, batch.seed))
-    samples = results.table("samples").query("problem in @keys")
+    run, samples = batch.results, batch.results.table("samples")
     samples = samples.assign(checkpoint=samples["checkpoint"].map({BASE: BASE, batch.checkpoint: RL}))
-    tables = {"samples": samples.dropna(subset="checkpoint"), slopes.TABLE: pd.concat(path, ignore_index=True)}
-    pair = results.with_tables(tables)
-    name_of, columns = _name_of_each_block(chosen), {}
-    for name, measure in (("diversity", "pass_at_k" if batch.unit == "entropy" else batch.unit), ("pass_at_1",) * 2):
-        found = outcomes.slopes_of(pair, measure)
-        by_site = pd.DataFrame(found.pinned(outcomes.sampled_gap(pair, measure)).sum(-1), found.problems)
-        names = [name_of[block] for block, _ in slopes.sites(by_site.shape[1])]
-        columns[name] = by_site.T.groupby(pd.Index(names, name="group")).sum(min_count=1).T.stack()
-    return pd.DataFrame(columns).reset_index()
+    of_this_pair = run.with_tables({"samples": samples.dropna(subset="checkpoint")})
+    measures, settings = list(doses.outcomes(run).values()), (batch.samples, batch.sampling, batch.seed)
+    measuring = measuring_for(batch.cases[0].task.format)
+    maps = measuring.maps(batch.base, batch.model, batch.cases, measures, *settings, of_this_pair)
+
+    setting = run.manifest["study"]["groups"] or (groups.EACH_BLOCK if batch.is_exact else groups.THIRDS)
+    chosen = groups.layer_groups(setting, batch.base.network.blocks)
+    place_of = {block: place for place, group in enumerate(chosen) for block in group or (-1,)}
+    columns = {}
+    for name, tables in zip(("diversity", "pass_at_1"), maps, strict=True):
+        cells = tables["attribution"]
+        columns[name] = cells.groupby([cells["block"].map(place_of).rename("group"), "problem"])["value"].sum(
+            min_count=1
+        )
+    table = pd.DataFrame(columns).swaplevel().reset_index()
+    return table.assign(group=[groups.group_name(chosen[place]) for place in table["group"]])
 
 
 WHEN = Probe(
@@ -71,6 +44,6 @@ WHEN = Probe(
     tables={"when": "problem group diversity pass_at_1"},
     settings=("samples", "groups"),
     requires=(ONE_SET_OF_LAYERS, VERIFIER),
-    completions=lambda batch: slopes.POINTS_A_PROBLEM * batch.samples,
+    completions=lambda batch: 2 * slopes.POINTS_A_PROBLEM * batch.samples,
     cost=lambda size: size.arms((size.checkpoints - 1) * (PASSES_OF_TWO_MAPS if size.is_exact else SAMPLED_STEPS)),
 )

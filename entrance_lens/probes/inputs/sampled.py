@@ -24,9 +24,7 @@ from torch import Tensor
 
 from entrance_lens.analysis.measures.coverage import pooled_solutions
 from entrance_lens.engine.packing.tree import Passage
-from entrance_lens.hooks import Role, Sampling, Tree
-from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.probes.behaviour.samples import draw_samples
+from entrance_lens.hooks import Role, Tree
 from entrance_lens.probes.inputs.exact import Case, Grouping
 from entrance_lens.probes.inputs.traces import Trace, opening_roles
 from entrance_lens.tasks.text.openings import STAND_IN
@@ -208,14 +206,3 @@ def free_cases(cases: Sequence[Case], samples: pd.DataFrame, labels: Sequence[st
         own = samples.iloc[np.concatenate([rows[case.key, name] for name in labels])]
         case.pooled = pooled_solutions(case.task.known_solutions(case.problem), own)
     return made
-
-
-def sampled_cases(
-    checkpoints: Mapping[str, Checkpoint], cases: Sequence[Case], count: int, kept: int, sampling: Sampling, seed: int
-) -> list[FreeCase]:
-    """From `count` new samples of each checkpoint, by label."""
-    tables = (
-        draw_samples(checkpoint, cases, count, sampling, seed)["samples"].assign(checkpoint=label)
-        for label, checkpoint in checkpoints.items()
-    )
-    return free_cases(cases, pd.concat(tables), list(checkpoints), kept)

@@ -16,7 +16,7 @@ from entrance_lens.engine.scoring.scorer import score_variants
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import Sampling, Tree
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.probes.inputs.exact import Case
+from entrance_lens.probes.inputs.exact import Case, without_top_p
 from entrance_lens.tasks.task import UNITS
 
 
@@ -29,6 +29,8 @@ class Metric:
     Args:
         value: From a case and its scores, a tensor with one number.
         name: For figures and findings.
+        with_top_p: Whether its scores are under the study's top-p and top-k. A token that they cut then has a
+            log-probability of minus infinity.
 
     Example:
         likeliest = Metric(lambda case: case.entrance_tree, lambda case, scored: scored.logprobs.max().exp(), "top")
@@ -39,6 +41,15 @@ class Metric:
     """The continuations whose scores it needs."""
     value: Callable[[Case, Scored], Float[Tensor, ""]]
     name: str = "the metric"
+    with_top_p: bool = False
+
+    def under(self, sampling: Sampling) -> Sampling:
+        """The settings of its scores.
+
+        Args:
+            sampling: The study's.
+        """
+        return sampling if self.with_top_p else without_top_p(sampling)
 
     def checked(self) -> "Metric":
         """The same metric, which refuses by name what cannot be attributed. Sums would take a NaN for zero."""
@@ -85,15 +96,23 @@ def coverage(unit: str, samples: int) -> Metric:
     return Metric(
         lambda case: case.solution_tree,
         lambda case, scored: covered(case.units[unit].probabilities(scored.logprobs), samples),
+        with_top_p=True,
     )
 
 
-PASS_AT_1 = Metric(lambda case: case.solution_tree, lambda _, scored: scored.logprobs.double().exp().sum())
+PASS_AT_1 = Metric(
+    lambda case: case.solution_tree, lambda _, scored: scored.logprobs.double().exp().sum(), with_top_p=True
+)
+
+
+def of_outcome(measure: str, samples: int) -> Metric:
+    """For `pass_at_1`, or a unit of coverage."""
+    return PASS_AT_1 if measure == "pass_at_1" else coverage(measure, samples)
 
 
 def exact(samples: int) -> dict[str, Metric]:
     """What an arm is measured by in a finite format."""
-    return {"pass_at_1": PASS_AT_1} | {unit: coverage(unit, samples) for unit in UNITS}
+    return {measure: of_outcome(measure, samples) for measure in ("pass_at_1", *UNITS)}
 
 
 def opening_entropy(access: Float[Tensor, "*preambles opening"]) -> Float[Tensor, ""]:

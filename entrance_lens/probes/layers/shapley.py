@@ -11,7 +11,7 @@ from entrance_lens.analysis.maps.groups import divided
 from entrance_lens.analysis.statistics.estimators import shapley_weights
 from entrance_lens.hooks import ModuleSwap, Sampling, branches
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.probes.inputs.exact import Case, Tables, stack, without_top_p
+from entrance_lens.probes.inputs.exact import Case, Tables, stack
 from entrance_lens.probes.layers.metrics import Metric, measure
 
 BLOCK_GROUPS = 3
@@ -23,6 +23,6 @@ def shapley(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: Met
     groups = [*map(branches, blocks), [site for site in rl.network.units if site.block is None]]
     coalitions = list(itertools.product((False, True), repeat=len(groups)))
     variants = [[ModuleSwap(base, sites) for sites in itertools.compress(groups, chosen)] for chosen in coalitions]
-    values = shapley_weights(coalitions) @ measure(rl, cases, metric, without_top_p(sampling), variants)
+    values = shapley_weights(coalitions) @ measure(rl, cases, metric, metric.under(sampling), variants)
     keys = {"first": [*(part[0] for part in blocks), -1], "last": [*(part[-1] for part in blocks), -1]}
     return {"shapley": stack(cases, [keys | {"value": own} for own in values.T])}

@@ -20,10 +20,10 @@ from entrance_lens.analysis.naming import (
     unit_name,
 )
 from entrance_lens.analysis.statistics.intervals import ratio, share
-from entrance_lens.report.findings.by_group import of_swaps
 from entrance_lens.report.findings.confounds import confounds, mostly_unanswered
 from entrance_lens.report.findings.overview import other_units
 from entrance_lens.report.findings.pass_curve import pass_curve_findings
+from entrance_lens.report.findings.where import of_swaps
 from entrance_lens.runs.store import BASE, Run, is_alone, kind_of
 from entrance_lens.tasks.roles import Role
 
@@ -138,7 +138,7 @@ def _where(run: Run) -> str:
             f"By layer, the largest part, {found.share(leader):.0%}, is in {groups.group_name(leader)} (the blocks "
             f"are 0 to {last}), clearly ahead of the rest."
         )
-    swapped = [of_swaps(run, outcome)] if swaps.TABLE in run.tables else []
+    swapped = [of_swaps(run, outcome)] if outcome in swaps.judged_outcomes(run) else []
     return " ".join([_by_position(run, found, change), layers, *swapped])
 
 

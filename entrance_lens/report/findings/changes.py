@@ -7,6 +7,7 @@ import pandas as pd
 
 from entrance_lens.analysis.changes import doses, inside, names, timing, tokens
 from entrance_lens.analysis.changes.doses import Response
+from entrance_lens.analysis.maps.groups import group_name
 from entrance_lens.analysis.naming import as_measured, outcome_name, role_name
 from entrance_lens.analysis.statistics.contrasts import clear_leader
 from entrance_lens.analysis.statistics.intervals import as_bounded, mean, ratio, share
@@ -39,30 +40,36 @@ def _unsettled(found: Response, name: str) -> str:
 
 
 def _decisive(run: Run) -> Iterator[str]:
-    dose = tokens.decisive_dose(run)
+    dose, method = tokens.decisive_dose(run), tokens.method(run)
     for writer, other in ((RL, BASE), (BASE, RL)):
-        sizes = tokens.handed(run, writer, names.DIVERGENT)
+        sizes = tokens.handed(run, writer, method)
         for outcome in doses.outcomes(run):
             found, name = doses.response(run, tokens.TABLE, outcome, writer), outcome_name(run, outcome)
             if not found.is_established:
                 yield from [f"Decisive tokens: {_unsettled(found, name)}"] if writer == RL else []
                 continue
             needed = as_bounded(tokens.share_needed(run, outcome, writer), sizes[max(sizes)].estimate, ".1%")
-            entrance = tokens.handed(run, writer, names.ENTRANCE_ALONE)[0.0].estimate
+            controls = (
+                f"{words} ({tokens.handed(run, writer, kind)[size].estimate:.1%}), {found.closed(kind, size):.0%}"
+                for words, kind, size in (
+                    ("those of high entropy", names.HIGH_ENTROPY, dose),
+                    ("random ones", names.RANDOM, dose),
+                    ("the entrance alone", names.ENTRANCE_ALONE, 0.0),
+                )
+            )
             yield (
-                f"When {WHO[writer]} writes, {WHO[other]} must draw {needed} of the tokens, the most divergent, to "
-                f"close 90% of the gap in {name} ({len(found.gap)} problems). With {sizes[dose].estimate:.1%} it "
-                f"closes {found.closed(names.DIVERGENT, dose):.0%}, against "
-                f"{found.closed(names.HIGH_ENTROPY, dose):.0%} with about as many of high entropy and "
-                f"{found.closed(names.RANDOM, dose):.0%} with random ones. The entrance alone, {entrance:.1%} of the "
-                f"tokens, closes {found.closed(names.ENTRANCE_ALONE, 0.0):.0%}."
+                f"When {WHO[writer]} writes and {WHO[other]} draws the decisive tokens, {sizes[dose].estimate:.1%} of "
+                f"all, that closes {found.closed(method, dose):.0%} of the gap in {name} ({len(found.gap)} problems). "
+                f"The controls close: {'; '.join(controls)}."
+                + f" To close 90% takes {needed} of the tokens."
+                * (len(sizes) > 1)
             )
     decisive = tokens.decisive_by_role(run)
     if decisive.to_numpy().any():
         commonest = decisive.sum().idxmax()
         yield (
-            f"In RL's samples the entrance has {tokens.at_the_entrance(decisive):.0%} of the decisive tokens (the most "
-            f"divergent {dose:.0%}), and {tokens.at_the_entrance(tokens.along_samples(run, RL, 'tokens')):.0%} of all "
+            f"In RL's samples the entrance has {tokens.at_the_entrance(decisive):.0%} of the decisive tokens, and "
+            f"{tokens.at_the_entrance(tokens.along_samples(run, RL, 'tokens')):.0%} of all "
             f"tokens. Their commonest role is '{role_name(run, commonest)}', with "
             f"{ratio(decisive[commonest], decisive.sum(axis=1)):.0%}."
         )
@@ -78,6 +85,8 @@ def _forks(run: Run) -> Iterator[str]:
             f"entrance. The role that decides most is '{role_name(run, largest)}', with "
             f"{ratio(rises[largest], rises.sum(axis=1)):.0%}."
         )
+    if role := clear_leader(dict(tokens.parting_by_role(run).items())):
+        yield f"The two checkpoints' outcomes part most at the role '{role_name(run, role)}'."
 
 
 def _when(run: Run) -> Iterator[str]:
@@ -175,5 +184,6 @@ def _ranks(run: Run) -> Iterator[str]:
 
 def _neurons(run: Run) -> Iterator[str]:
     ranking = run.table("neuron_ranking")
-    subject = f"The MLP that matters most is block {ranking['block'].iloc[0]}'s, with {len(ranking):,} neurons. "
-    yield subject + _restoring(run, "neurons", names.TOP, "Giving its top {} the base's values")
+    blocks = group_name(tuple(sorted(ranking["block"].unique().tolist())))
+    subject = f"The {len(ranking):,} neurons of {blocks} are ranked. "
+    yield subject + _restoring(run, "neurons", names.TOP, "Swapping the top {} for the base's")

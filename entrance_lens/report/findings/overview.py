@@ -5,14 +5,13 @@ from collections.abc import Iterator
 import pandas as pd
 
 from entrance_lens.analysis.claims.caveats import in_no_family
-from entrance_lens.analysis.maps import layer_map
 from entrance_lens.analysis.maps.groups import POSITION_NAMES
 from entrance_lens.analysis.measures import (
     answer_rules,
     attempts,
     coverage,
     entrances,
-    equal_accuracy,
+    first_tokens,
     judgement,
     plausibility,
     preambles,
@@ -22,11 +21,10 @@ from entrance_lens.analysis.measures.judgement import Change, as_it_stands
 from entrance_lens.analysis.naming import UNIT_NAMES, coverage_name, unit_name
 from entrance_lens.analysis.statistics.contrasts import tested
 from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS, mean, ratio, share
-from entrance_lens.report.findings.by_block import checks_on_the_map, main_map
-from entrance_lens.report.findings.by_group import layer_findings
 from entrance_lens.report.findings.changes import change_findings
 from entrance_lens.report.findings.pass_curve import pass_curve_findings
 from entrance_lens.report.findings.sharpening import sharpening_findings
+from entrance_lens.report.findings.where import layer_findings
 from entrance_lens.runs.store import BASE, RL, Run
 from entrance_lens.tasks.countdown.parser import UNGRADED
 
@@ -42,13 +40,12 @@ def findings(run: Run) -> list[str]:
     ]
     if "access" in run.tables:
         found.append(_of_entrances(run, "Entrance entropy (nats)", entrances.exact_entropy(run)))
+    if first_tokens.are_compared(run):
+        found.append(_of_first_tokens(run))
     if "entrance_step" in run.table("samples"):
         found += _free_reasoning(run)
     found += [*run.manifest.get("skipped", {}).values(), *dict.fromkeys(run.retired.values())]
-    by_role = "attribution" in run.tables and "attribution" not in run.retired
-    maps = [[*main_map(run), *checks_on_the_map(run)] if by_role else [], list(layer_findings(run))]
-    for sentences in reversed(maps) if layer_map.is_sampled(run) else maps:
-        found += sentences
+    found += layer_findings(run)
     if "likelihood" in run.tables:
         found.append(_shift(run))
     return [*found, *change_findings(run), *sharpening_findings(run), *training_probes.sentences(run)]
@@ -104,8 +101,6 @@ def accuracy_and_coverage(run: Run) -> Iterator[str]:
         if coverage.verified(run) and study["samples"] > 1:
             yield _told(f"pass@{study['samples']}", judgement.change(run, "pass_at_k"))
         yield _of_entrances(run, coverage_name(run), coverage.sampled(run, study["unit"]))
-        if has_approaches(run):
-            yield _of_approaches(run)
         return
     yield _of_coverage(run, study["unit"])
     if loss.doubt and loss.status != "unknown":
@@ -130,10 +125,11 @@ def accuracy_and_coverage(run: Run) -> Iterator[str]:
         )
 
 
-def _of_approaches(run: Run) -> str:
-    name = "the number of approaches among equal numbers of correct samples"
-    told = _told(name, as_it_stands(equal_accuracy.labels_found(run, "approach")))
-    return f"{told} They are told apart by their intermediate results, which is rough, and no verdict rests on it."
+def _of_first_tokens(run: Run) -> str:
+    name = "at the entrance's first token, the favourite's lead in logits over the runner-up"
+    kept = share(first_tokens.keeps_the_favourite(run))
+    told = _told(name, as_it_stands(first_tokens.leads(run)))
+    return f"{told} RL has the base's favourite in {kept:.0%} of {kept.n} problems."
 
 
 def _pool(run: Run) -> Iterator[str]:
@@ -143,10 +139,6 @@ def _pool(run: Run) -> Iterator[str]:
         yield f"No solution is known of {empty} problems, which {fate} coverage."
     if unnamed := int((samples["correct"] & samples["canonical"].isna()).sum()):
         yield f"The task names no solution for {unnamed:,} correct samples, so they cover none."
-
-
-def has_approaches(run: Run) -> bool:
-    return "approach" in run.table("samples") and bool(run.table("samples")["approach"].notna().any())
 
 
 def ungraded_samples(run: Run) -> Iterator[str]:

@@ -11,12 +11,11 @@ from entrance_lens.analysis.claims.claims import CLAIMS, verdicts, wording
 from entrance_lens.analysis.claims.questions import QUESTIONS, question
 from entrance_lens.analysis.claims.supporting_evidence import beside
 from entrance_lens.analysis.claims.verdicts import Verdict
-from entrance_lens.analysis.maps import against_control, attribution, layer_map, outcomes, swaps
+from entrance_lens.analysis.maps import against_control, attribution, layer_map, swaps
 from entrance_lens.analysis.measures import (
     attempts,
     coverage,
     entrances,
-    equal_accuracy,
     judgement,
     preambles,
     sharpening,
@@ -28,7 +27,7 @@ from entrance_lens.analysis.measures.pass_curve import curve_entries
 from entrance_lens.analysis.naming import labels_by_pattern
 from entrance_lens.analysis.statistics.estimators import label_entropies
 from entrance_lens.analysis.statistics.intervals import Estimate, mean, ratio, share
-from entrance_lens.report.findings.overview import findings, findings_alone, has_approaches
+from entrance_lens.report.findings.overview import findings, findings_alone
 from entrance_lens.report.summaries.changes import summarise_changes
 from entrance_lens.runs.control import control_run
 from entrance_lens.runs.store import Run, is_alone
@@ -55,7 +54,7 @@ def summarise(run: Run) -> dict[str, Any]:
     if attribution.TRACE_MAP in run.tables:
         summary["trace_attribution"] = _attribution(run, attribution.TRACE_MAP)
     if swaps.TABLE in run.tables:
-        summary["swaps"] = {outcome: _swaps(run, outcome) for outcome in outcomes.of_solving(run)}
+        summary["swaps"] = {outcome: _swaps(run, outcome) for outcome in swaps.judged_outcomes(run)}
     if "crossed_access" in run.tables:
         parts, of_entropy = preambles.split(run), preambles.entropy_split(run)
         summary["loss_split"] = {name: vars(mean(parts[name])) for name in parts}
@@ -135,9 +134,6 @@ def measures_by_problem(run: Run, label: str) -> dict[str, pd.Series]:
     else:
         accuracy = measures["pass_at_1"].dropna()
         measures |= {f"cover_at_{tau}": (accuracy >= tau - 1e-9).astype(float) for tau in COVER_LEVELS}
-    if has_approaches(run) and not is_alone(run):
-        counted = equal_accuracy.labels_found(run, "approach")  # Of the base and RL alone.
-        measures["approaches_at_equal_correct"] = counted.get(label, pd.Series(dtype=float))
     if entrances.has_solving_openings(run):
         measures["solving_family_coverage"] = entrances.solving_family_coverage(run)[label]
     if attempts.has_retries(run):

@@ -94,5 +94,7 @@ def _mapped(model: Checkpoint, cases: Sequence[Case], resolved: Resolved, experi
         )
     if experiment.votes:
         return {}
-    study = resolved.study.model_copy(update={"samples": experiment.samples, "unit": resolved.unit})
-    return resolved.measuring.map_alone(resolved.load(BASE), model, cases, study, resolved.sampling)
+    measure = resolved.unit if resolved.enumerable else "pass_at_k"
+    return resolved.measuring.maps(
+        resolved.load(BASE), model, cases, [measure], experiment.samples, resolved.sampling, 0
+    )[0]

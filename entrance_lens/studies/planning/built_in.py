@@ -26,14 +26,14 @@ from entrance_lens.studies.planning.jobs import SAMPLES
 
 _IN_BOTH = (
     *(SAMPLES, FIRST_TOKEN, LENS, STAIRCASE, RESIDUALS, WEIGHTS, DIRECT, EXAMPLES, CONFIDENCE),
-    *(layer_jobs.SWEEPS, layer_jobs.HEADS, layer_jobs.SHAPLEY),
+    *(layer_jobs.SWEEPS, layer_jobs.SHAPLEY),
     *(DECISIVE, FORKS, WHEN, DIRECTIONS, SPECTRUM, RANKS, NEURONS),
 )
-_EXACT = (access.ACCESS, LIKELIHOOD, MEMBERS, layer_jobs.EXACT_ATTRIBUTION, *interventions.EXACT)
+_EXACT = (access.ACCESS, LIKELIHOOD, MEMBERS, layer_jobs.EXACT_ATTRIBUTION, layer_jobs.HEADS, *interventions.EXACT)
 _SAMPLED = (
     sampled_access.ACCESS,
     replace(LIKELIHOOD, requires=(*LIKELIHOOD.requires, ONE_SET_OF_LAYERS)),
-    *(map_jobs.SAMPLED_ATTRIBUTION, map_jobs.MAP),
+    *(map_jobs.SAMPLED_ATTRIBUTION, map_jobs.MAP, map_jobs.HEADS),
     *interventions.SAMPLED,
 )
 BUILT_IN: dict[Measuring, dict[str, Probe]] = {

@@ -35,8 +35,6 @@ def control_study(resolved: Resolved, run: Run | None = None) -> Study:
         changes["max_new_tokens"] = run.manifest["study"]["sampling"]["max_new_tokens"]
     if run and layer_map.is_sampled(run):
         changes["groups"] = given.groups or groups.EACH_BLOCK
-    elif run and given.attribute == "auto" and run.manifest.get("metric") == "coverage":
-        changes["attribute"] = "coverage"
     return given.model_copy(update=changes)
 
 

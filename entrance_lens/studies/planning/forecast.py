@@ -116,8 +116,6 @@ class Sizes:
     is_exact: bool
     traces: int
     maps_outcomes: bool
-    metric_needs_a_gap: bool
-    """Whether the layer probes turn to the entrance's much smaller tree if no coverage was lost."""
     probes: Collection[str]
 
     @property
@@ -227,6 +225,5 @@ def _sizes(resolved: Resolved, cases: Sequence[Case], written: float) -> Sizes:
         is_exact=resolved.measuring.is_exact,
         traces=min(study.traces, study.samples),
         maps_outcomes=study.attribute != "entropy",
-        metric_needs_a_gap=resolved.measuring.is_exact and study.attribute == "auto",
         probes=resolved.probes.keys(),
     )

@@ -1,6 +1,6 @@
 """The probes that measure arms: all of them exactly in a finite format, and by sampling in free reasoning.
 
-Where arms are sampled, rival blends and prompts get selection problems, and only the best get the others.
+Where arms are sampled, rival prompts get selection problems, and only the best gets the others.
 """
 
 import dataclasses
@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from entrance_lens.analysis.maps import groups, layer_map, outcomes
+from entrance_lens.analysis.maps.proposals import Trade
 from entrance_lens.analysis.measures import arms as measured
 from entrance_lens.analysis.measures import judgement, sharpening
-from entrance_lens.analysis.statistics import racing
-from entrance_lens.hooks import Temperature
+from entrance_lens.hooks import Temperature, WeightBlend, branches
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.behaviour import tempered
 from entrance_lens.probes.behaviour.steering import steering
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
 TEMPERED_PASSES = 4
 """Two checkpoints, and the readout again for each temperature."""
 SAMPLED_CONTROLS = 30
-RACED_BLENDS = 3
-"""The race costs about as much as this many blends on every problem."""
 
 _ARM_TABLES = {"arms": "kind window value problem pass_at_1 unreached", "arm_samples": "kind window value problem"}
 
@@ -74,15 +73,23 @@ def _sampled_blends(runner: "Runner") -> Iterator[Job]:
     if resolved.has_midway:
         yield _job(runner, "base logits", "base_logits", partial(protocol.at_one_choice, finite=False), draws=2)
     yield _directions_job(runner)
-    if not resolved.has_coverage:
-        return
+    if {outcomes.COVERAGE, outcomes.PASS_AT_1} <= set(layer_map.mapped(runner.results())):
+        yield _proposed_blend_job(runner)
 
-    select, judge = resolved.split(runner.probed())
-    left = [blend for blend in protocol.grid_blends(resolved.study.alpha) if blend not in always]
-    for start, stop, survivors in racing.rounds(len(select), len(left)):
-        yield from (_blend_job(runner, blend, select[start:stop]) for blend in left)
-        left = measured.ranked_blends(runner.results(), left, [case.key for case in select[:stop]])[:survivors]
-    yield _blend_job(runner, measured.best_blend(runner.results()), judge)
+
+def _proposed_blend_job(runner: "Runner") -> Job:
+    """The run of blocks that the map proposes as a repair, on the selection problems."""
+    run = runner.results()
+    cells = (layer_map.by_site(run, outcome)[0] for outcome in (outcomes.COVERAGE, outcomes.PASS_AT_1))
+    diversity, accuracy = (measured.split(run, values)[0].mean().groupby("block").sum().drop(-1) for values in cells)
+    trade = Trade(diversity.to_numpy(), accuracy.to_numpy(), runner.resolved.study.margin)
+    blocks, alpha = tuple(trade.best_run().nonzero()[0].tolist()), trade.strength(trade.best_run())
+    window = groups.group_name(blocks)
+
+    def arms(base: Checkpoint, rl: Checkpoint) -> list[Arm]:
+        return [Arm("blend", window, alpha, rl, [WeightBlend(base, branches(blocks), alpha)])]
+
+    return _job(runner, f"blend of {window} at {alpha:g}", "blend", arms, draws=1, window=window, alpha=alpha)
 
 
 def _blend_job(runner: "Runner", blend: Blend, cases: Sequence[Case]) -> Job:
@@ -225,7 +232,7 @@ EXACT = (
 )
 SAMPLED = (
     _sharpening_probe(lambda size: Cost(size.draw, TEMPERED_PASSES * size.entrances)),
-    _of_arms("blends", _sampled_blends, lambda size: Cost((9 + RACED_BLENDS * size.enumerable) * size.draw)),
+    _of_arms("blends", _sampled_blends, lambda size: Cost((9 + size.enumerable) * size.draw)),
     _of_arms(
         "controls", lambda runner: _controls(runner, finite=False), lambda size: Cost(SAMPLED_CONTROLS * size.draw)
     ),

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from entrance_lens.studies.running.runner import Runner
 
 
-_METHODS_IN_FREE_TEXT = {"when": "slopes", "decisive": "roles told beforehand", "forks": "roles told beforehand"}
+_METHODS = dict.fromkeys(("when", "decisive", "directions", "neurons"), "slopes")
+_METHODS_IN_FREE_TEXT = _METHODS | {"forks": "roles told beforehand"}
 """They key these probes' work, so that a stored run which grows does not mix in that of another method."""
 
 
@@ -63,8 +64,8 @@ def _jobs(runner: "Runner", probe: Probe, label: str | None) -> Iterator[tuple[P
     if probe.name in resolved.own_probes:
         depends["code"] = resolved.own_probes[probe.name]
         depends["after"] = sorted(runner.keys_of(probe.after))
-    if not resolved.measuring.is_exact and probe.name in _METHODS_IN_FREE_TEXT:
-        depends["method"] = _METHODS_IN_FREE_TEXT[probe.name]
+    if method := (_METHODS if resolved.measuring.is_exact else _METHODS_IN_FREE_TEXT).get(probe.name):
+        depends["method"] = method
     alone = label
     if probe.of == "against_base":
         alone, depends["against"] = None, weights[label]

@@ -5,14 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from entrance_lens.analysis.maps import groups, layer_map, outcomes, slopes, swaps
-from entrance_lens.analysis.maps.groups import Group
-from entrance_lens.analysis.statistics.intervals import MIN_PROBLEMS
-from entrance_lens.hooks import WeightBlend, branches
+from entrance_lens.analysis.maps import finer, layer_map, outcomes, slopes
 from entrance_lens.probes.inputs.exact import Case, Tables
-from entrance_lens.probes.interventions.arms import Arm, sampled_arms
 from entrance_lens.probes.layers.path import path_samples
-from entrance_lens.probes.probe import Cost
+from entrance_lens.probes.probe import Cost, Stages
+from entrance_lens.runs.work import digest
 from entrance_lens.studies.planning import layer_jobs
 from entrance_lens.studies.planning.layer_jobs import layer_probe
 from entrance_lens.studies.running.job import Job
@@ -23,7 +20,10 @@ if TYPE_CHECKING:
 
 SLOPE_PASSES = 3
 """Forward, backward, and the product with the update."""
-_TABLES = {slopes.TABLE: "problem t sample completion correct", swaps.TABLE: "problem kind blocks pass_at_1"}
+_TABLES = {
+    slopes.TABLE: "problem t sample completion correct",
+    slopes.TOKEN_TABLE: "problem t sample ids text widths roles scores",
+}
 
 
 def sampled_map_jobs(runner: "Runner") -> Iterator[Job]:
@@ -37,39 +37,46 @@ def sampled_map_jobs(runner: "Runner") -> Iterator[Job]:
     run = runner.results()
     if not all(outcomes.integral_is_right(run, measure) for measure in outcomes.of_solving(run).values()):
         yield from _path_jobs(runner, slopes.FINER_OFFSETS)
-
-    run, (_, judges) = runner.results(), resolved.split(runner.probed())
-    outcome = layer_map.leading_outcome(run)
-    if outcome and layer_map.of_outcome(run, outcome).is_established and len(judges) >= MIN_PROBLEMS:
-        blocks = swaps.leading_blocks(run, outcome)
-        title, measure = f"swapping {groups.group_name(blocks)}", partial(_swaps, runner, blocks)
-        yield runner.job_of_pair(title, "swaps", measure, cases=judges, draws=2, blocks=list(blocks))
+    yield from layer_jobs.swap_jobs(runner)
 
 
 def _path_jobs(runner: "Runner", offsets: tuple[float, ...]) -> Iterator[Job]:
     study, sampling = runner.resolved.study, runner.resolved.sampling
 
     def measure(t: float, cases: Sequence[Case]) -> Tables:
-        return {slopes.TABLE: path_samples(*runner.pair, cases, t, study.samples, sampling, study.seed)}
+        return path_samples(*runner.pair, cases, t, study.samples, sampling, study.seed)
 
-    for t, problems in slopes.points(offsets):
+    for t, problems in slopes.points(offsets):  # For the time left, scoring counts as a second draw.
         title, cases = f"slopes at {t:.0%} of the way to the base", runner.cases[problems]
-        yield runner.job_of_pair(title, "slopes", partial(measure, t), cases=cases, draws=1, t=round(t, 6))
+        yield runner.job_of_pair(title, "path", partial(measure, t), cases=cases, draws=2, t=round(t, 6))
 
 
-def _swaps(runner: "Runner", blocks: Group, cases: Sequence[Case]) -> Tables:
-    (base, rl), study, leading = runner.pair, runner.resolved.study, branches(blocks)
-    sites = {swaps.LEADING: leading, swaps.OTHERS: [site for site in rl.network.units if site not in leading]}
-    arms = [Arm.named(kind, rl, [WeightBlend(base, taken)]) for kind, taken in sites.items()]
-    table = sampled_arms(arms, cases, study.samples, runner.resolved.sampling, study.seed)["arms"]
-    return {swaps.TABLE: table.drop(columns=["window", "value"]).assign(blocks=[list(blocks)] * len(table))}
+def _of_a_metric(runner: "Runner") -> bool:
+    """Whether the study asks for entrance entropy or the user's metric, which are teacher-forced."""
+    return bool(runner.resolved.own_metric) or runner.resolved.study.attribute == "entropy"
 
 
-def _both_maps(runner: "Runner") -> Iterator[Job]:
-    """That of the entrance's entropy, or of the user's metric, and the sampled one."""
-    yield from layer_jobs.attribution_jobs(runner)
+def _asked_for(runner: "Runner") -> Iterator[Job]:
+    if _of_a_metric(runner):
+        yield from layer_jobs.attribution_jobs(runner)
     if runner.resolved.study.attribute != "entropy":
         yield from sampled_map_jobs(runner)
+
+
+def _heads(runner: "Runner") -> Iterator[Job]:
+    """The map has each head's scores already, so no model is needed."""
+    run = runner.results()
+    if _of_a_metric(runner):
+        yield from layer_jobs.head_jobs(runner)
+    elif outcome := layer_map.leading_outcome(run):
+        runner.note(heads_of=outcome)
+
+        def measure(cases: Sequence[Case]) -> Tables:
+            parts = finer.by_head(run, layer_map.measure_of(run, outcome)).loc[[case.key for case in cases]]
+            return {"heads": parts.stack(["block", "head"]).rename("effect").reset_index()}
+
+        pinned_with = sorted(runner.fingerprints.values())
+        yield runner.job_of_pair("heads", "heads_by_slopes", measure, outcome=outcome, among=digest(pinned_with))
 
 
 def _cost(size: "Sizes") -> Cost:
@@ -78,10 +85,15 @@ def _cost(size: "Sizes") -> Cost:
     return Cost((slopes.POINTS_A_PROBLEM + 2 * 2 / 3) * size.draw, scored)
 
 
-def _cost_of_both(size: "Sizes") -> Cost:
-    sampled, scored, _ = _cost(size) if size.maps_outcomes else Cost()
-    return Cost(sampled, scored + layer_jobs.attribution_tokens(size), size.maps_outcomes)
+def _cost_of_those_asked_for(size: "Sizes") -> Cost:
+    return (
+        _cost(size)._replace(needs_a_gap=True)
+        if size.maps_outcomes
+        else Cost(scored=layer_jobs.attribution_tokens(size))
+    )
 
 
-SAMPLED_ATTRIBUTION = layer_probe("attribution", _both_maps, layer_jobs.ATTRIBUTION_TABLES | _TABLES, _cost_of_both)
-MAP = replace(layer_probe("map", sampled_map_jobs, _TABLES, _cost), after=())
+_ALL_TABLES = layer_jobs.ATTRIBUTION_TABLES | _TABLES
+SAMPLED_ATTRIBUTION = replace(layer_probe("attribution", _asked_for, _ALL_TABLES, _cost_of_those_asked_for), after=())
+MAP = replace(layer_probe("map", sampled_map_jobs, _ALL_TABLES, _cost), after=())
+HEADS = replace(layer_jobs.HEADS, measure=Stages(_heads), after=("attribution",), cost=lambda size: Cost())

@@ -9,8 +9,8 @@ from entrance_lens.tasks.task import Enumerable, Task
 
 PROBES = (
     *("samples", "first_token", "access", "likelihood", "lens", "staircase", "residuals", "weights", "direct"),
-    *("attribution", "sweeps", "heads", "shapley", "sharpening", "blends", "controls"),
-    *("prompts", "examples", "confidence", "members", "map"),
+    *("attribution", "map", "sweeps", "heads", "shapley", "sharpening", "blends", "controls"),
+    *("prompts", "examples", "confidence", "members"),
     *("decisive", "forks", "when", "directions", "spectrum", "ranks", "neurons"),
 )
 """In the order in which they run."""

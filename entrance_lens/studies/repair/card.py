@@ -6,7 +6,7 @@ from entrance_lens.analysis.claims.verdicts import Verdict
 from entrance_lens.analysis.naming import UNIT_NAMES, sampling_words
 from entrance_lens.analysis.statistics.intervals import Estimate
 from entrance_lens.runs.store import BASE, RL
-from entrance_lens.studies.repair.removal import Removal
+from entrance_lens.studies.repair.search import Removal
 from entrance_lens.studies.resolve import Resolved
 
 REPAIR = "repair"

@@ -23,14 +23,11 @@ from entrance_lens.pool import on_threads
 from entrance_lens.probes.behaviour.samples import draw_samples, with_more_tokens
 from entrance_lens.probes.inputs.exact import Case, solution_table
 from entrance_lens.probes.interventions.arms import Arm, sampled_arms
-from entrance_lens.probes.layers.metrics import exact
 from entrance_lens.progress import bar, say
 from entrance_lens.runs import store
 from entrance_lens.runs.store import BASE, RL, Run
 from entrance_lens.studies.repair.card import REPAIR, Row, diversity_word, repair_card
-from entrance_lens.studies.repair.race import Race
-from entrance_lens.studies.repair.removal import Removal, best_removal
-from entrance_lens.studies.repair.search import Search, blend_arm, layers
+from entrance_lens.studies.repair.search import Blend, Removal, Search, layers
 from entrance_lens.studies.resolve import Resolved, resolve
 from entrance_lens.studies.running.manifest import study_manifest
 from entrance_lens.studies.study import Study
@@ -62,22 +59,13 @@ def repair(study: Study) -> Repair:
     select, confirm = resolved.split(resolved.cases())
     if len(confirm) < MIN_PROBLEMS:
         raise InputError(f"A third of the problems select and {MIN_PROBLEMS} must be left to confirm. Give 30 or more.")
-    if study.groups and resolved.measuring.is_exact:
-        raise InputError("In a finite format every block gets an alpha of its own. Drop --groups.")
     say("\n".join(line for line in resolved.describe() if not line.startswith("probes")))
     base, rl = map(resolved.load, (BASE, RL))
 
     with memory_budget(study.memory), on_threads(study.choose_threads()):
         resolved = _with_settled_limit(resolved, {BASE: base, RL: rl}, select)
-        if resolved.measuring.is_exact:
-            metrics = exact(study.samples)
-            search = Search(base, rl, select, metrics, resolved.sampling, measure, study.margin, len(confirm))
-            start = search.best_uniform()
-            uniform, best = start.alphas, search.improve(start).alphas
-        else:
-            uniform, best = Race(base, rl, resolved, measure).search()
-        blend = blend_arm("the best blend", base, rl, best)
-        removal, removal_wins = best_removal(base, rl, blend, resolved, measure)
+        uniform, best, removal, removal_wins = Search(base, rl, resolved, measure).best()
+        blend = best.arm("the best blend", base, rl)
         removed = removal.arm(str(removal), base, rl)
         winner, runner_up = (removed, blend) if removal_wins else (blend, removed)
         repaired = replace(winner, kind=REPAIR)
@@ -94,7 +82,7 @@ def repair(study: Study) -> Repair:
         )
         for name in (arm.kind for arm in arms)
     }
-    verdict, alphas = _verdict(drawn, resolved, measure), dict(zip(layers(rl), best.tolist(), strict=True))
+    verdict, alphas = _verdict(drawn, resolved, measure), dict(zip(layers(rl), best.alphas, strict=True))
     chosen = removal if removal_wins else None
     result = Repair(alphas, rows, verdict, repair_card(resolved, chosen or alphas, rows, verdict), chosen)
     if result.confirmed:
@@ -141,8 +129,8 @@ def _with_settled_limit(resolved: Resolved, pair: Mapping[str, Checkpoint], case
         drawn = {label: with_more_tokens(drawn[label], pair[label], cases, resolved.sampling, seed) for label in pair}
 
 
-def _rivals(base: Checkpoint, rl: Checkpoint, uniform: np.ndarray) -> Iterator[Arm]:
-    yield blend_arm(f"best uniform blend (alpha {uniform[0]:.3g})", base, rl, uniform)
+def _rivals(base: Checkpoint, rl: Checkpoint, uniform: Blend) -> Iterator[Arm]:
+    yield uniform.arm(f"best uniform blend (alpha {uniform.alphas[0]:.3g})", base, rl)
     blocks = rl.network.blocks
     for name, own in {
         "the paper's window": paper_windows(blocks)["paper"],

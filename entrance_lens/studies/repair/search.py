@@ -1,32 +1,30 @@
-"""In a finite format, search for the blend with the most coverage whose pass@1 is likely to stay inside a margin.
+"""The search for a repair: the map says which layers to blend, and a few real blends say how far.
 
-The search starts from the best uniform blend. In each round the attribution's gates, set to the current alphas, give
-each layer's slope for coverage and for pass@1. A linear program turns the slopes into a step, and scores of the
-real weight blend decide whether it is taken. The result is a local optimum on the selection problems.
+It is the same for exact and sampled outcomes, and sees the selection problems alone.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import linprog
+import pandas as pd
 
-from entrance_lens.analysis.statistics.racing import projected_low
-from entrance_lens.hooks import Sampling, Site, WeightBlend, branches
+from entrance_lens.analysis.maps import groups
+from entrance_lens.analysis.maps.proposals import Trade
+from entrance_lens.analysis.statistics.margin import projected_low
+from entrance_lens.hooks import LowRankBlend, Site, WeightBlend, branches
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.network.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING
-from entrance_lens.probes.inputs.exact import Case, without_top_p
-from entrance_lens.probes.interventions.arms import Arm, scored_arms
-from entrance_lens.probes.layers.attribution import gate_gradients
-from entrance_lens.probes.layers.metrics import Metric
+from entrance_lens.probes.interventions.arms import Arm
 from entrance_lens.progress import bar
+from entrance_lens.studies.resolve import Resolved
 
-UNIFORM_GRID = np.linspace(0.1, 1, 10)
-BISECTIONS = 4
-ROUNDS = 8
-FIRST_RADIUS = 0.3
-RETREATS = (1.0, 0.95, 0.85)
-"""A step is also tried part of the way back to the RL model, where the margin is always met."""
+STRENGTHS_TRIED = {True: 5, False: 2}
+"""Of each kind of repair: in a finite format, and in free text, where each must be sampled."""
+RANKS = (1, 4)
+FIRST_REMOVAL = 0.5
 
 
 def layers(rl: Checkpoint) -> dict[str, Sequence[Site]]:
@@ -37,80 +35,122 @@ def layers(rl: Checkpoint) -> dict[str, Sequence[Site]]:
     return {"embedding": (EMBEDDING,)} | blocks | {"final norm and unembedding": (FINAL_NORM, UNEMBEDDING)}
 
 
-def blend_arm(name: str, base: Checkpoint, rl: Checkpoint, alphas: np.ndarray) -> Arm:
-    pairs = zip(layers(rl).values(), alphas.tolist(), strict=True)
-    return Arm.named(name, rl, [WeightBlend(base, sites, alpha) for sites, alpha in pairs if alpha])
+class Blend(NamedTuple):
+    alphas: tuple[float, ...]
+    """One for each of the `layers`."""
+
+    @classmethod
+    def of(cls, chosen: np.ndarray, alpha: float) -> "Blend":
+        return cls(tuple((alpha * chosen).tolist()))
+
+    def arm(self, name: str, base: Checkpoint, rl: Checkpoint) -> Arm:
+        pairs = zip(layers(rl).values(), self.alphas, strict=True)
+        return Arm.named(name, rl, [WeightBlend(base, sites, alpha) for sites, alpha in pairs if alpha])
+
+
+class Removal(NamedTuple):
+    """The rival to a blend: taking the update's top singular directions out of every matrix."""
+
+    rank: int
+    alpha: float
+    """The share of each direction that is taken out."""
+
+    def __str__(self) -> str:
+        return f"the top {self.rank} singular direction{'s' * (self.rank > 1)} removed (alpha {self.alpha:g})"
+
+    def arm(self, name: str, base: Checkpoint, rl: Checkpoint) -> Arm:
+        return Arm.named(name, rl, [LowRankBlend(base, tuple(rl.network.units), self.alpha, self.rank)])
 
 
 @dataclass(frozen=True)
-class Candidate:
-    alphas: np.ndarray
-    coverage: float
-    costs: np.ndarray
-    """Each problem's change in pass@1."""
+class Trial:
+    recipe: Any
+    """A `Blend` or a `Removal`."""
+    gain: float
     room: float
-    """What is left of the margin."""
+    """What is left of the margin, after the mean change in pass@1."""
+    doubt: float
+    """How much room it takes for that to be confirmed, four times in five."""
+
+    @property
+    def standing(self) -> tuple[bool, bool, float]:
+        """The higher the better: first those likely to be confirmed, then those that seem to be inside the margin."""
+        return self.room > self.doubt, self.room > 0, self.gain if self.room > 0 else self.room
 
 
-@dataclass
+class Found(NamedTuple):
+    uniform: Blend
+    blend: Blend
+    removal: Removal
+    removal_wins: bool
+
+
 class Search:
-    base: Checkpoint
-    rl: Checkpoint
-    cases: Sequence[Case]
-    metrics: Mapping[str, Metric]
-    """With `pass_at_1` and the unit."""
-    sampling: Sampling
-    unit: str
-    margin: float
-    judges: int
-    """How many problems will confirm the result."""
+    def __init__(self, base: Checkpoint, rl: Checkpoint, resolved: Resolved, measure: str) -> None:
+        """`measure` is what a repair is to raise: a unit of coverage, or `pass_at_k`."""
+        self.base, self.rl, self.resolved, self.measures = base, rl, resolved, [measure, "pass_at_1"]
+        self.cases, self.judges = resolved.split(resolved.cases())
+        self.settings = resolved.study.samples, resolved.sampling, resolved.study.seed
+        with bar("the map", 1) as advance:
+            self.maps = resolved.measuring.maps(base, rl, self.cases, self.measures, *self.settings)
+            advance(1)
 
-    def __post_init__(self) -> None:
-        self.layers = layers(self.rl)
-        plain = scored_arms([Arm.named("rl", self.rl)], self.cases, self.metrics, self.sampling)
-        self.accuracy = plain["pass_at_1"].to_numpy()
-        self.unedited = Candidate(np.zeros(len(self.layers)), plain[self.unit].mean(), 0 * self.accuracy, self.margin)
+    def best(self) -> Found:
+        members = self._members()
+        diversity, accuracy = (members @ self._by_layer(tables["attribution"]) for tables in self.maps)
+        trade = Trade(diversity, accuracy, self.resolved.study.margin)
+        shapes = [np.ones(len(members), dtype=bool), trade.helpful(), trade.best_run()]
+        distinct = {tuple(shape): shape for shape in shapes if shape.any()}.values()
+        kinds: list[tuple[Callable[[float], Any], float]]
+        kinds = [(partial(Blend.of, shape @ members), trade.strength(shape)) for shape in distinct]
+        kinds += [(partial(Removal, rank), FIRST_REMOVAL) for rank in RANKS]
 
-    def best_uniform(self) -> Candidate:
-        best, step, ones = self.unedited, UNIFORM_GRID[0], np.ones(len(self.layers))
-        with bar("uniform blends", len(UNIFORM_GRID) + BISECTIONS) as advance:
-            for alpha in UNIFORM_GRID:
-                best = self._best(best, [alpha * ones])
+        trials = []
+        with bar("trying repairs", len(kinds)) as advance:
+            for at_strength, first in kinds:
+                trials.append(self._best_strength(at_strength, first))
                 advance(1)
-            for _ in range(BISECTIONS):
-                step /= 2
-                best = self._best(best, [(best.alphas + step).clip(max=1)])
-                advance(1)
-        return best
+        blend, removal = _best(trials[: len(distinct)]), _best(trials[len(distinct) :])
+        return Found(trials[0].recipe, blend.recipe, removal.recipe, removal.standing > blend.standing)
 
-    def improve(self, best: Candidate) -> Candidate:
-        radius, slopes = FIRST_RADIUS, None
-        with bar("per-layer alphas", ROUNDS) as advance:
-            for _ in range(ROUNDS):
-                gain, room = slopes = slopes or self._slopes(best)
-                bounds = np.stack([np.maximum(-radius, -best.alphas), np.minimum(radius, 1 - best.alphas)], axis=1)
-                step = linprog(-gain, A_ub=[-room], b_ub=[best.room], bounds=bounds).x
-                found = self._best(best, [(share * (best.alphas + step)).clip(0, 1) for share in RETREATS])
-                radius, slopes = (radius / 2, slopes) if found is best else (radius, None)
-                best = found
-                advance(1)
-        return best
+    def _members(self) -> np.ndarray:
+        """[group, layer]. Without `groups`, each layer is its own."""
+        sites, setting = list(layers(self.rl).values()), self.resolved.study.groups
+        if not setting:
+            return np.eye(len(sites))
+        chosen = groups.layer_groups(setting, self.rl.network.blocks)
+        return np.array([[groups.holds(group, of_layer[0].block) for of_layer in sites] for group in chosen], float)
 
-    def _best(self, best: Candidate, trials: Sequence[np.ndarray]) -> Candidate:
-        for alphas in (trial.round(4) for trial in trials):
-            table = scored_arms([blend_arm("", self.base, self.rl, alphas)], self.cases, self.metrics, self.sampling)
-            costs = table["pass_at_1"].to_numpy() - self.accuracy
-            found = Candidate(alphas, table[self.unit].mean(), costs, projected_low(costs, self.judges) + self.margin)
-            if found.room >= 0 and found.coverage > best.coverage:
-                best = found
-        return best
+    def _by_layer(self, cells: pd.DataFrame) -> np.ndarray:
+        by_site = cells.groupby(["part", "block"])["value"].sum() / len(self.cases)
+        return np.array([sum(by_site[s.part, s.table_block] for s in sites) for sites in layers(self.rl).values()])
 
-    def _slopes(self, at: Candidate) -> tuple[np.ndarray, np.ndarray]:
-        """For each layer, how coverage and the room change with its alpha."""
-        member = np.array([[site in sites for sites in self.layers.values()] for site in self.rl.network.units])
-        wanted = [self.metrics[self.unit], self.metrics["pass_at_1"]]
-        levels, sampling = (member @ at.alphas)[None], without_top_p(self.sampling)
-        gain, accuracy = gate_gradients(self.base, self.rl, self.cases, levels, wanted, sampling).sum(-1) @ member
-        nudge, here = 0.01, projected_low(at.costs, self.judges)
-        room = [(projected_low(at.costs + nudge * slope, self.judges) - here) / nudge for slope in accuracy.T]
-        return gain.mean(axis=0), np.array(room)
+    def _best_strength(self, at_strength: Callable[[float], Blend | Removal], strength: float) -> Trial:
+        """It doubles until the cost is too high, and is then bisected."""
+        affordable, too_costly, trials = 0.0, None, []
+        for _ in range(STRENGTHS_TRIED[self.resolved.measuring.is_exact]):
+            trial = self._tried(at_strength(round(strength, 4)))
+            trials.append(trial)
+            could_be_confirmed = trial.doubt < self.resolved.study.margin
+            if trial.room > (trial.doubt if could_be_confirmed else 0):
+                affordable = strength
+            else:
+                too_costly = strength
+            if affordable == 1:
+                break
+            strength = min(1.0, 2 * strength) if too_costly is None else (affordable + too_costly) / 2
+        return _best(trials)
+
+    def _tried(self, recipe: Blend | Removal) -> Trial:
+        arm = recipe.arm("", self.base, self.rl)
+        edited = self.resolved.measuring.measure_arms([arm], self.cases, *self.settings)["arms"].set_index("problem")
+        gains, costs = (
+            (edited[measure] - tables["attribution_gap"].set_index("problem")["rl"]).dropna()
+            for measure, tables in zip(self.measures, self.maps, strict=True)
+        )
+        doubt = costs.mean() - projected_low(costs.to_numpy(), len(self.judges))
+        return Trial(recipe, gains.mean(), costs.mean() + self.resolved.study.margin, doubt)
+
+
+def _best(trials: Sequence[Trial]) -> Trial:
+    return max(trials, key=lambda trial: trial.standing)

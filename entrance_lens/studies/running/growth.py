@@ -27,7 +27,10 @@ _FOR_VERDICTS = ("margin", "claims", "control", "steps")
 
 
 def resolve_for_folder(study: Study, loaded: Mapping[str, Any], tokenizer: Any) -> Resolved:
-    """A stored run goes on with the defaults that it began with: its unit, problems, length limit and pooling."""
+    """A stored run goes on with the defaults that it began with: its unit, problems, length limit and pooling.
+
+    It also keeps `access`, if `attribution` brought that with it.
+    """
     if not (study.folder / store.MANIFEST).exists():
         return resolve(study, loaded, tokenizer, pools=True)
     stored = store.read_manifest(study.folder)
@@ -37,6 +40,8 @@ def resolve_for_folder(study: Study, loaded: Mapping[str, Any], tokenizer: Any) 
     kept = {"min_solutions": study.min_solutions or least}
     if not study.unit and unit not in ("entropy", DEFAULT_UNIT):
         kept["unit"] = unit
+    if "access" in stored["study"]["probes"] and "attribution" in study.probes and "access" not in study.probes:
+        kept["probes"] = (*study.probes, "access")
     return resolve(study.model_copy(update=kept), loaded, tokenizer, pools=unit != "entropy", stored=stored)
 
 
@@ -83,8 +88,8 @@ def _without(study: Mapping[str, Any], *keys: str) -> dict[str, Any]:
 
 
 def _without_implied(probes: list[str], stored: list[str], resolved: Resolved) -> list[str]:
-    """A run that was finished without `sharpening` or `decisive` stays finished until they are asked for by name."""
-    implied = {"decisive"}
+    """A run that was finished without the probes that others now bring stays finished, until those are named."""
+    implied = {"decisive", "attribution"}
     if "sharpening" not in (*stored, *resolved.given.probes) and not resolved.study.control:
         implied |= {"sharpening", "access"}
     return [name for name in probes if name not in implied or name in (*stored, *resolved.given.probes)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from entrance_lens.analysis.changes import doses, names, tokens
 from entrance_lens.analysis.statistics.intervals import Estimate, mean, ratio
-from entrance_lens.runs.store import BASE, RL, Run
+from entrance_lens.runs.store import Run
 from entrance_lens.studies.validation.known_answers import Pair
 
 PROBES = {
@@ -34,9 +34,9 @@ def fork_misses(pair: Pair, run: Run) -> Iterator[str]:
         yield f"the commonest role of the decisive tokens is {commonest}"
     if not found[BY_THE_ENTRANCE].high < 0.5:
         yield "the entrance is not ruled out"
-    if not response.beats(names.DIVERGENT, tokens.decisive_dose(run)):
+    if not response.beats(names.DECISIVE, tokens.decisive_dose(run)):
         yield "the decisive tokens do no better than random ones"
-    later = tokens.decided_by_role(run, BASE, RL) - tokens.decided_by_role(run, BASE, BASE)
+    later = tokens.parting_by_role(run)
     if later.mean().idxmax() != pair.roles[0] or not mean(later[pair.roles[0]]).low > 0:
         yield "resampling does not show where the checkpoints part"
 

@@ -21,7 +21,7 @@ from entrance_lens.studies.validation.planted_models import Nursery, Size
 
 MARKER = "validation.json"
 CERTIFIED_SHARE = 0.7
-PROBES = ("attribution", "likelihood", "weights", "blends")
+PROBES = ("access", "attribution", "likelihood", "weights", "blends")
 FULL = Size(64, 6000, 150, 60, tuple(pairs(0)))
 QUICK = Size(24, 3000, 100, 40, ("early", "late", "rescaled", "null"))
 
@@ -117,7 +117,7 @@ def _probes(pair: Pair) -> dict[str, object]:
         return {"probes": descriptions.PROBES[pair.describes]}
     if pair.decoy:
         return {"probes": "map"}
-    return {"probes": PROBES, "attribute": "coverage" if pair.is_damage else "auto"}
+    return {"probes": PROBES}
 
 
 def _run_folder(nursery: Nursery, name: str) -> Path:

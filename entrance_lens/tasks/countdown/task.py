@@ -18,7 +18,6 @@ from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.questions import Question
 from entrance_lens.tasks.roles import Reading, Role, WholeText, expression_role, opening_role, step_role
 from entrance_lens.tasks.task import Judgement, Solution, Traits
-from entrance_lens.tasks.text.approaches import approach
 from entrance_lens.tasks.text.openings import Opening, find_entrance, find_openings, summarise
 from entrance_lens.tasks.text.reading import FreeText, Rules
 
@@ -253,7 +252,7 @@ class Countdown:
         if not right:
             return judgement
         solving = None if self.format.finite else self._solving_opening(problem, text, found)
-        return dataclasses.replace(judgement, approach=approach(text, str(problem.target)), solving_opening=solving)
+        return dataclasses.replace(judgement, solving_opening=solving)
 
     def _solving_opening(self, problem: Puzzle, text: str, found: Answer) -> str | None:
         """The last attempt with which the answer can be worked out. With none, the answer's own first step."""

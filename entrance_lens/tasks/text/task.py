@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,7 +15,6 @@ from entrance_lens.tasks.math import grading
 from entrance_lens.tasks.questions import Question, read_question, users_words
 from entrance_lens.tasks.roles import Reading, Role, WholeText, opening_role
 from entrance_lens.tasks.task import Judgement, Traits
-from entrance_lens.tasks.text.approaches import approach
 from entrance_lens.tasks.text.openings import Opening, find_openings, summarise
 from entrance_lens.tasks.text.reading import FreeText, Rules
 
@@ -147,7 +146,4 @@ class TextTask:
     def _judge(self, problem: TextProblem, completion: str) -> Judgement:
         reason, answer = self._verify(problem, self.format.until_stop(completion))
         label, calculation, retries = summarise(self.openings(problem, completion))
-        judgement = Judgement(reason is None, reason, label, label, None, calculation, retries=retries, answer=answer)
-        if reason is None and problem.answer and self.traits.reads_answers:
-            return replace(judgement, approach=approach(self.format.until_stop(completion), problem.answer))
-        return judgement
+        return Judgement(reason is None, reason, label, label, None, calculation, retries=retries, answer=answer)

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 
-from entrance_lens.analysis.maps import layer_map, outcomes, slopes, swaps
+from entrance_lens.analysis.maps import attribution, layer_map, outcomes, slopes, swaps
 from entrance_lens.analysis.maps.against_control import share_excess
 from entrance_lens.analysis.maps.groups import POSITION_NAMES, group_name
 from entrance_lens.analysis.maps.layer_map import LayerMap
 from entrance_lens.analysis.maps.outcomes import COVERAGE, PASS_AT_1, PASS_AT_K
-from entrance_lens.analysis.measures import unknown
-from entrance_lens.analysis.naming import outcome_name
-from entrance_lens.analysis.statistics.intervals import mean
+from entrance_lens.analysis.measures import arms, unknown
+from entrance_lens.analysis.naming import layer_name, metric_name, outcome_name, role_name
+from entrance_lens.analysis.statistics.contrasts import clear_leader
+from entrance_lens.analysis.statistics.intervals import mean, ratio
 from entrance_lens.runs.store import Run
 
+HEADS_NAMED = 3
 UNSETTLED = "These problems do not settle it"
 _AGREEMENT = {
     "agree": "The mean of the two directions bears the map out",
@@ -21,17 +23,22 @@ _AGREEMENT = {
 
 
 def layer_findings(run: Run) -> Iterator[str]:
-    maps, sampled = layer_map.maps(run), layer_map.is_sampled(run)
+    maps, kind = layer_map.maps(run), "sampled" if layer_map.is_sampled(run) else "exact"
     for outcome, found in maps.items():
-        is_told_by_role = not sampled and outcome == COVERAGE  # Beside the checks of the exact map.
-        if not is_told_by_role and (found.is_established or outcome in outcomes.of_solving(run)):
-            yield _where(found, f"The {'sampled' if sampled else 'exact'} gap in {outcome_name(run, outcome)}")
+        if found.is_established or outcome in outcomes.of_solving(run):
+            yield _where(found, f"The {kind} gap in {outcome_name(run, outcome)}")
+    if attribution.MAP in run.tables and attribution.MAP not in run.retired:
+        if run.manifest["metric"] != COVERAGE:
+            yield _where(layer_map.of_table(run, attribution.MAP), f"The gap in {metric_name(run)}")
+        yield from _checks_on_the_exact_map(run)
     diversity = COVERAGE if COVERAGE in maps else PASS_AT_K
     if all(outcome in maps and maps[outcome].is_established for outcome in (diversity, PASS_AT_1)):
         yield same_layers(maps[diversity], maps[PASS_AT_1], outcome_name(run, diversity))
-    for outcome in outcomes.of_solving(run) if swaps.TABLE in run.tables else ():
+    for outcome in swaps.judged_outcomes(run):
         if maps[outcome].is_established:
             yield of_swaps(run, outcome)
+    if "heads_of" in run.manifest and maps[run.manifest["heads_of"]].is_established:
+        yield _leading_heads(run, run.manifest["heads_of"])
     if slopes.TABLE in run.tables and (cut_off := unknown.flags(run.table(slopes.TABLE)).mean()):
         yield f"Of the samples behind the map, {cut_off:.1%} are cut off or not graded, and get no credit."
 
@@ -50,6 +57,59 @@ def _where(found: LayerMap, subject: str) -> str:
         )
     shares = [f"{POSITION_NAMES[span]}, {found.share(positions=span):.0%}" for span in found.by_positions]
     return f"{sentence} By position: {'; '.join(shares)}." if len(shares) > 1 else sentence
+
+
+def _checks_on_the_exact_map(run: Run) -> Iterator[str]:
+    whole = attribution.completeness(run)
+    if whole.too_small:
+        yield f"The gap in {metric_name(run)} is too small to attribute."
+        return
+    if not whole.converged:
+        yield (
+            f"Warning: after {whole.most_steps} integration steps the cells still miss the gap by "
+            f"{whole.relative_error:.1%} per problem. Treat the map as rough."
+            + ("" if run.manifest["study"]["dtype"] == "float32" else " Rounding may be why: try --dtype float32.")
+        )
+    yield from _largest_cell(run)
+    if "weights" in run.tables and (factor := attribution.sharpening(run)):
+        yield f"This is sharpening in the unembedding: its weights are the base's, rescaled by {factor:.2f}."
+    if "shapley" in run.tables:
+        table = attribution.shapley_check(run)
+        differences = [
+            f"{row.group} ({row.estimate:+.3f} against the map's {row.estimate_map:+.3f})"
+            for row in table[table["disagree"]].itertuples()
+        ]
+        yield (
+            f"Exact Shapley values disagree with the map on {', '.join(differences)}."
+            if differences
+            else f"Exact Shapley values over {len(table)} groups of layers show no clear disagreement with the map."
+        )
+
+
+def _largest_cell(run: Run) -> Iterator[str]:
+    cells = attribution.cells(run).set_index("problem").groupby(["layer", "role"])["value"]
+    if (leader := clear_leader(dict(iter(cells)))) is None:
+        return
+    layer, role = leader
+    told = f"The largest cell ({layer_name(layer)}, {role_name(run, role)}) is {mean(cells.get_group(leader)):+.3f}."
+    if "cell_swaps" in run.tables:
+        swapped = run.table("cell_swaps").query("layer == @layer and role == @role").set_index("problem")["effect"]
+        told += f" Swapping that cell alone gives {mean(swapped):+.3f}." * bool(len(swapped))
+    yield told
+
+
+def _leading_heads(run: Run, outcome: str) -> str:
+    gap = layer_map.of_outcome(run, outcome).gap
+    chosen_on, judged_on = arms.split(
+        run, run.table("heads").pivot(index="problem", columns=["block", "head"], values="effect")
+    )
+    leaders = (chosen_on.mean() * gap.mean()).nlargest(HEADS_NAMED).index
+    part = ratio(judged_on[leaders].sum(axis=1), gap.reindex(judged_on.index))
+    return (
+        f"On a third of the problems, the heads that lead the gap in {outcome_name(run, outcome)} are "
+        f"{', '.join(f'{block}.{head}' for block, head in leaders)} (block.head). "
+        f"On the others they have {part:.0%} of it."
+    )
 
 
 def of_swaps(run: Run, outcome: str) -> str:
