@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import entrance_lens as el
-from entrance_lens.models.sources.hub import ORGANISM
+from entrance_lens.models.layouts import ORGANISM
 
 
 def inflated_pair(script: Path, shape: str, folder: Path) -> list[Path]:

@@ -18,10 +18,10 @@ from scipy.stats import binomtest
 
 from entrance_lens import load_format
 from entrance_lens.tasks.files.problem_files import read_problems
+from entrance_lens.tasks.math.answer_spans import gold_answer
+from entrance_lens.tasks.math.math_task import Math
 from entrance_lens.tasks.math.notation import readings
-from entrance_lens.tasks.math.reading import gold_answer
-from entrance_lens.tasks.math.task import Math
-from entrance_lens.tasks.text.task import TextProblem
+from entrance_lens.tasks.text.text_task import TextProblem
 
 MATH = Math(load_format("plain"))
 REJECTED = ("wrong_value", "no_answer")

@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from entrance_lens.studies.callback import EntranceCallback
     from entrance_lens.studies.loading import load_problems, load_task
     from entrance_lens.studies.scoring import score_files
+    from entrance_lens.tasks.countdown.puzzles import Countdown, Puzzle
     from entrance_lens.tasks.countdown.solver import solve
-    from entrance_lens.tasks.countdown.task import Countdown, Puzzle
     from entrance_lens.tasks.format import load_format
 
 __all__ = [
@@ -75,7 +75,7 @@ __all__ = [
 _HOMES = {
     "Batch": "probes.probe",
     "Claim": "analysis.claims.claim",
-    "Countdown": "tasks.countdown.task",
+    "Countdown": "tasks.countdown.puzzles",
     "EntranceCallback": "studies.callback",
     "Estimate": "analysis.statistics.intervals",
     "InputError": "errors",
@@ -83,7 +83,7 @@ _HOMES = {
     "Metric": "probes.layers.metrics",
     "Plot": "figures.panels",
     "Probe": "probes.probe",
-    "Puzzle": "tasks.countdown.task",
+    "Puzzle": "tasks.countdown.puzzles",
     "Run": "runs.store",
     "attribute": "studies.attribute",
     "compare": "studies.api",

@@ -1,3 +1,5 @@
+""""""
+
 from entrance_lens.cli import main
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from entrance_lens.studies.planning.probe_choice import PROBES
 from entrance_lens.studies.study import Study
 from entrance_lens.tasks.format import Format
 from entrance_lens.training import recipe
-from entrance_lens.training.stage_settings import Dpo, Rl, Sft
+from entrance_lens.training.recipe import Dpo, Rl, Sft
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")}

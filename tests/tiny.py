@@ -30,10 +30,10 @@ from entrance_lens.hooks import (
     make_prompt,
 )
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.network.sites import UNEMBEDDING
+from entrance_lens.models.sites import UNEMBEDDING
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.report.page import Drawn
-from entrance_lens.tasks.countdown.task import Countdown, Puzzle
+from entrance_lens.tasks.countdown.puzzles import Countdown, Puzzle
 from entrance_lens.tasks.format import Format
 
 SAMPLING = Sampling(temperature=1.0, top_p=1.0, max_new_tokens=16)

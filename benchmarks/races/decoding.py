@@ -11,9 +11,9 @@ import entrance_lens as el
 from entrance_lens import hooks
 from entrance_lens.analysis.windows import thirds
 from entrance_lens.engine.edits import Edit
-from entrance_lens.engine.sampling.step_choice import VARIABLE
+from entrance_lens.engine.step_choice import VARIABLE
 from entrance_lens.hooks import ENTRANCE, ModuleSwap, Role, Sampling, branches, sample
-from entrance_lens.tasks.countdown.generator import held_out
+from entrance_lens.tasks.countdown.puzzles import held_out
 from entrance_lens.tasks.roles import WholeText
 from races import subjects
 from races.sampling import endless

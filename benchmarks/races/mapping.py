@@ -13,7 +13,7 @@ from entrance_lens.hooks import ROLES, Role
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.probes.layers import metrics
 from entrance_lens.probes.layers.attribution import Cell, attribute, swap_cells
-from entrance_lens.tasks.countdown.generator import held_out
+from entrance_lens.tasks.countdown.puzzles import held_out
 from races import subjects
 from races.track import Result, race
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from entrance_lens import hooks
-from entrance_lens.engine.packing.tree import Passage
+from entrance_lens.engine.tree import Passage
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, Role, Sampling, Site, Tree, make_prompt
 from races import subjects
 from races.subjects import BASE, RL

@@ -5,22 +5,65 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from entrance_lens.engine.costs import Costs
 from entrance_lens.errors import InputError
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.progress import say
 
+LOGIT_COPIES = 16
+"""A quarter of the budget goes to logits, which take up to four copies."""
 CPU_BYTES = 1 << 30
 GPU_SHARE = 0.25
 MAX_CPU_TOKENS = 2048
 """For one thread. Far beyond this, activations leave the processor's cache and a pass gets slower."""
 MAX_GPU_TOKENS = 32_768
-
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In bytes."""
+
+    config: Any
+    itemsize: int
+
+    @property
+    def keys_and_values(self) -> int:
+        """Of one token in one block."""
+        heads = self.config.num_attention_heads
+        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+        return 2 * width * getattr(self.config, "num_key_value_heads", heads) * self.itemsize
+
+    @property
+    def block(self) -> int:
+        """What one block makes of one token."""
+        inner = getattr(self.config, "intermediate_size", None) or 4 * self.config.hidden_size
+        return (3 * inner + 8 * self.config.hidden_size) * self.itemsize + 3 * self.keys_and_values
+
+    @property
+    def scored_token(self) -> int:
+        """A sweep keeps the stream and the keys of each block, and a donor's two outputs."""
+        kept = 3 * self.config.hidden_size * self.itemsize + self.keys_and_values
+        return 2 * self.block + self.config.num_hidden_layers * kept
+
+    def gradient_token(self, *, recomputed: bool) -> int:
+        """With both checkpoints' modules. Recomputing keeps one stream a block, and one block's activations."""
+        blocks = self.config.num_hidden_layers
+        if recomputed:
+            return 4 * self.block + blocks * self.config.hidden_size * self.itemsize
+        return 2 * blocks * self.block + 3 * 4 * self.config.vocab_size
+
+    @property
+    def sampled_logits(self) -> int:
+        """One row's in a step of sampling, with their copies."""
+        return self.logit_row // 4
+
+    @property
+    def logit_row(self) -> int:
+        return 4 * LOGIT_COPIES * self.config.vocab_size
 
 
 @dataclass

@@ -22,7 +22,7 @@ from torch import Tensor
 from entrance_lens.engine.prompts import Prompt
 from entrance_lens.errors import InputError
 from entrance_lens.models.checkpoint import Checkpoint, Model, as_checkpoint
-from entrance_lens.models.network.sites import UNEMBEDDING, Site, as_sites
+from entrance_lens.models.sites import UNEMBEDDING, Site, as_sites
 from entrance_lens.tasks.roles import ROLES, Role
 
 Sites = Sequence[Site] | Any

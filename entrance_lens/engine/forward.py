@@ -11,13 +11,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from entrance_lens.engine.edits import ActivationPatch, Gates, Hook, HookTokens, ModuleSwap, OtherPrompt, at_positions
-from entrance_lens.engine.packing.forest import Forest, Tokens
+from entrance_lens.engine.forest import Forest, Tokens
 from entrance_lens.engine.plan import Donor, Plan
-from entrance_lens.engine.roles import has_role
+from entrance_lens.engine.prompts import has_role
 from entrance_lens.errors import InputError
-from entrance_lens.models.network.attention import Heads
-from entrance_lens.models.network.parts import MlpBranch, Network, Positions, Unit
-from entrance_lens.models.network.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site
+from entrance_lens.models.parts import Heads, MlpBranch, Network, Positions, Unit
+from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site
 
 Attention = Callable[[Hashable, Heads], Tensor]
 """Attention for a pass's tokens. The first argument names whose keys and values these are."""

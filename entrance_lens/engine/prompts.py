@@ -2,18 +2,40 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
 
 from entrance_lens.errors import InputError
 from entrance_lens.models.checkpoint import Checkpoint, Model, find
 from entrance_lens.models.codec import Codec
-from entrance_lens.tasks.files.cells import is_conversation
-from entrance_lens.tasks.format import Format
-from entrance_lens.tasks.questions import read_question
-from entrance_lens.tasks.roles import Reading, Role, WholeText
+from entrance_lens.tasks.files.columns import is_conversation
+from entrance_lens.tasks.format import Format, read_question
+from entrance_lens.tasks.roles import ROLES, Reading, Role, WholeText
 from entrance_lens.tasks.task import Problem, Task
-from entrance_lens.tasks.text.task import TextProblem, TextTask
+from entrance_lens.tasks.text.text_task import TextProblem, TextTask
+
+ROLE_INDEX = {role: index for index, role in enumerate(ROLES)}
+NO_ROLES = WholeText(lambda _: Role.OTHER)
+_AS_IT_IS = TextTask(Format(name="plain", style="free", prompt="{problem}", chat=True))
+
+
+def role_indices(roles: Sequence[Role]) -> list[int]:
+    if isinstance(roles, str) or not set(roles) <= set(ROLES):
+        raise InputError(f"Roles are a list drawn from: {', '.join(ROLES)}. Got {roles!r}.")
+    return [ROLE_INDEX[role] for role in roles]
+
+
+def has_role(token_roles: Int[Tensor, " token"], roles: Sequence[Role]) -> Bool[Tensor, " token"]:
+    return _role_table(tuple(roles), token_roles.device)[token_roles]
+
+
+@cache
+def _role_table(roles: tuple[Role, ...], device: torch.device) -> Tensor:
+    return torch.tensor([role in roles for role in ROLES], device=device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +89,7 @@ def make_prompt(task: Task, problem: Problem, codec: Codec | Model, instruction:
     return Prompt(problem.key, text, ids, format.stop, codec, task.reading(problem), task.traits.ahead)
 
 
-NO_ROLES = WholeText(lambda _: Role.OTHER)
 Question = Prompt | str | Sequence[Mapping[str, Any]]
-_AS_IT_IS = TextTask(Format(name="plain", style="free", prompt="{problem}", chat=True))
 
 
 def as_prompt(question: Question, model: Codec | Model, *, stop: str | Sequence[str] = "") -> Prompt:

@@ -7,9 +7,9 @@ import pandas as pd
 
 from entrance_lens.errors import InputError
 from entrance_lens.figures.panels import VALUES, Plot, figure
-from entrance_lens.own import require_plain_name
 from entrance_lens.runs.store import Run
 from entrance_lens.settings import read_text
+from entrance_lens.user_code import require_plain_name
 
 FILE = "additions.json"
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cache, cached_property
 from itertools import groupby
@@ -11,8 +11,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from entrance_lens.errors import InputError
-from entrance_lens.models.sources.source import Source, as_list
-from entrance_lens.models.sources.tokenizer_files import require_round_trip
+from entrance_lens.models.model_files import require_round_trip
+from entrance_lens.models.source import Source, as_list
 from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.task import Problem, Task
 
@@ -178,3 +178,30 @@ def _left_to_write(prefill: str, begun: str) -> str:
     if begun.endswith("<think>"):
         return re.sub(r"<think>\s*", "", prefill)
     return prefill
+
+
+def context_length(config: Any) -> int | None:
+    """YaRN and its like stretch the context by a factor, which `max_position_embeddings` may or may not include."""
+    stated = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if stated and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
+        original = rope.get("original_max_position_embeddings") or stated
+        return max(stated, int(original * (rope.get("factor") or 1)))
+    return stated
+
+
+def room_after(config: Any, prompts: Mapping[str, Sequence[int]]) -> int | None:
+    """How many tokens fit after the longest prompt. The last one is only predicted, and takes no position."""
+    context = context_length(config)
+    return context and context - max(map(len, prompts.values())) + 1
+
+
+def check_context(name: str, config: Any, prompts: Mapping[str, Sequence[int]]) -> None:
+    """`prompts` has the token ids of each, by its problem."""
+    context = context_length(config)
+    too_long = [problem for problem, ids in prompts.items() if context and len(ids) > context]
+    if too_long:
+        raise InputError(
+            f"The prompt of '{too_long[0]}' has {len(prompts[too_long[0]]):,} tokens, and '{name}' has a context of "
+            f"{context:,}. Past it a model writes nonsense. Shorten such prompts, or leave their problems out."
+        )

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
 import pandas as pd
 
 from entrance_lens.errors import InputError
-from entrance_lens.own import require_plain_name
 from entrance_lens.probes.rows import as_table
 from entrance_lens.runs.store import BASE, RL, Run
 from entrance_lens.tasks.format import Sampling
 from entrance_lens.tasks.task import Enumerable, Task
+from entrance_lens.user_code import require_plain_name
 
 if TYPE_CHECKING:
     from entrance_lens.figures.panels import Plot

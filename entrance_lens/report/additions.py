@@ -18,10 +18,10 @@ from entrance_lens.analysis.claims.claims import CLAIMS
 from entrance_lens.errors import InputError
 from entrance_lens.figures.added import FILE
 from entrance_lens.figures.panels import VALUES, Mark, Plot, estimates, figure, panel
-from entrance_lens.own import blaming, require_plain_name
 from entrance_lens.report.summaries.comparison import claim_entry
 from entrance_lens.runs import store
 from entrance_lens.runs.store import Run
+from entrance_lens.user_code import blaming, require_plain_name
 
 if TYPE_CHECKING:
     from entrance_lens.probes.probe import Probe

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from entrance_lens import folders
 from entrance_lens.errors import InputError
-from entrance_lens.own import fingerprints_held
+from entrance_lens.fingerprints import fingerprints_held
 from entrance_lens.pool import Resources, on_threads, open_pool, require_ray
 from entrance_lens.progress import say
 from entrance_lens.runs import store, work
@@ -16,8 +16,7 @@ from entrance_lens.runs.drafts import drafting
 from entrance_lens.runs.store import Run
 from entrance_lens.studies.experiments.experiment import Experiment, parse_experiment
 from entrance_lens.studies.study import Study, study_values
-from entrance_lens.training.control.settings import Sharpening
-from entrance_lens.training.recipe import Recipe
+from entrance_lens.training.recipe import Recipe, Sharpening
 
 if TYPE_CHECKING:
     from entrance_lens.studies.planning.forecast import Forecast
@@ -125,7 +124,7 @@ def train(recipe: Recipe, out: Path, resources: Resources) -> None:
     require_training()
     require_ray(resources)
     folders.check_folder(out, "recipe.json")
-    from entrance_lens.models.devices import choose_device
+    from entrance_lens.models.checkpoint import choose_device
     from entrance_lens.training.schedule import train_all
 
     with open_pool(resources, resources.choose_threads(), gpu=choose_device("auto").type == "cuda") as pool:
@@ -137,7 +136,7 @@ def train_control(given: Mapping[str, Any], out: Path, resources: Resources) -> 
     settings = Sharpening.parse(given, "train sharpen")
     if resources.uses_ray:
         raise InputError("A control trains in one process. Drop --workers and --ray-address.")
-    from entrance_lens.training.control.sharpen import sharpen, summary_of
+    from entrance_lens.training.sharpen import sharpen, summary_of
 
     with on_threads(resources.choose_threads()):
         return summary_of(sharpen(settings, out.expanduser()))

@@ -14,16 +14,12 @@ from entrance_lens.analysis.maps.groups import THIRDS, Group, layer_groups
 from entrance_lens.analysis.naming import sampling_words, words
 from entrance_lens.errors import InputError
 from entrance_lens.figures.catalogue import FIGURE_NAMES
-from entrance_lens.models.checkpoint import Checkpoint, Model, find, load, refuse_thickets
-from entrance_lens.models.codec import Codec
-from entrance_lens.models.context import check_context, room_after
-from entrance_lens.models.defaults import SMALL_PARAMETERS, default_format, default_task
-from entrance_lens.models.devices import choose_devices, choose_dtype
-from entrance_lens.models.pair import check_pair
-from entrance_lens.models.sources.layouts import expand
-from entrance_lens.models.sources.source import Source
-from entrance_lens.models.sources.steps import training_steps
-from entrance_lens.own import code_fingerprint, own_value
+from entrance_lens.fingerprints import code_fingerprint
+from entrance_lens.models.checkpoint import Checkpoint, Model, choose_devices, choose_dtype, find, load, refuse_thickets
+from entrance_lens.models.codec import Codec, check_context, room_after
+from entrance_lens.models.layouts import expand
+from entrance_lens.models.pair import SMALL_PARAMETERS, check_pair, default_format, default_task, training_steps
+from entrance_lens.models.source import Source
 from entrance_lens.pool import require_ray
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.probes.layers.metrics import Metric
@@ -39,6 +35,7 @@ from entrance_lens.studies.study import Study, choose_unit
 from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.format import Sampling, load_format
 from entrance_lens.tasks.task import Enumerable, Problem, Task
+from entrance_lens.user_code import own_value
 
 PROBLEMS_PER_UNIT = {"small": 16, "large": 2, "gpu": 16}
 SAMPLES_PER_UNIT, MOST_PROBLEMS_PER_UNIT = 256, 32

@@ -6,8 +6,8 @@ import pandas as pd
 
 from entrance_lens.errors import InputError
 from entrance_lens.runs.store import labels_for
-from entrance_lens.tasks.files.checkpoint_order import base_by_name, in_stretches, in_training_order, step_of
 from entrance_lens.tasks.files.completion_files import CompletionFiles
+from entrance_lens.tasks.files.file_lists import base_by_name, in_stretches, in_training_order, step_of
 
 MAX_CHECKPOINTS = 200
 MOST_LOGGED_STEPS = 20

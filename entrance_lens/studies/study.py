@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field, PlainSerializer, StrictInt, StrictS
 
 from entrance_lens.analysis.constants import ALPHA, MARGIN
 from entrance_lens.errors import InputError
-from entrance_lens.own import is_in_a_file
 from entrance_lens.pool import Resources
 from entrance_lens.probes.probe import Probe
 from entrance_lens.runs import retired
@@ -20,6 +19,7 @@ from entrance_lens.tasks.files.problem_files import ProblemFile
 from entrance_lens.tasks.format import MAX_NEW_TOKENS, MIN_TEMPERATURE
 from entrance_lens.tasks.task import DEFAULT_UNIT, Enumerable, Task
 from entrance_lens.tasks.text.answers import AnswerRule
+from entrance_lens.user_code import is_in_a_file
 
 FORMAT_VERSION = 1
 MAX_PROBLEMS = 5_000

@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from entrance_lens.errors import InputError
-from entrance_lens.own import blaming, defined_in_file, file_of, files_fingerprint, is_in_a_file, state_fingerprint
+from entrance_lens.fingerprints import state_fingerprint
+from entrance_lens.tasks.countdown.puzzles import Countdown
 from entrance_lens.tasks.countdown.sums import Sums
-from entrance_lens.tasks.countdown.task import Countdown
 from entrance_lens.tasks.format import Format, load_format
-from entrance_lens.tasks.math.task import Math
+from entrance_lens.tasks.math.math_task import Math
 from entrance_lens.tasks.own import gym
 from entrance_lens.tasks.own.listed import ListedTask
 from entrance_lens.tasks.own.paths import Paths
-from entrance_lens.tasks.own.task import OwnTask
+from entrance_lens.tasks.own.user_task import OwnTask
 from entrance_lens.tasks.task import Task
-from entrance_lens.tasks.text.task import TextTask
+from entrance_lens.tasks.text.text_task import TextTask
+from entrance_lens.user_code import blaming, defined_in_file, file_of, files_fingerprint, is_in_a_file
 
 BUILT_IN = ("countdown", "sums", "math", "text", "paths")
 THINKING_PARAMETERS = 400_000_000

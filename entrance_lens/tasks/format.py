@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from entrance_lens.errors import InputError
 from entrance_lens.settings import Settings, extended, find_toml, read_toml
-from entrance_lens.tasks.questions import Message
+from entrance_lens.tasks.files.columns import conversation_or
 from entrance_lens.tasks.text.answers import CLOSING_TAG, END_TOKENS, AnswerRule, through_first_answer
 
 BUILT_IN = Path(__file__).parent / "formats"
@@ -18,8 +18,43 @@ MAX_NUMBERS = 6
 FIRST_LIMIT, MAX_NEW_TOKENS = 256, 65_536
 MIN_TEMPERATURE = 1e-30
 """Dividing logits by less would overflow float32. Sampling is greedy long before it."""
-
 _CONFIDENCE = re.compile(r"[^-0-9.]{0,40}([0-9]{1,3}(?:\.[0-9]{1,6})?|\.[0-9]{1,6})(\s*%)?")
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+Question = str | tuple[Message, ...]
+"""A whole prompt as the model reads it, or a conversation. A last message by the assistant is a prefill."""
+
+
+def read_question(value: Any) -> Question | None:
+    """From a file: text, or a list of messages that each have a role and a content."""
+    value = conversation_or(value)
+    if value is None or isinstance(value, str):
+        return value if value and value.strip() else None
+    turns: Any = value if isinstance(value, list | tuple) else [None]
+    if not all(
+        isinstance(turn, Mapping) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str | list)
+        for turn in turns
+    ):
+        raise InputError("a prompt is text, or a list of messages that each have a `role` and a `content`.")
+    return tuple(Message(turn["role"], text_of(turn["content"])) for turn in turns) or None
+
+
+def text_of(content: Any) -> str:
+    """A message's content, which may come in parts. Those with no text, such as images, are passed over."""
+    if not isinstance(content, list):
+        return "" if content is None else str(content)
+    texts = (part.get("text") if isinstance(part, Mapping) else part for part in content)
+    return "".join(text for text in texts if isinstance(text, str))
+
+
+def users_words(question: Question) -> str:
+    """A text as it is, or the user's messages in a conversation."""
+    return question if isinstance(question, str) else "\n".join(t.content for t in question if t.role == "user")
 
 
 class Turn(Settings):

@@ -7,8 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from entrance_lens.errors import InputError
 from entrance_lens.tasks.countdown.parser import Reason
-from entrance_lens.tasks.format import Format
-from entrance_lens.tasks.questions import Question
+from entrance_lens.tasks.format import Format, Question
 from entrance_lens.tasks.roles import Reading, Role
 from entrance_lens.tasks.text.openings import Opening
 

@@ -11,10 +11,10 @@ from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.task import Enumerable, Problem
-from entrance_lens.training.from_scratch.rambling import INSTRUCTED, attempts, ramble, successful
-from entrance_lens.training.rl.rollouts import Rollout, after_critique, draw
+from entrance_lens.training.rambling import INSTRUCTED, attempts, ramble, successful
+from entrance_lens.training.recipe import Stage
+from entrance_lens.training.rollouts import Rollout, after_critique, draw
 from entrance_lens.training.setting import Setting
-from entrance_lens.training.stage_settings import Stage
 
 CONFIDENCES = [f" 0.{tenths}" for tenths in range(1, 10)]
 

@@ -4,16 +4,114 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, StrictStr, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StrictStr, model_validator
 
 from entrance_lens.settings import Settings, extended, find_toml, merged
 from entrance_lens.tasks.files.columns import ColumnNames
 from entrance_lens.tasks.files.problem_files import ProblemFile
-from entrance_lens.training.stage_settings import Dpo, Rl, Sft, Stage, Word
 
+Word = BeforeValidator(lambda value: value.strip().lower().replace("_", "-") if isinstance(value, str) else value)
 BUILT_IN = Path(__file__).parent / "recipes"
 FORMAT_VERSION = 1
 MAX_PROBLEMS = 1_000_000
+RECORD = "sharpening.json"
+"""Beside the weights: these settings, and how closely the result matches."""
+
+
+class Stage(Settings):
+    steps: PositiveInt
+    """Updates of the weights."""
+    learning_rate: PositiveFloat
+    save_at: tuple[PositiveInt, ...] = ()
+    """Steps to keep besides the last."""
+    rollouts: int = Field(default=8, ge=2)
+    """Samples a problem, where the stage draws any."""
+    micro_batches: PositiveInt = 1
+    """Each batch is computed in this many parts, which saves memory."""
+
+    @property
+    def size(self) -> int:
+        """Completions in one update."""
+        raise NotImplementedError
+
+    @property
+    def updates_a_batch(self) -> int:
+        return 1
+
+    def completions(self, steps: Any) -> Any:
+        """How many the stage has sampled or been shown after so many steps, which may be a series."""
+        return -(-steps // self.updates_a_batch) * self.size
+
+    @property
+    def budget(self) -> int:
+        return self.completions(self.steps)
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if max(self.save_at, default=0) >= self.steps:
+            raise ValueError("Every step in save_at must come before the last step")
+        if getattr(self, "batch", self.size) % self.micro_batches:
+            raise ValueError("The batch must be a multiple of micro_batches")
+        return self
+
+
+class Sft(Stage):
+    """Supervised training on listed solutions, or on a teacher's correct samples."""
+
+    batch: PositiveInt
+    decay_share: float = Field(default=0.0, ge=0, le=1)
+    """The last part of the steps, over which the learning rate falls linearly to zero."""
+    solutions: PositiveInt | None = None
+    """How many of each problem's solutions are ever shown. By default, all."""
+
+    @property
+    def size(self) -> int:
+        return self.batch
+
+
+class Dpo(Stage):
+    """DPO on pairs of the model's own samples, one correct and one wrong."""
+
+    batch: PositiveInt
+    beta: PositiveFloat = 0.1
+
+    @property
+    def size(self) -> int:
+        return 2 * self.batch
+
+
+class Rl(Stage):
+    """Policy gradients on sampled groups. The defaults are plain GRPO on the verifier's reward."""
+
+    prompts: PositiveInt
+    reuse: PositiveInt = 1
+    """Updates on each sampled batch. With one, the ratio is always 1 and nothing is clipped."""
+    loss: Annotated[Literal["grpo", "ppo", "clip-cov", "kl-cov", "gppo"], Word] = "grpo"
+    clip: tuple[Annotated[float, Field(gt=0, le=1)], Annotated[float, Field(ge=1)]] = (0.8, 1.2)
+    reward: Annotated[Literal["verifier", "calibration", "majority", "belief-shift", "shuffled"], Word] = "verifier"
+    off_policy: Annotated[Literal["demonstration", "critique"] | None, Word] = None
+    """What takes the place of one rollout in each group."""
+    kl: float = Field(default=0.0, ge=0)
+    """The weight of the divergence from the model that the stage starts with."""
+    kl_at: Annotated[Literal["all", "entrance", "later-choice", "rehearsal", "rehearsal-js"], Word] = "all"
+
+    @property
+    def size(self) -> int:
+        return self.prompts * self.rollouts
+
+    @property
+    def updates_a_batch(self) -> int:
+        return self.reuse
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if self.steps % self.reuse:
+            raise ValueError("The steps must be a multiple of reuse")
+        if self.reuse == 1 and (self.loss in ("kl-cov", "gppo") or self.clip != (0.8, 1.2)):
+            raise ValueError("With one update a batch the ratio is 1, and this is plain GRPO; set reuse to 2 or more")
+        if self.kl_at != "all" and not self.kl:
+            raise ValueError("kl_at needs a kl above 0")
+        return self
 
 
 class Shape(Settings):
@@ -149,3 +247,25 @@ def recipe_values(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """On top of the recipe that `extends` names. Paths are taken from the folder of the file that gives them."""
     paths = ("base", "teacher", "format", "problems", "extends")
     return extended(values, folder, lambda name, _: find_toml(name, BUILT_IN, "recipe"), paths)
+
+
+class Sharpening(Settings):
+    base: str = Field(min_length=1)
+    like: str = Field(min_length=1)
+    """The RL checkpoint, whose narrowness is matched."""
+    match: Annotated[Literal["coverage", "entropy"] | None, Word] = None
+    """By default coverage, if the task lists its solutions. Entropy is the mean over sampled tokens."""
+    unit: Annotated[Literal["distinct", "family", "canonical"] | None, Word] = None
+    """Of the coverage that is matched. By default, as in a study."""
+    task: str | None = None
+    format: str | None = None
+    problems: str | None = None
+    """By default, the generator's training split."""
+    samples: int | None = Field(default=None, ge=2, le=10_000)
+    """The n of the coverage@n that is matched. By default, as in a study."""
+    max_new_tokens: int | None = Field(default=None, ge=1, le=65_536)
+    lora: PositiveInt | None = None
+    """The adapter's rank. By default a tiny model is trained whole, and any other gets an adapter."""
+    steps: PositiveInt = 640
+    """Training stops here if it has not matched RL by then."""
+    seed: int = Field(default=0, ge=0, lt=2**31)

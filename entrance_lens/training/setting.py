@@ -1,18 +1,37 @@
-"""What all stages of a recipe share: the task, the tokenizer, the training problems and the random numbers."""
+"""What all stages of a recipe share: the task, the model, the training problems and the random numbers."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import peft
 import torch
 
 from entrance_lens.errors import InputError
-from entrance_lens.models.checkpoint import Checkpoint, load_checkpoint
+from entrance_lens.models import checkpoint, layouts
+from entrance_lens.models.checkpoint import (
+    Checkpoint,
+    build_network,
+    choose_device,
+    find,
+    load_checkpoint,
+    refuse_thickets,
+)
 from entrance_lens.models.codec import Codec
-from entrance_lens.models.network.verification import build_network
+from entrance_lens.models.pair import default_format, default_task
+from entrance_lens.models.source import Source
 from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.tasks.task import Problem, Task
-from entrance_lens.training.recipe import Recipe
+from entrance_lens.progress import say
+from entrance_lens.tasks.catalogue import TaskChoice
+from entrance_lens.tasks.files.problem_files import problem_rows
+from entrance_lens.tasks.format import load_format
+from entrance_lens.tasks.task import Enumerable, Problem, Task
+from entrance_lens.training.recipe import MAX_PROBLEMS, Lora, Recipe
+
+MAX_GENERATED = 20_000
 
 
 class Setting:
@@ -49,3 +68,88 @@ class Setting:
         if not teacher.codec.tokenizer.get_vocab().items() <= self.codec.tokenizer.get_vocab().items():
             raise InputError(f"The teacher '{teacher.name}' has another vocabulary. Use one of the base's family.")
         return teacher
+
+
+def recipe_task(recipe: Recipe) -> Task:
+    base = find(recipe.base) if recipe.base else None
+    refuse_thickets(base)
+    choice = TaskChoice(recipe.task or (default_task(base) if base else None))
+    task = choice.make(default_format(choice, base) if base and not recipe.format else load_format(recipe.format or ""))
+    if fault := _fault(recipe, task):
+        raise InputError(fault)
+    return task
+
+
+def _fault(recipe: Recipe, task: Task) -> str | None:
+    format, lists, rl = task.format, isinstance(task, Enumerable), recipe.rl
+    if not task.traits.verifies:
+        return "This task has no verifier to train against. Give its class a method correct(row, completion)."
+    if recipe.model and not lists:
+        return "A model from scratch needs a task that lists its solutions as texts. Give a base instead."
+    if not lists and not recipe.teacher and (recipe.sft or (rl and rl.off_policy == "demonstration")):
+        return "This task lists no solutions to demonstrate. Name a `teacher`, which may be the base itself."
+    if recipe.teacher and recipe.sft and recipe.sft.solutions:
+        return "`solutions` counts listed solutions, and a teacher's samples take their place. Drop one of the two."
+    if recipe.warmup and not (format.confidence or format.critique):
+        return f"A [warmup] teaches a confidence or a critique, and the format '{format.name}' has neither."
+    if not rl:
+        return None
+    if rl.reward == "calibration" and not format.confidence:
+        return f"The calibration reward needs a format with `confidence = true`, and '{format.name}' is not one."
+    if rl.off_policy == "critique" and not format.critique:
+        return f"Critique feedback needs a format with a `critique`, and '{format.name}' has none."
+    if rl.reward == "belief-shift" and not (format.finite or (task.traits.reads_answers and not lists)):
+        return "The belief-shift reward needs a right answer to believe in. Use a finite format, or the task math."
+    if rl.reward == "majority" and not task.traits.reads_answers:
+        return "The majority-vote reward needs answers to count, and a task of your own gives none."
+    return None
+
+
+def training_problems(recipe: Recipe, task: Task) -> dict[Problem, Mapping[str, Any]]:
+    """Each with its row. Without a limit, as many are generated as the stages can use."""
+    if recipe.problems:
+        rows: Iterator[tuple[Problem, Any]] = problem_rows(recipe.problems, task, recipe.columns)
+    elif task.traits.generates:
+        usable = max(stage.budget // (1 if recipe.model else stage.rollouts) for stage in recipe.stages.values())
+        count = recipe.limit or min(max(usable, 1), MAX_GENERATED)
+        rows = iter(task.to_train_on(count, recipe.seed))
+    else:
+        raise InputError("This task generates no problems. Give a file with --problems.")
+    found: dict[object, tuple[Problem, Any]] = {}
+    repeated = 0
+    for problem, row in rows:
+        repeated += found.setdefault(task.identity(problem), (problem, row))[0] is not problem
+        if len(found) == recipe.limit:
+            break
+        if len(found) > MAX_PROBLEMS:
+            raise InputError(f"A recipe takes at most {MAX_PROBLEMS:,} problems, and there are more. Set a `limit`.")
+    if not found:
+        raise InputError(f"The format '{task.format.name}' has no training problems. Widen its [problems] ranges.")
+    say(f"{len(found):,} training problems" + (f" ({repeated:,} duplicates left out)" if repeated else ""))
+    return dict(found.values())
+
+
+def trainable(source: Source, dtype: torch.dtype) -> Any:
+    model = source.model(dtype).to(choose_device("auto")).requires_grad_(True)
+    with suppress(ValueError):  # Some families have only the plain attention, which is slower.
+        model.set_attn_implementation("sdpa")
+    return model
+
+
+def with_new_adapter(model: Any, lora: Lora, base: str) -> Any:
+    """`base` is the name under which the saved adapter looks for its model."""
+    alpha = lora.alpha or 2 * lora.rank
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = peft.get_peft_model(model, config)
+    config = model.peft_config["default"]
+    config.base_model_name_or_path, config.revision = layouts.portable_name(base)
+    return model
+
+
+def save_trained(model: Any, tokenizer: Any, folder: Path) -> None:
+    if isinstance(model, peft.PeftModel):
+        model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # An empty template.
+    else:
+        model.config.use_cache = True
+        checkpoint.save(model, tokenizer, folder)

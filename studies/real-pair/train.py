@@ -21,8 +21,7 @@ import transformers
 import trl
 from transformers.trainer_utils import get_last_checkpoint
 
-from entrance_lens.tasks.countdown.generator import training_candidates
-from entrance_lens.tasks.countdown.task import Countdown, Puzzle
+from entrance_lens.tasks.countdown.puzzles import Countdown, Puzzle, training_candidates
 from entrance_lens.tasks.format import load_format
 from entrance_lens.training.demonstrations import demonstrations
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from entrance_lens.engine.blend import blend, shift_at_random
 from entrance_lens.hooks import ActivationPatch, ModuleSwap, Site, WeightBlend, branches, sample, score
-from entrance_lens.models.network.sites import EMBEDDING, UNEMBEDDING
+from entrance_lens.models.sites import EMBEDDING, UNEMBEDDING
 
 
 def test_a_blend_equals_interpolating_the_raw_state_dicts(pair):

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 from entrance_lens import InputError, load_checkpoint
 from entrance_lens.engine import budget
-from entrance_lens.engine.scoring.scorer import score_variants
-from entrance_lens.engine.scoring.slopes import PointOnPath
+from entrance_lens.engine.scorer import score_variants
+from entrance_lens.engine.slopes import PointOnPath
 from entrance_lens.hooks import (
     ENTRANCE,
     ActivationPatch,

@@ -11,12 +11,12 @@ import pytest
 import torch
 from tiny import CONFIGS, EDITS
 
-from entrance_lens.engine.sampling import fixed_step, step_choice
-from entrance_lens.engine.sampling.flex_cache import Layout, Pool
-from entrance_lens.engine.sampling.pages import PAGE
+from entrance_lens.engine import fixed_step, step_choice
+from entrance_lens.engine.cache import PAGE
+from entrance_lens.engine.fixed_step import Layout, Pool
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import ROLES, Gates, Hook, Record, Role, Sampling, Site, branches, memory_budget, sample
-from entrance_lens.models.network.parts import Positions
+from entrance_lens.models.parts import Positions
 from entrance_lens.tasks.roles import EARLY_ROLES, WholeText
 
 pytestmark = pytest.mark.unchecked

@@ -12,7 +12,7 @@ import entrance_lens as el
 from entrance_lens import InputError, hooks
 from entrance_lens.figures import catalogue
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, Hook, Record, Role, Site, Tree, sample, score
-from entrance_lens.models.network.sites import as_site
+from entrance_lens.models.sites import as_site
 
 SAMPLING = tiny.SAMPLING
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from tiny import plain_logits
 
-from entrance_lens.engine.sampling import cache, pages
+from entrance_lens.engine import cache
 from entrance_lens.hooks import ForcedPrefix, ModuleSwap, Role, Sampling, branches, memory_budget, sample
 from entrance_lens.tasks.roles import WholeText
 
@@ -67,16 +67,16 @@ def test_pages_move_down_after_a_donor_has_sat_out_their_growth(llama):
 
 
 def test_a_page_table_gives_every_prefix_its_own_tokens_in_the_first_pages():
-    generator, table, held, written = np.random.default_rng(0), pages.PageTable(), np.zeros((400, pages.PAGE), int), []
+    generator, table, held, written = np.random.default_rng(0), cache.PageTable(), np.zeros((400, cache.PAGE), int), []
     for step in range(200):
         alive = [place for place in range(len(written)) if generator.random() > 0.02]
         parents = np.array([*alive, *generator.integers(-1, len(written), size=int(len(alive) < 12))])
         copies = table.advance(parents)
         held[copies.destinations] = held[copies.sources]
         newest = 100 * step + np.arange(len(parents))
-        held[table.last_pages, (table.lengths - 1) % pages.PAGE] = newest
+        held[table.last_pages, (table.lengths - 1) % cache.PAGE] = newest
         written = [[*(written[p] if p >= 0 else ()), token] for p, token in zip(parents, newest, strict=True)]
-        assert sorted(table.by_prefix) == list(range(sum(-(-len(own) // pages.PAGE) for own in written)))
+        assert sorted(table.by_prefix) == list(range(sum(-(-len(own) // cache.PAGE) for own in written)))
         for own, places in zip(written, np.split(table.by_prefix, table.offsets[1:]), strict=True):
             assert held[places].ravel()[: len(own)].tolist() == own
-    assert table.lengths.max() > 3 * pages.PAGE
+    assert table.lengths.max() > 3 * cache.PAGE

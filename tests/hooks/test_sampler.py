@@ -13,9 +13,8 @@ import transformers
 from tiny import CONFIGS, EDITS, PROBLEMS, SAMPLING, TASK, plain_logits
 from torch.testing import assert_close
 
-from entrance_lens.engine import budget
+from entrance_lens.engine import budget, cache, sampler
 from entrance_lens.engine.distribution import Distribution, entropy, next_token
-from entrance_lens.engine.sampling import cache, pages, room, sampler
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import (
     ENTRANCE,
@@ -32,7 +31,7 @@ from entrance_lens.hooks import (
     score,
 )
 from entrance_lens.models.checkpoint import load_checkpoint
-from entrance_lens.models.network.sites import UNEMBEDDING
+from entrance_lens.models.sites import UNEMBEDDING
 
 HOT = Sampling(temperature=1.6, top_p=0.93, max_new_tokens=12)
 
@@ -219,14 +218,14 @@ def test_rows_that_lose_their_pages_are_computed_again_and_draw_the_same(pair_of
     pair = pair_of(family)
     edits, record = EDITS[name](pair.base), Record([Site("residual", 1)])
     whole = sample(pair.rl, pair.prompts, 6, HOT, edits=edits, record=record)
-    for module in (pages, cache, room):
+    for module in (cache, cache, cache):
         monkeypatch.setattr(module, "PAGE", 2)
-    monkeypatch.setattr(room, "FIRST_GUESS", 2)
-    sent_back, staying = [], room.Room.staying
+    monkeypatch.setattr(cache, "FIRST_GUESS", 2)
+    sent_back, staying = [], cache.Room.staying
     monkeypatch.setattr(
-        room.Room, "staying", lambda *given: sent_back.append(len(given[1]) - staying(*given)) or staying(*given)
+        cache.Room, "staying", lambda *given: sent_back.append(len(given[1]) - staying(*given)) or staying(*given)
     )
-    monkeypatch.setattr(sampler, "Room", lambda *_: room.Room(80, 1, 0, 100, HOT.max_new_tokens))
+    monkeypatch.setattr(sampler, "Room", lambda *_: cache.Room(80, 1, 0, 100, HOT.max_new_tokens))
     cramped = sample(pair.rl, pair.prompts, 6, HOT, edits=edits, record=record)
     assert any(sent_back) and ids_of(cramped) == ids_of(whole)
     for ours, theirs in zip(itertools.chain(*cramped), itertools.chain(*whole), strict=True):

@@ -9,7 +9,7 @@ from tiny import BLOCKS, SAMPLING, plain_logits, plain_logprobs
 from torch.testing import assert_close
 
 from entrance_lens.engine import budget
-from entrance_lens.engine.packing.tiled_attention import without_a_table_of_scores
+from entrance_lens.engine.forest import without_a_table_of_scores
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import (
     ENTRANCE,
@@ -30,8 +30,8 @@ from entrance_lens.hooks import (
     score,
     sweep,
 )
-from entrance_lens.models.network.architectures import ARCHITECTURES
-from entrance_lens.models.network.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING
+from entrance_lens.models.architectures import ARCHITECTURES
+from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING
 
 PATCHED = [EMBEDDING, Site("residual", 0), Site("head", 1, 2), Site("mlp", 1), Site("residual", 2), FINAL_NORM]
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}

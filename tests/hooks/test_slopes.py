@@ -8,11 +8,9 @@ import torch
 import transformers
 
 from entrance_lens import hooks, load_checkpoint
-from entrance_lens.engine import low_rank, nucleus
-from entrance_lens.engine.distribution import next_token
-from entrance_lens.engine.nucleus import SoftSampling
-from entrance_lens.engine.scoring import updates
-from entrance_lens.engine.scoring.slopes import PointOnPath, Written
+from entrance_lens.engine import blend, distribution, gated
+from entrance_lens.engine.distribution import SoftSampling, next_token
+from entrance_lens.engine.slopes import PointOnPath, Written
 from entrance_lens.hooks import ROLES, Sampling, WeightBlend
 
 STEP = 0.01
@@ -144,11 +142,11 @@ def test_an_update_of_low_rank_is_found_and_gives_the_plain_slopes(pair, monkeyp
     weights = [
         max(c.network.units[hooks.Site("mlp", 1)].parameters(), key=torch.numel) for c in (pair.rl, adapted, pair.base)
     ]
-    assert low_rank.exact_factors(*weights[:2])[0].shape[1] == 2 and not low_rank.exact_factors(*weights[::2])
+    assert blend.exact_factors(*weights[:2])[0].shape[1] == 2 and not blend.exact_factors(*weights[::2])
     point = PointOnPath(pair.rl, adapted, 0.5, neurons_of=[1])
     drawn = drawn_at(point, pair.prompts, SHORT)
     fast = point.slopes_of_samples(drawn, SHORT)
-    monkeypatch.setattr(updates, "exact_factors", lambda *_: None)
+    monkeypatch.setattr(gated, "exact_factors", lambda *_: None)
     for found, plain in zip(fast, point.slopes_of_samples(drawn, SHORT), strict=True):
         for values, expected in zip(found, plain, strict=True):
             assert values == pytest.approx(expected, abs=1e-3 * np.abs(expected).max())
@@ -177,7 +175,7 @@ def test_a_model_has_no_slope_toward_itself(llama):
 
 @pytest.mark.parametrize("cuts", [{"top_p": 0.9}, {"top_k": 5}, {"top_p": 0.7, "top_k": 30}])
 def test_a_narrow_soft_edge_is_the_hard_one(monkeypatch, cuts):
-    monkeypatch.setattr(nucleus, "EDGE", 1e-5)
+    monkeypatch.setattr(distribution, "EDGE", 1e-5)
     logits = torch.randn(50, 3000, generator=torch.Generator().manual_seed(0)) * torch.linspace(1, 8, 50)[:, None]
     soft, hard = (
         next_token(logits, torch.zeros(50).long(), kind(**cuts)).probabilities(3000)

@@ -14,9 +14,9 @@ import trl
 
 from entrance_lens import InputError, load_checkpoint
 from entrance_lens.cli import main
-from entrance_lens.models.sources import adapters
-from entrance_lens.models.sources.layouts import expand
-from entrance_lens.models.sources.source import Saved
+from entrance_lens.models import adapters
+from entrance_lens.models.layouts import expand
+from entrance_lens.models.source import Saved
 from entrance_lens.studies.resolve import find_sources, pair_notes
 from entrance_lens.studies.study import Study
 from entrance_lens.studies.validation import check

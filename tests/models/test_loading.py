@@ -12,13 +12,12 @@ import torch
 import transformers
 
 from entrance_lens import Countdown, InputError, load_checkpoint, load_format
+from entrance_lens.models import architectures, layouts
+from entrance_lens.models.checkpoint import build_network
 from entrance_lens.models.codec import Codec
-from entrance_lens.models.network import architectures
-from entrance_lens.models.network.verification import build_network
+from entrance_lens.models.layouts import ORGANISM
 from entrance_lens.models.pair import check_pair
-from entrance_lens.models.sources import hub
-from entrance_lens.models.sources.hub import ORGANISM
-from entrance_lens.models.sources.source import Saved
+from entrance_lens.models.source import Saved
 
 
 def test_every_family_in_the_table_has_a_tiny_model():
@@ -112,7 +111,7 @@ def test_a_hub_name_may_carry_a_revision_and_a_subfolder(llama, tmp_path, monkey
         calls.append((repository, revision, {pattern.partition("/")[0] for pattern in allow_patterns}))
         return str(tmp_path)
 
-    monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(layouts.huggingface_hub, "snapshot_download", download)
     assert load_checkpoint("team/model@step_2:checkpoint-25").network.blocks == tiny.BLOCKS
     assert calls == [("team/model", "step_2", {"checkpoint-25"})] * 2
 
@@ -185,7 +184,7 @@ def test_a_failed_download_names_its_cause(monkeypatch, cause, message):
     def download(*_, **__):
         raise FileNotFoundError("not in the cache") from cause
 
-    monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(layouts.huggingface_hub, "snapshot_download", download)
     with pytest.raises(InputError, match=message):
         load_checkpoint("team/model")
 
@@ -214,6 +213,6 @@ def test_a_chat_template_gets_the_same_date_on_any_day():
 
 def test_a_family_that_older_transformers_builds_otherwise_is_refused_there(monkeypatch):
     model = tiny.random_model("olmo3")
-    monkeypatch.setattr("entrance_lens.models.network.recognition.transformers", SimpleNamespace(__version__="5.5.3"))
+    monkeypatch.setattr("entrance_lens.models.architectures.transformers", SimpleNamespace(__version__="5.5.3"))
     with pytest.raises(InputError, match=r"'olmo3' needs transformers 5\.17"):
         build_network(model)

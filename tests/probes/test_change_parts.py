@@ -10,7 +10,7 @@ import torch
 from entrance_lens import InputError, resample_from
 from entrance_lens.hooks import Hook, Sampling, Site, sample
 from entrance_lens.models.checkpoint import find
-from entrance_lens.models.sources.steps import training_steps
+from entrance_lens.models.pair import training_steps
 from entrance_lens.probes.changes import entrance_readers
 from entrance_lens.probes.changes.decisive import Handover, divergence
 from entrance_lens.probes.changes.update import describe_change

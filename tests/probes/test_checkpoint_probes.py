@@ -12,7 +12,7 @@ from entrance_lens.analysis.measures.coverage import coverage_curves
 from entrance_lens.analysis.statistics.estimators import plug_in_entropy
 from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.hooks import ForcedPrefix, Sampling, Tree, sample
-from entrance_lens.models.network.architectures import ARCHITECTURES
+from entrance_lens.models.architectures import ARCHITECTURES
 from entrance_lens.probes.behaviour.access import access_and_execution
 from entrance_lens.probes.behaviour.first_token import first_token
 from entrance_lens.probes.behaviour.likelihood import likelihood

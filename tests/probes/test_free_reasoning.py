@@ -9,7 +9,7 @@ import torch
 from entrance_lens import Countdown, Puzzle, load_checkpoint, load_format
 from entrance_lens.analysis.measures.coverage import at_all_samples
 from entrance_lens.analysis.statistics.intervals import mean
-from entrance_lens.engine.packing.tree import Passage
+from entrance_lens.engine.tree import Passage
 from entrance_lens.hooks import ENTRANCE, ROLES, Role, Sampling, Temperature, Tree, logit_mix, score
 from entrance_lens.models.codec import Codec
 from entrance_lens.probes.behaviour.access import access_and_execution
@@ -22,7 +22,7 @@ from entrance_lens.probes.inputs.traces import Trace
 from entrance_lens.probes.interventions.arms import Arm, scored_arms
 from entrance_lens.probes.interventions.rewind import rewind
 from entrance_lens.probes.layers import metrics
-from entrance_lens.tasks.countdown.generator import held_out
+from entrance_lens.tasks.countdown.puzzles import held_out
 
 THINK, RAMBLE = Countdown(load_format("think-plain")), Countdown(load_format("ramble"))
 SAMPLING = RAMBLE.format.sampling

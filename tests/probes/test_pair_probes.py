@@ -10,7 +10,7 @@ from tiny import SAMPLING
 
 from entrance_lens.analysis.statistics.estimators import plug_in_entropy, shapley_weights
 from entrance_lens.engine.plan import Plan
-from entrance_lens.engine.roles import role_indices
+from entrance_lens.engine.prompts import role_indices
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, Role, Site, branches, logit_mix, score
 from entrance_lens.probes.behaviour.staircase import staircase
 from entrance_lens.probes.interventions import protocol

@@ -6,8 +6,8 @@ import trl
 
 from entrance_lens import Countdown, EntranceCallback, compare, load_format
 from entrance_lens.figures import catalogue
-from entrance_lens.models.sources.hub import ORGANISM
-from entrance_lens.tasks.countdown.generator import held_out
+from entrance_lens.models.layouts import ORGANISM
+from entrance_lens.tasks.countdown.puzzles import held_out
 
 
 def grpo(folder, model, watched):

@@ -10,8 +10,8 @@ import pytest
 
 import entrance_lens as el
 from entrance_lens import figures
-from entrance_lens.models.defaults import FORMAT_FILE
-from entrance_lens.models.sources import hub
+from entrance_lens.models import layouts
+from entrance_lens.models.pair import FORMAT_FILE
 from entrance_lens.probes.behaviour import samples as sampling
 from entrance_lens.studies.length import PATIENCE, Length
 from entrance_lens.tasks.judging import verdict
@@ -175,7 +175,7 @@ def test_raising_a_budget_goes_on_with_the_stored_samples(tmp_path, monkeypatch)
 
 @pytest.fixture
 def copy_of_rl(tmp_path):
-    return shutil.copytree(hub.fetch(THINK[1]), tmp_path / "rl")
+    return shutil.copytree(layouts.fetch(THINK[1]), tmp_path / "rl")
 
 
 def with_context(folder, positions):

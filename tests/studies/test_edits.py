@@ -12,7 +12,8 @@ import pytest
 
 import entrance_lens as el
 from entrance_lens import InputError
-from entrance_lens.own import code_fingerprint, defined_in_file
+from entrance_lens.fingerprints import code_fingerprint
+from entrance_lens.user_code import defined_in_file
 
 SMALL = {"problems": 2, "samples": 4, "probes": "samples", "max_new_tokens": 24, "figures": False}
 TASK = """
@@ -188,7 +189,8 @@ def test_a_fingerprint_is_the_same_in_another_process(tmp_path):
     kinds = [kind for kind, code in READERS.items() if "torch" not in code]  # Importing it takes seconds.
     names = [written(tmp_path / kind, READERS[kind], 2) for kind in kinds]
     code = (
-        "import sys, entrance_lens.own as o; print(*(o.code_fingerprint(o.defined_in_file(n)) for n in sys.argv[1:]))"
+        "import sys; from entrance_lens import fingerprints, user_code; "
+        "print(*(fingerprints.code_fingerprint(user_code.defined_in_file(n)) for n in sys.argv[1:]))"
     )
     printed = subprocess.check_output([sys.executable, "-c", code, *names], env=os.environ | {"PYTHONHASHSEED": "7"})
     assert printed.decode().split() == [code_fingerprint(defined_in_file(name)) for name in names]

@@ -9,7 +9,7 @@ import pyarrow
 import pytest
 
 from entrance_lens import InputError, score_files
-from entrance_lens.tasks.files import inspect_logs
+from entrance_lens.tasks.files import json_layouts
 
 FILES = Path(__file__).parents[1] / "fixtures" / "evaluators"
 RIGHT, WRONG = r"\boxed{42}", r"\boxed{1}"
@@ -136,7 +136,7 @@ def write_eval(path, evaluation, samples, method=zipfile.ZIP_DEFLATED):
     with zipfile.ZipFile(path, "w") as archive:
         for name, document in members:
             content = json.dumps(document).encode()
-            if method != inspect_logs.ZSTANDARD:
+            if method != json_layouts.ZSTANDARD:
                 archive.writestr(name, content, method)
                 continue
             frames = [pyarrow.compress(part, "zstd", asbytes=True) for part in (content[:9], content[9:])]
@@ -147,7 +147,7 @@ def write_eval(path, evaluation, samples, method=zipfile.ZIP_DEFLATED):
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate name")
-@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, inspect_logs.ZSTANDARD])
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, json_layouts.ZSTANDARD])
 def test_inspects_archive_with_its_scores_and_a_retried_sample(tmp_path, method):
     samples = [(1, {"id": 1, "error": {}}), (1, inspect_sample(RIGHT, "C")), (2, inspect_sample(WRONG, "C"))]
     summary = scored(write_eval(tmp_path / "mine.eval", {"model": "hf/m"}, samples, method))
@@ -173,7 +173,7 @@ def test_a_damaged_or_huge_archive_is_refused(tmp_path):
             scored(path)
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("header.json", "{}")
-        archive.filelist[-1].file_size = inspect_logs.MAX_MEMBER_BYTES + 1
+        archive.filelist[-1].file_size = json_layouts.MAX_MEMBER_BYTES + 1
     with pytest.raises(InputError, match="unpacks to over 200 MB"):
         scored(path)
 

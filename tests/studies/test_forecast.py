@@ -11,8 +11,7 @@ from tiny import byte_tokenizer
 
 import entrance_lens
 from entrance_lens.cli import main
-from entrance_lens.engine.budget import default_bytes
-from entrance_lens.engine.costs import Costs
+from entrance_lens.engine.budget import Costs, default_bytes
 from entrance_lens.probes.layers import metrics, shapley, sweeps
 from entrance_lens.studies.planning import forecast
 from entrance_lens.studies.planning.timing import Seconds, Trial

@@ -12,11 +12,11 @@ from entrance_lens import Countdown, InputError, compare, load_format, run_study
 from entrance_lens.analysis.claims.claims import CLAIMS
 from entrance_lens.analysis.measures import arms, coverage, preambles
 from entrance_lens.figures import catalogue
-from entrance_lens.models.sources import hub
+from entrance_lens.models.layouts import huggingface_hub
 from entrance_lens.studies import api
 from entrance_lens.studies.repair.repair import repair
 from entrance_lens.studies.study import Study
-from entrance_lens.tasks.countdown.generator import held_out
+from entrance_lens.tasks.countdown.puzzles import held_out
 
 pytestmark = pytest.mark.usefixtures("few_strengths")
 PAPER = Path(__file__).parents[2] / "studies" / "paper"
@@ -138,7 +138,7 @@ def stand_ins(monkeypatch, tmp_path):
         return {split: datasets.Dataset.from_dict(columns)}
 
     execute, small = api.execute, {"limit": 2, "samples": 2, "max_new_tokens": 4, "device": "cpu"}
-    monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", snapshot)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(api, "execute", lambda study, **how: execute(study.model_copy(update=small), **how))
     monkeypatch.setattr(catalogue, "SECTIONS", {})

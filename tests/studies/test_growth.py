@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from entrance_lens import InputError, Probe, compare, open_run
+from entrance_lens.probes.behaviour import samples
 from entrance_lens.studies.planning import sample_jobs
 from entrance_lens.studies.running.runner import Runner
 
@@ -69,7 +70,7 @@ def test_from_16_problems_and_one_probe_to_24_and_three(tmp_path, measured):
 
 
 def test_more_samples_are_drawn_after_those_that_are_stored(folder, tmp_path, measured, monkeypatch):
-    drawn, draw = [], sample_jobs.draw_samples
+    drawn, draw = [], samples.draw_samples
 
     def noted(*given, first=0):
         drawn.append((len(given[1]), first))

@@ -11,7 +11,7 @@ import entrance_lens as el
 from entrance_lens import Claim, InputError, Metric, Plot, Probe
 from entrance_lens.cli.commands import app
 from entrance_lens.models.checkpoint import find
-from entrance_lens.models.defaults import default_task
+from entrance_lens.models.pair import default_task
 from entrance_lens.studies.planning import timing
 from entrance_lens.studies.planning.built_in import BUILT_IN
 from entrance_lens.studies.planning.probe_choice import PROBES

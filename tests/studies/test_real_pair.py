@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from entrance_lens import load_format, open_run
-from entrance_lens.models.defaults import FORMAT_FILE
-from entrance_lens.models.sources.adapters import base_name
+from entrance_lens.models.adapters import base_name
+from entrance_lens.models.pair import FORMAT_FILE
 from entrance_lens.studies.api import study_from_file
 
 STUDIES = Path(__file__).parents[2] / "studies"

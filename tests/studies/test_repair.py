@@ -7,7 +7,7 @@ import transformers
 
 from entrance_lens import Countdown, InputError, Puzzle, load_format
 from entrance_lens.analysis.measures.coverage import coverage_curves
-from entrance_lens.models.sources.hub import ORGANISM
+from entrance_lens.models.layouts import ORGANISM
 from entrance_lens.studies.repair import search
 from entrance_lens.studies.repair.repair import repair
 from entrance_lens.studies.study import Study

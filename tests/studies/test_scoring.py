@@ -17,7 +17,7 @@ from entrance_lens.cli import main
 from entrance_lens.figures import catalogue
 from entrance_lens.report import methods_text, report
 from entrance_lens.studies import scoring
-from entrance_lens.tasks.countdown.generator import held_out
+from entrance_lens.tasks.countdown.puzzles import held_out
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "search_agent"
 PROBLEM = {"numbers": [30, 20, 7], "target": 43}

@@ -15,8 +15,8 @@ from entrance_lens.probes.behaviour.tempered import tempered
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.probes.inputs.sampled import free_cases
 from entrance_lens.studies import api
-from entrance_lens.training.control import distil, sharpen
-from entrance_lens.training.control.settings import Sharpening
+from entrance_lens.training import sharpen
+from entrance_lens.training.recipe import Sharpening
 
 pytestmark = pytest.mark.usefixtures("few_strengths")
 
@@ -93,7 +93,7 @@ def test_there_is_no_control_for_a_checkpoint_that_is_no_narrower(tmp_path, monk
 
 
 def test_the_loss_is_the_cross_entropy_of_the_written_tokens_against_colder_logits(llama):
-    student = distil.SelfDistillation(copy.deepcopy(llama.base.model).requires_grad_(True), 0.5, 1e-3)
+    student = sharpen.SelfDistillation(copy.deepcopy(llama.base.model).requires_grad_(True), 0.5, 1e-3)
     texts, terms = [((1, 2, 3), (4, 5)), ((6, 7), (8, 9, 10, 11))], []
     for prompt, written in texts:
         logits = llama.base.model(torch.tensor([prompt + written])).logits[0, len(prompt) - 1 : -1] / 0.7

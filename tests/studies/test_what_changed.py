@@ -12,7 +12,7 @@ from entrance_lens.analysis.measures import coverage
 from entrance_lens.engine.edits import NeuronSwap
 from entrance_lens.engine.plan import Plan
 from entrance_lens.figures import figure_names, figure_table, plot
-from entrance_lens.models.network.parts import neuron_count
+from entrance_lens.models.parts import neuron_count
 from entrance_lens.probes.changes import decisive, directions, entrance_readers, forks, update, written
 from entrance_lens.studies import resolve
 from entrance_lens.studies.study import Study

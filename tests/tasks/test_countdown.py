@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from entrance_lens import Countdown, InputError, Puzzle, load_format
 from entrance_lens.studies.problems import choose_problems
 from entrance_lens.studies.study import Study
-from entrance_lens.tasks.countdown.generator import held_out, training_candidates
+from entrance_lens.tasks.countdown.puzzles import held_out, training_candidates
 
 THINK, STEPS, DIRECT = (Countdown(load_format(name)) for name in ("think", "steps", "direct"))
 

@@ -8,9 +8,9 @@ import pytest
 from entrance_lens import InputError, load_format, score_files
 from entrance_lens.tasks.files.problem_files import read_problems
 from entrance_lens.tasks.math import grading
-from entrance_lens.tasks.math.reading import AnswerReader
-from entrance_lens.tasks.math.task import Math
-from entrance_lens.tasks.text.task import TextProblem
+from entrance_lens.tasks.math.answer_spans import AnswerReader
+from entrance_lens.tasks.math.math_task import Math
+from entrance_lens.tasks.text.text_task import TextProblem
 
 MATH = Math(load_format("math").without_template())
 

@@ -9,8 +9,8 @@ import torch
 from entrance_lens import Countdown, Puzzle, load_checkpoint, load_format
 from entrance_lens.hooks import Tree, score
 from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.training.rl import losses, rewards
-from entrance_lens.training.rl.rollouts import Rollout, after_critique
+from entrance_lens.training import losses, rollouts
+from entrance_lens.training.rollouts import Rollout, after_critique
 
 RATIOS, ADVANTAGES = [1.5, 1.25, 0.5, 0.5, 1.5], [1.0, 2.0, -1.0, 1.0, -2.0]
 
@@ -100,7 +100,7 @@ def group_of():
         case = Case(Countdown(load_format("steps")), Puzzle((2, 3, 5, 7), 17), policy.codec)
         group = [Rollout.given(case, ids) for ids in case.prompt.encode_whole(texts)]
         case = Case(Countdown(load_format(format)), case.problem, policy.codec)
-        return rewards.Groups(
+        return rollouts.Groups(
             [[dataclasses.replace(r, case=case) for r in group]], policy, case.task.format.sampling, 0
         )
 
@@ -108,20 +108,20 @@ def group_of():
 
 
 def test_the_majority_is_rewarded_even_when_it_is_wrong(group_of):
-    assert rewards.majority(group_of([WRONG, RIGHT, WRONG, " 2 +"])) == [1, 0, 1, 0]
-    assert rewards.majority(group_of([" 2 +", " 3 -"])) == [0, 0]
+    assert rollouts.majority(group_of([WRONG, RIGHT, WRONG, " 2 +"])) == [1, 0, 1, 0]
+    assert rollouts.majority(group_of([" 2 +", " 3 -"])) == [0, 0]
 
 
 def test_shuffled_rewards_are_the_same_rewards_elsewhere(group_of):
     groups = group_of([RIGHT] * 4 + [WRONG] * 4)
-    assert rewards.shuffled(groups) != rewards.verifier(groups) == sorted(rewards.shuffled(groups), reverse=True)
+    assert rollouts.shuffled(groups) != rollouts.verifier(groups) == sorted(rollouts.shuffled(groups), reverse=True)
 
 
 def test_the_calibration_reward_is_correctness_minus_the_brier_score(group_of):
     groups = group_of([RIGHT, WRONG, RIGHT, WRONG], "steps-reflective")
     endings = [" sure 0.8", " sure 30%", " sure", " sure 7"]
     stated = [dataclasses.replace(r, text=r.text + end) for r, end in zip(groups.flat, endings, strict=True)]
-    assert rewards.calibration(dataclasses.replace(groups, rollouts=[stated])) == pytest.approx([0.96, -0.09, 0, -1])
+    assert rollouts.calibration(dataclasses.replace(groups, rollouts=[stated])) == pytest.approx([0.96, -0.09, 0, -1])
 
 
 def test_the_belief_shift_is_a_tenth_of_the_rises_in_the_chance_of_a_solution(group_of):
@@ -133,7 +133,7 @@ def test_the_belief_shift_is_a_tenth_of_the_rises_in_the_chance_of_a_solution(gr
         beliefs.append(scored.token_logprobs[:, len(start.split()) :].sum(1).logsumexp(0))
     rise = float(torch.stack(beliefs).diff().relu().sum())
     assert rise > 0.01
-    assert rewards.belief_shift(groups) == pytest.approx([1 + 0.1 * rise, 0], abs=1e-5)
+    assert rollouts.belief_shift(groups) == pytest.approx([1 + 0.1 * rise, 0], abs=1e-5)
 
 
 def test_a_critique_gives_the_verifiers_reason(group_of):

@@ -11,15 +11,12 @@ from safetensors.torch import load_file
 
 from entrance_lens import InputError, compare, load_checkpoint
 from entrance_lens.hooks import Sampling, Tree, score
-from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.network.verification import build_network
-from entrance_lens.training import loop, stages
+from entrance_lens.models.checkpoint import Checkpoint, build_network
+from entrance_lens.training import stages
 from entrance_lens.training import train as training
 from entrance_lens.training.demonstrations import demonstrations
-from entrance_lens.training.fit import recipe_task
-from entrance_lens.training.problems import training_problems
 from entrance_lens.training.recipe import BUILT_IN, load_recipe
-from entrance_lens.training.setting import Setting
+from entrance_lens.training.setting import Setting, recipe_task, training_problems
 
 SMALL = {"steps": 2, "limit": 12}
 VARIANTS = ["grpo-kl", "entrance-kl", "later-kl", "dph-rl", "dph-rl-js", "ppo", "clip-higher", "clip-cov", "kl-cov"]
@@ -78,7 +75,7 @@ def trainer_of(recipe, stage, folder):
     model, codec = training._starting_point(recipe, stage, task, [], None, folder)
     setting = Setting(recipe, task, codec, list(training_problems(recipe, task)))
     return stages.TRAINERS[stage](
-        model, setting, recipe.stages[stage], **loop.arguments(recipe.stages[stage], 0, folder)
+        model, setting, recipe.stages[stage], **stages.arguments(recipe.stages[stage], 0, folder)
     )
 
 
@@ -154,7 +151,7 @@ def test_distillation_moves_the_base_toward_its_teacher(tmp_path):
     ("name", "changes"), [("ppo", {"rl": {"micro_batches": 2}}), ("staged", {"lora": {"rank": 2}})]
 )
 def test_an_interrupted_recipe_resumes_to_the_same_weights(name, changes, tmp_path, monkeypatch):
-    recipe, run, steps = small(name, steps=4, **changes), loop.run, []
+    recipe, run, steps = small(name, steps=4, **changes), stages.run, []
     whole = trained(recipe, tmp_path / "whole")
 
     def interrupted(trainer, title, on_step):
@@ -166,7 +163,7 @@ def test_an_interrupted_recipe_resumes_to_the_same_weights(name, changes, tmp_pa
 
         return run(trainer, title, count)
 
-    monkeypatch.setattr(loop, "run", interrupted)
+    monkeypatch.setattr(stages, "run", interrupted)
     for _ in recipe.stages:
         with pytest.raises(KeyboardInterrupt):
             training.train(recipe, tmp_path / "cut")

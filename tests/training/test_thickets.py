@@ -15,10 +15,10 @@ from entrance_lens.probes.behaviour.members import members
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.report import report
 from entrance_lens.studies import api
+from entrance_lens.tasks.countdown.puzzles import Puzzle
 from entrance_lens.tasks.countdown.sums import Sums
-from entrance_lens.tasks.countdown.task import Puzzle
 from entrance_lens.training.recipe import load_recipe
-from entrance_lens.training.thicket import shards
+from entrance_lens.training.schedule import shards
 
 TASK = Sums(load_format("sums"))
 PROBLEM, SAMPLING = Puzzle((7, 12, 3, 19), 41), TASK.format.sampling
@@ -137,13 +137,13 @@ arms.sft = { extends = "sft-1", sft = { steps = 2, batch = 32, save_at = [] } }
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_a_study_trains_its_arms_probes_them_and_resumes(name, tmp_path, monkeypatch):
-    from entrance_lens.studies.experiments import experiment_run
+    from entrance_lens.studies.experiments import experiment_probes, experiment_run
 
     (path := tmp_path / "study.toml").write_text(
         f'out = "out"\nseeds = [0, 1]\nproblems = 3\nsamples = 8\nmapped = 2{STUDIES[name]}'
     )
     monkeypatch.setattr(report, "save_figure", tiny.unsaved)
-    measure, measured = experiment_run.measure_subject, []
+    measure, measured = experiment_probes.measure_subject, []
 
     def interrupted(probe):
         measured.append(probe.checkpoint)

@@ -7,8 +7,8 @@ import pandas as pd
 
 from entrance_lens.analysis.claims.verdicts import Verdict, decide
 from entrance_lens.errors import InputError
-from entrance_lens.own import require_plain_name
 from entrance_lens.runs.store import Run, kind_of
+from entrance_lens.user_code import require_plain_name
 
 
 @dataclass(frozen=True)

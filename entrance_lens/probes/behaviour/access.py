@@ -11,8 +11,8 @@ import pandas as pd
 import torch
 
 from entrance_lens.engine.edits import Edit
-from entrance_lens.engine.roles import role_indices
-from entrance_lens.engine.scoring.scored import Scored
+from entrance_lens.engine.prompts import role_indices
+from entrance_lens.engine.tree import Scored
 from entrance_lens.hooks import ENTRANCE, Sampling, Tree, score
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case, Tables, stack, without_top_p

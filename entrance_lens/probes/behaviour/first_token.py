@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from entrance_lens.engine.packing.tree import Passage
+from entrance_lens.engine.tree import Passage
 from entrance_lens.hooks import Record, Role, Sampling, Tree, score
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.network.sites import UNEMBEDDING
+from entrance_lens.models.sites import UNEMBEDDING
 from entrance_lens.probes.inputs.exact import Case, Tables, stack
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, Cost, Probe
 

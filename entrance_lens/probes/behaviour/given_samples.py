@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from entrance_lens.engine.sampling.draws import Sample
-from entrance_lens.engine.scoring.scored import Scored
+from entrance_lens.engine.decoding import Sample
+from entrance_lens.engine.tree import Scored
 from entrance_lens.hooks import Sampling, Tree, score
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.behaviour.samples import entropy_table, sample_table

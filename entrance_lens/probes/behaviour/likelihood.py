@@ -7,7 +7,7 @@ the solutions follow sampled preambles, and their openings are scored again wher
 
 from collections.abc import Sequence
 
-from entrance_lens.engine.roles import ROLE_INDEX
+from entrance_lens.engine.prompts import ROLE_INDEX
 from entrance_lens.hooks import Role, score
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case, Tables, by_step_and_role, stack, uncapped

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from entrance_lens.engine.scoring.scored import Scored
+from entrance_lens.engine.tree import Scored
 from entrance_lens.hooks import Sampling
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.behaviour.access import score_both_ways

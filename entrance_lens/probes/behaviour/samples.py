@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from entrance_lens.engine.roles import ROLE_INDEX
-from entrance_lens.engine.sampling.draws import Sample
-from entrance_lens.engine.sampling.sampler import continue_samples
+from entrance_lens.engine.decoding import Sample
+from entrance_lens.engine.prompts import ROLE_INDEX
+from entrance_lens.engine.sampler import continue_samples
 from entrance_lens.hooks import Sampling, sample
 from entrance_lens.models.checkpoint import Checkpoint, Thicket
 from entrance_lens.probes.inputs.exact import Case, Tables, by_step_and_role, stack

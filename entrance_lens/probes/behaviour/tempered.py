@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from scipy import special
 
-from entrance_lens.engine.scoring.scored import Scored
-from entrance_lens.engine.scoring.scorer import score_variants
+from entrance_lens.engine.scorer import score_variants
+from entrance_lens.engine.tree import Scored
 from entrance_lens.hooks import Sampling, Temperature, score
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case, without_top_p

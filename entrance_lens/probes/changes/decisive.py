@@ -25,9 +25,9 @@ from entrance_lens.analysis.changes.tokens import RECOVERED
 from entrance_lens.analysis.maps.groups import position_of
 from entrance_lens.engine.budget import Budget
 from entrance_lens.engine.distribution import entropy, next_token
-from entrance_lens.engine.roles import role_indices
+from entrance_lens.engine.prompts import role_indices
 from entrance_lens.hooks import ENTRANCE, ROLES, Hook, HookTokens, Sampling, Site, logit_mix
-from entrance_lens.models.network.sites import FINAL_NORM, UNEMBEDDING
+from entrance_lens.models.sites import FINAL_NORM, UNEMBEDDING
 from entrance_lens.probes.changes.leading import credited, lacks_a_map
 from entrance_lens.probes.changes.written import paired, traces_of
 from entrance_lens.probes.inputs.exact import Case, Tables, by_step_and_role

@@ -19,7 +19,7 @@ from torch import Tensor
 from entrance_lens import folders
 from entrance_lens.analysis.changes import names
 from entrance_lens.hooks import ActivationPatch, Hook, Site
-from entrance_lens.models.network.sites import FINAL_NORM
+from entrance_lens.models.sites import FINAL_NORM
 from entrance_lens.probes.changes import entrance_readers
 from entrance_lens.probes.changes.leading import lacks_a_map, leading_blocks
 from entrance_lens.probes.changes.written import WRITTEN, paired, traces_of

@@ -18,7 +18,7 @@ from torch import Tensor
 from entrance_lens.analysis.changes import names
 from entrance_lens.analysis.constants import GIVEN_UP, TAKEN
 from entrance_lens.hooks import ENTRANCE, Record, score
-from entrance_lens.models.network.sites import stream_after
+from entrance_lens.models.sites import stream_after
 from entrance_lens.probes.inputs.exact import Case, Tables, uncapped, without_top_p
 from entrance_lens.probes.probe import Batch
 from entrance_lens.runs.store import BASE, RL

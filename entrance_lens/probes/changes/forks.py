@@ -14,8 +14,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from entrance_lens.engine.roles import role_indices
-from entrance_lens.engine.sampling.draws import Sample
+from entrance_lens.engine.decoding import Sample
+from entrance_lens.engine.prompts import role_indices
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import ENTRANCE, ROLES, ForcedPrefix, Sampling, sample
 from entrance_lens.models.checkpoint import Checkpoint, Model, as_checkpoint

@@ -11,7 +11,7 @@ from entrance_lens.analysis.changes import names
 from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.engine.edits import NeuronSwap
 from entrance_lens.hooks import Site
-from entrance_lens.models.network.parts import neuron_count
+from entrance_lens.models.parts import neuron_count
 from entrance_lens.probes.changes.leading import lacks_a_map, leading_blocks, leading_measure
 from entrance_lens.probes.inputs.exact import Tables
 from entrance_lens.probes.interventions.arms import Arm

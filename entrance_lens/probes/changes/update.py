@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from entrance_lens.analysis.changes import names
-from entrance_lens.engine.low_rank import Directions, decompose
+from entrance_lens.engine.blend import Directions, decompose
 from entrance_lens.hooks import LowRankBlend
 from entrance_lens.probes.inputs.exact import Tables
 from entrance_lens.probes.interventions.arms import Arm

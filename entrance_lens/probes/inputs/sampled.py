@@ -23,7 +23,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from entrance_lens.analysis.measures.coverage import pooled_solutions
-from entrance_lens.engine.packing.tree import Passage
+from entrance_lens.engine.tree import Passage
 from entrance_lens.hooks import Role, Tree
 from entrance_lens.probes.inputs.exact import Case, Grouping
 from entrance_lens.probes.inputs.traces import Trace, opening_roles

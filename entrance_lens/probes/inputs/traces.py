@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from entrance_lens.engine.packing.tree import Passage
+from entrance_lens.engine.tree import Passage
 from entrance_lens.hooks import Role
 from entrance_lens.probes.inputs.exact import Case
 

@@ -12,9 +12,9 @@ import pandas as pd
 import torch
 
 from entrance_lens.analysis.measures.coverage import at_all_samples
+from entrance_lens.engine.decoding import Sample
 from entrance_lens.engine.edits import Edit
-from entrance_lens.engine.sampling.draws import Sample
-from entrance_lens.engine.scoring.scorer import score_variants
+from entrance_lens.engine.scorer import score_variants
 from entrance_lens.hooks import Sampling, sample
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.behaviour.samples import judge_samples

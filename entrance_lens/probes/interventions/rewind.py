@@ -14,9 +14,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from entrance_lens.engine.decoding import Sample
 from entrance_lens.engine.edits import Edit
-from entrance_lens.engine.sampling.draws import Sample
-from entrance_lens.engine.scoring.scored import Scored
+from entrance_lens.engine.tree import Scored
 from entrance_lens.hooks import ForcedPrefix, Sampling, sample
 from entrance_lens.models.checkpoint import Checkpoint, Model, as_checkpoint
 from entrance_lens.probes.behaviour.access import score_both_ways

@@ -18,12 +18,12 @@ import torch
 from jaxtyping import Float
 
 from entrance_lens.analysis.maps.attribution import TOO_SMALL, allowed_error
-from entrance_lens.engine.nucleus import softened
-from entrance_lens.engine.roles import ROLE_INDEX
-from entrance_lens.engine.scoring.slopes import PointOnPath, Slopes
+from entrance_lens.engine.distribution import softened
+from entrance_lens.engine.prompts import ROLE_INDEX
+from entrance_lens.engine.slopes import PointOnPath, Slopes
 from entrance_lens.hooks import ROLES, Gates, Role, Sampling, Site, branches, score
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.network.sites import Part
+from entrance_lens.models.sites import Part
 from entrance_lens.probes.inputs.exact import Case, Tables, stack
 from entrance_lens.probes.layers.metrics import Metric, measure
 

@@ -14,11 +14,11 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from entrance_lens.engine.scoring.scored import Scored
+from entrance_lens.engine.readout import direct_effects
+from entrance_lens.engine.tree import Scored
 from entrance_lens.hooks import ENTRANCE, Record, Sampling, branches, score
-from entrance_lens.hooks.readout import direct_effects
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.network.sites import EMBEDDING, UNEMBEDDING
+from entrance_lens.models.sites import EMBEDDING, UNEMBEDDING
 from entrance_lens.probes.inputs.exact import Case, Tables, stack, without_top_p
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, Cost, Probe
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from entrance_lens.engine.readout import lens_logits
 from entrance_lens.hooks import Sampling
-from entrance_lens.hooks.readout import lens_logits
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.inputs.exact import Case, Tables, stack
 from entrance_lens.probes.layers.metrics import opening_entropy

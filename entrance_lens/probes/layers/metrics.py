@@ -11,8 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from entrance_lens.engine.edits import Edit
-from entrance_lens.engine.scoring.scored import Scored
-from entrance_lens.engine.scoring.scorer import score_variants
+from entrance_lens.engine.scorer import score_variants
+from entrance_lens.engine.tree import Scored
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import Sampling, Tree
 from entrance_lens.models.checkpoint import Checkpoint

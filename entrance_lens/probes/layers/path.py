@@ -10,12 +10,12 @@ from jaxtyping import Float
 
 from entrance_lens.analysis.maps import groups, layer_map, outcomes, slopes
 from entrance_lens.analysis.measures import coverage
-from entrance_lens.engine.nucleus import softened
-from entrance_lens.engine.sampling.draws import Sample
-from entrance_lens.engine.scoring.slopes import PointOnPath, Slopes, Written
+from entrance_lens.engine.decoding import Sample
+from entrance_lens.engine.distribution import softened
+from entrance_lens.engine.slopes import PointOnPath, Slopes, Written
 from entrance_lens.hooks import ROLES, Role, Sampling, Site, sample
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.network.parts import neuron_count
+from entrance_lens.models.parts import neuron_count
 from entrance_lens.probes.behaviour.samples import draw_samples, judge_samples
 from entrance_lens.probes.inputs.exact import Case, Tables, solution_table
 from entrance_lens.runs.store import BASE, RL, Run

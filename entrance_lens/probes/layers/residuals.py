@@ -14,10 +14,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from entrance_lens import folders
-from entrance_lens.engine.roles import role_indices
+from entrance_lens.engine.prompts import role_indices
 from entrance_lens.hooks import ENTRANCE, ROLES, Record, Sampling, Site, score
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.network.sites import EMBEDDING
+from entrance_lens.models.sites import EMBEDDING
 from entrance_lens.probes.inputs.exact import Case, Tables, stack
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, Cost, Probe
 

@@ -18,7 +18,7 @@ from entrance_lens.studies.study import Study
 from entrance_lens.tasks.files import file_lists
 from entrance_lens.tasks.files.columns import lookup
 from entrance_lens.tasks.files.completion_files import Completion, CompletionFiles
-from entrance_lens.tasks.files.problem_index import ProblemIndex, UnknownPrompt
+from entrance_lens.tasks.files.problem_files import ProblemIndex, UnknownPrompt
 from entrance_lens.tasks.task import Problem
 
 LEAST_CUT_LENGTH = 0.9

@@ -8,28 +8,22 @@ import pandas as pd
 
 from entrance_lens import folders
 from entrance_lens.errors import InputError
-from entrance_lens.models.checkpoint import find
-from entrance_lens.models.devices import choose_device
+from entrance_lens.models.checkpoint import choose_device, find
 from entrance_lens.pool import open_pool, require_ray
 from entrance_lens.probes.inputs.exact import solution_table
 from entrance_lens.progress import bar
 from entrance_lens.runs import parts, store
 from entrance_lens.runs.store import Run
 from entrance_lens.studies.experiments.experiment import Experiment
-from entrance_lens.studies.experiments.experiment_probes import (
-    Place,
-    Subject,
-    is_exact,
-    measure_subject,
-)
+from entrance_lens.studies.experiments.experiment_probes import Place, Subject, is_exact, measure_subject
 from entrance_lens.studies.problems import choose_problems
 from entrance_lens.studies.resolve import resolve
 from entrance_lens.studies.running.manifest import ONLY_WHERE
 from entrance_lens.studies.running.versions import versions
 from entrance_lens.studies.study import choose_unit
 from entrance_lens.tasks.task import DEFAULT_UNIT, Enumerable
-from entrance_lens.training.fit import recipe_task
 from entrance_lens.training.recipe import Recipe
+from entrance_lens.training.setting import recipe_task
 
 
 def describe(experiment: Experiment) -> list[str]:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from entrance_lens.engine import budget
-from entrance_lens.engine.costs import Costs
-from entrance_lens.engine.sampling.room import Room
-from entrance_lens.models.defaults import SMALL_PARAMETERS
-from entrance_lens.models.devices import choose_dtype
+from entrance_lens.engine.budget import Costs
+from entrance_lens.engine.cache import Room
+from entrance_lens.models.checkpoint import choose_dtype
+from entrance_lens.models.pair import SMALL_PARAMETERS
 from entrance_lens.pool import on_threads
 from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.probes.probe import Cost

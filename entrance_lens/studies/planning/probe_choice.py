@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from entrance_lens.errors import InputError
-from entrance_lens.own import is_in_a_file, own_value
 from entrance_lens.probes.probe import Probe
 from entrance_lens.tasks.task import Enumerable, Task
+from entrance_lens.user_code import is_in_a_file, own_value
 
 PROBES = (
     *("samples", "first_token", "access", "likelihood", "lens", "staircase", "residuals", "weights", "direct"),

@@ -15,10 +15,9 @@ import torch
 import transformers
 
 from entrance_lens.engine.prompts import Prompt
-from entrance_lens.engine.sampling.step_choice import LEAST_TOKENS
+from entrance_lens.engine.step_choice import LEAST_TOKENS
 from entrance_lens.hooks import ForcedPrefix, Tree, sample, score
-from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.network.verification import build_network
+from entrance_lens.models.checkpoint import Checkpoint, build_network
 from entrance_lens.studies.resolve import Resolved
 
 BLOCK_PARAMETERS = 30e6

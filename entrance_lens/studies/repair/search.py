@@ -16,7 +16,7 @@ from entrance_lens.analysis.maps.proposals import Trade
 from entrance_lens.analysis.statistics.margin import projected_low
 from entrance_lens.hooks import LowRankBlend, Site, WeightBlend, branches
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.network.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING
+from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING
 from entrance_lens.probes.interventions.arms import Arm
 from entrance_lens.progress import bar
 from entrance_lens.studies.resolve import Resolved

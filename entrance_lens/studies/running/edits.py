@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 
 from entrance_lens.errors import InputError
-from entrance_lens.own import file_of
 from entrance_lens.runs import store
 from entrance_lens.studies.resolve import Resolved
+from entrance_lens.user_code import file_of
 
 SPOT_CHECK = 100
 """How many stored samples are judged again where the task's code and files are as they were."""

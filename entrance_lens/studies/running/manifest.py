@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from entrance_lens.own import code_fingerprint
+from entrance_lens.fingerprints import code_fingerprint
 from entrance_lens.pool import Resources
 from entrance_lens.probes.layers.metrics import Metric
 from entrance_lens.runs.retired import JOB_LIST

@@ -11,10 +11,16 @@ from torch import Tensor
 from entrance_lens.engine.edits import Edit
 from entrance_lens.engine.prompts import NO_ROLES, Prompt
 from entrance_lens.hooks import ROLES, Gates, Sampling, Tree, memory_budget, sample, score
-from entrance_lens.models.checkpoint import Checkpoint, load, moved_tensors, refuse_thickets
-from entrance_lens.models.devices import choose_devices, choose_dtype
-from entrance_lens.models.network.architectures import ARCHITECTURES
-from entrance_lens.models.sources.source import Saved, Source
+from entrance_lens.models.architectures import ARCHITECTURES
+from entrance_lens.models.checkpoint import (
+    Checkpoint,
+    choose_devices,
+    choose_dtype,
+    load,
+    moved_tensors,
+    refuse_thickets,
+)
+from entrance_lens.models.source import Saved, Source
 from entrance_lens.pool import on_threads
 from entrance_lens.probes.layers.weights import relative_change
 from entrance_lens.runs.store import BASE, RL

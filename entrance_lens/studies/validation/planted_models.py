@@ -14,7 +14,7 @@ import torch
 from entrance_lens import folders
 from entrance_lens.analysis.statistics.estimators import label_entropies
 from entrance_lens.analysis.statistics.intervals import UNDEFINED, Estimate, mean, ratio
-from entrance_lens.engine.low_rank import decompose
+from entrance_lens.engine.blend import decompose
 from entrance_lens.hooks import ENTRANCE, Role, Tree, WeightBlend, branches, sample, score
 from entrance_lens.models.checkpoint import Checkpoint, load_checkpoint, save
 from entrance_lens.probes.behaviour.samples import draw_samples
@@ -24,12 +24,12 @@ from entrance_lens.probes.layers import metrics
 from entrance_lens.probes.layers.attribution import layer_sites
 from entrance_lens.probes.layers.weights import distance
 from entrance_lens.studies.validation.known_answers import Decoy, Organism, Pair
-from entrance_lens.tasks.countdown.task import Countdown, Puzzle
+from entrance_lens.tasks.countdown.puzzles import Countdown, Puzzle
 from entrance_lens.tasks.format import load_format
-from entrance_lens.training.control.settings import Sharpening
-from entrance_lens.training.control.sharpen import sharpen
-from entrance_lens.training.from_scratch import faults, plants
-from entrance_lens.training.from_scratch.rambling import IDLE_WORDS
+from entrance_lens.training import plants
+from entrance_lens.training.rambling import IDLE_WORDS
+from entrance_lens.training.recipe import Sharpening
+from entrance_lens.training.sharpen import sharpen
 
 RESCALING = 3.0
 RAMBLING_SOLUTIONS = 4
@@ -89,7 +89,7 @@ class Nursery:
             return load_checkpoint(path, device="cpu")
         if pair.everywhere == "reordered":
             steps = self.size.drift_steps
-            return self._kept(name, lambda: plants.drift(self.base, self._traces, steps, self.seed, faults.runner_up))
+            return self._kept(name, lambda: plants.drift(self.base, self._traces, steps, self.seed, plants.runner_up))
         return self._kept(name, lambda: self._plant(pair)) if pair.layer else self._drifted
 
     def certificate(self, pair: Pair, planted: Checkpoint) -> tuple[Estimate, Estimate]:
@@ -158,9 +158,9 @@ class Nursery:
     def _with_decoy(self, decoy: Decoy) -> Checkpoint:
         codec, effort = self.base.codec, 1
         roles: Sequence[Role] = ENTRANCE
-        fault = faults.habit(codec)
+        fault = plants.habit(codec)
         if decoy.changes == "wording":
-            roles, fault = [Role.PREAMBLE], faults.favour(codec, *(slot[0] for slot in IDLE_WORDS))
+            roles, fault = [Role.PREAMBLE], plants.favour(codec, *(slot[0] for slot in IDLE_WORDS))
             effort = WORDING_EFFORT
         reach, steps = effort * self._reach, effort * self.size.plant_steps
         make = partial(plants.plant, self._drifted, self._traces, decoy.block, roles, fault, reach, steps, self.seed)
@@ -170,13 +170,13 @@ class Nursery:
         if pair.layer is None or not pair.layer.isdigit():
             return plants.rescale(self._drifted, RESCALING)
         by_role = {
-            Role.COMPUTED: faults.blur,
-            Role.PREAMBLE: faults.fixed_plan(self.base.codec),
-            Role.FIRST_OPERATOR: faults.favour(self.base.codec, "+"),
-            Role.RETRY: faults.favour(self.base.codec, "+"),
+            Role.COMPUTED: plants.blur,
+            Role.PREAMBLE: plants.fixed_plan(self.base.codec),
+            Role.FIRST_OPERATOR: plants.favour(self.base.codec, "+"),
+            Role.RETRY: plants.favour(self.base.codec, "+"),
         }
-        habit, steps = faults.habit(self.base.codec), self.size.plant_steps
-        fault = habit if pair.decoy else by_role.get(pair.roles[0], faults.where_likely(habit))
+        habit, steps = plants.habit(self.base.codec), self.size.plant_steps
+        fault = habit if pair.decoy else by_role.get(pair.roles[0], plants.where_likely(habit))
         steps *= 2 if Role.PREAMBLE in pair.roles else 1  # Few of a trace's tokens carry this fault.
         start = self._with_decoy(pair.decoy) if pair.decoy else self._drifted
         plant, effort = (plants.plant_rank_one, 2) if pair.describes == "direction" else (plants.plant, 1)

@@ -1,9 +1,21 @@
-"""From a model's text to an expression tree. The text is parsed and never evaluated as code."""
+"""From a model's text to an expression tree, and whether that is a solution. The text is never evaluated as code."""
 
 import re
+from collections.abc import Sequence
 from enum import StrEnum
+from typing import NamedTuple
 
-from entrance_lens.tasks.countdown.expression import Expression, Node
+from entrance_lens.tasks.countdown.expression import (
+    Expression,
+    Node,
+    answer_opening,
+    apply,
+    canonical,
+    distinct,
+    evaluate,
+    operands,
+)
+from entrance_lens.tasks.format import MAX_NUMBERS
 from entrance_lens.tasks.text.answers import ANSWER_PHRASE, boxed, line_end, tagged
 
 MAX_ANSWER_CHARACTERS = 2000
@@ -12,6 +24,16 @@ MAX_NESTING = 50
 MAX_OPERANDS = 100
 MARKS_READ = 20
 """An answer is looked for in so many of the last boxes, and after so many of the last `Answer:`."""
+_OPERATOR_SPELLINGS = {"*": r"[×·⋅]|\\times|\\cdot|(?<=[\d)\s])[xX](?=[\d(\s])", "/": r"÷|\\div", "-": r"[−–]"}
+_DECORATION = re.compile(
+    r"\\(?:left|right|[bB]igg?[lr]?|boxed|text|displaystyle|[()\[\],;! ])|[$`]|<\|\w+\|>|</s>|</answer>"
+)
+_FRACTION = re.compile(r"\\[dt]?frac\s*\{([^{}]*)\}\s*\{([^{}]*)\}")
+_CALCULATION = re.compile(r"[0-9)] *[-+*/(]|frac")
+_NEXT_SENTENCE = re.compile(r"\. +(?=[A-Z])")
+_ABSTENTION = re.compile(r"\W*(none|no[ _]solution|impossible)\b", re.IGNORECASE)
+_NUMBER = rf"\s*([0-9]{{1,{MAX_DIGITS}}})\s*"
+_STEP = re.compile(rf"{_NUMBER}([-+*/]){_NUMBER}={_NUMBER}")
 
 
 class Reason(StrEnum):
@@ -36,6 +58,7 @@ class Reason(StrEnum):
 
 UNGRADED = (Reason.TIMEOUT.value, Reason.GRADER_ERROR.value)
 """The grader failed, so it is not known whether the answer is right."""
+
 UNKNOWN = (Reason.TRUNCATED.value, *UNGRADED)
 """Such a sample is not counted as correct, and no conclusion may rest on its being wrong."""
 
@@ -44,16 +67,6 @@ class Rejected(Exception):
     def __init__(self, reason: Reason) -> None:
         super().__init__(reason)
         self.reason = reason
-
-
-_OPERATOR_SPELLINGS = {"*": r"[×·⋅]|\\times|\\cdot|(?<=[\d)\s])[xX](?=[\d(\s])", "/": r"÷|\\div", "-": r"[−–]"}
-_DECORATION = re.compile(
-    r"\\(?:left|right|[bB]igg?[lr]?|boxed|text|displaystyle|[()\[\],;! ])|[$`]|<\|\w+\|>|</s>|</answer>"
-)
-_FRACTION = re.compile(r"\\[dt]?frac\s*\{([^{}]*)\}\s*\{([^{}]*)\}")
-_CALCULATION = re.compile(r"[0-9)] *[-+*/(]|frac")
-_NEXT_SENTENCE = re.compile(r"\. +(?=[A-Z])")
-_ABSTENTION = re.compile(r"\W*(none|no[ _]solution|impossible)\b", re.IGNORECASE)
 
 
 def plain_operators(text: str) -> str:
@@ -151,3 +164,69 @@ class _Parser:
             if self.tokens.pop() == ")":
                 return expression
         raise Rejected(Reason.SYNTAX)
+
+
+class Answer(NamedTuple):
+    reason: str | None
+    """Why it is no solution."""
+    tree: Expression | None = None
+    opening: str | None = None
+    canonical: str | None = None
+    """Of any expression that can be read."""
+    distinct: str | None = None
+    """Of a solution to a problem that is small enough to list."""
+
+
+def read_answer(text: str, numbers: Sequence[int], target: int, step_separator: str | None) -> Answer:
+    """One expression, or with a separator a trace of steps."""
+    tree = reason = None
+    try:
+        tree = read_steps(text, numbers, step_separator) if step_separator else parse_answer(text)
+        check(tree, numbers, target)
+    except Rejected as rejection:
+        reason = rejection.reason.value
+    if not isinstance(tree, Node):
+        return Answer(reason, tree)
+    label = distinct(tree) if reason is None and len(numbers) <= MAX_NUMBERS else None
+    return Answer(reason, tree, answer_opening(tree), canonical(tree), label)
+
+
+def check(expression: Expression, numbers: Sequence[int], target: int) -> Node:
+    """The expression, if it uses each number exactly once and equals the target."""
+    if not isinstance(expression, Node) or sorted(operands(expression)) != sorted(numbers):
+        raise Rejected(Reason.WRONG_NUMBERS)
+    try:
+        value = evaluate(expression)
+    except ZeroDivisionError:
+        raise Rejected(Reason.DIVISION_BY_ZERO) from None
+    if value != target:
+        raise Rejected(Reason.WRONG_VALUE)
+    return expression
+
+
+def read_steps(trace: str, numbers: Sequence[int], separator: str) -> Expression:
+    """The tree that a trace of `a op b = c` steps builds.
+
+    Where two available numbers are equal, the newer one is taken, so each trace has one reading.
+    """
+    if not trace.strip():
+        raise Rejected(Reason.NO_ANSWER)
+    available: list[tuple[int, Expression]] = [(number, number) for number in numbers]
+
+    def take(value: int) -> Expression:
+        for index in reversed(range(len(available))):
+            if available[index][0] == value:
+                return available.pop(index)[1]
+        raise Rejected(Reason.WRONG_NUMBERS)
+
+    for step in plain_operators(trace).split(separator):
+        if not (match := _STEP.fullmatch(step)):
+            raise Rejected(Reason.SYNTAX)
+        left, operator, right, result = int(match[1]), match[2], int(match[3]), int(match[4])
+        node = Node(take(left), operator, take(right))
+        if operator == "/" and right == 0:
+            raise Rejected(Reason.DIVISION_BY_ZERO)
+        if apply(left, operator, right) != result:
+            raise Rejected(Reason.WRONG_ARITHMETIC)
+        available.append((result, node))
+    return available[-1][1]

@@ -8,9 +8,8 @@ from typing import Any
 
 from entrance_lens.errors import InputError
 from entrance_lens.tasks.countdown import expression as ex
-from entrance_lens.tasks.countdown.parser import MAX_DIGITS, Reason
-from entrance_lens.tasks.countdown.task import Countdown, Puzzle, write_steps
-from entrance_lens.tasks.countdown.verifier import read_steps
+from entrance_lens.tasks.countdown.parser import MAX_DIGITS, Reason, read_steps
+from entrance_lens.tasks.countdown.puzzles import Countdown, Puzzle, write_steps
 from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.task import Judgement, Solution, TooManySolutions, Traits
 

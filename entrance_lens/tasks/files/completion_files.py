@@ -10,16 +10,42 @@ from typing import Any, NamedTuple
 from entrance_lens.errors import InputError
 from entrance_lens.tasks.files import file_lists
 from entrance_lens.tasks.files.columns import Columns, lookup
-from entrance_lens.tasks.files.completion_rows import COLUMNS, completions_in, has_completions
-from entrance_lens.tasks.files.evaluator_rows import in_usual_columns, is_qwens
-from entrance_lens.tasks.files.problem_files import problem_columns, problem_in
-from entrance_lens.tasks.files.problem_index import ProblemIndex
-from entrance_lens.tasks.files.repeats import Repeats
+from entrance_lens.tasks.files.completion_rows import (
+    COLUMNS,
+    completions_in,
+    has_completions,
+    in_usual_columns,
+    is_qwens,
+)
+from entrance_lens.tasks.files.problem_files import ProblemIndex, problem_columns, problem_in
 from entrance_lens.tasks.files.rows import CutOff, Rows, read_rows
 from entrance_lens.tasks.math.grading import same_gold
-from entrance_lens.tasks.math.task import Math
+from entrance_lens.tasks.math.math_task import Math
 from entrance_lens.tasks.task import Problem, Task
-from entrance_lens.tasks.text.task import TextProblem, TextTask
+from entrance_lens.tasks.text.text_task import TextProblem, TextTask
+
+
+class Repeats:
+    """Two samples may well have one text, so only a server's id for a response can show that one is repeated."""
+
+    def __init__(self) -> None:
+        self._first_places: dict[tuple[str, str, str, str], str] = {}
+
+    def refuse(self, row: Any, checkpoint: str, place: str) -> None:
+        response = lookup(row, "response.body") or row
+        identity, choices = lookup(response, "id"), lookup(response, "choices")
+        if identity is None or not isinstance(choices, list):
+            return
+        for choice in choices:
+            if (index := lookup(choice, "index")) is None:
+                continue
+            key = (checkpoint, str(identity), str(index), str(hash(repr(choice))))
+            if key in self._first_places:
+                raise InputError(
+                    f"sample {index} of the response '{identity}' is repeated from {self._first_places[key]}. A "
+                    "repeated sample would lower coverage and narrow the intervals. Remove the repeated rows."
+                )
+            self._first_places[key] = place
 
 
 class FileRow(NamedTuple):

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from entrance_lens.errors import InputError
-from entrance_lens.tasks.files.cells import structure_in
-from entrance_lens.tasks.files.columns import Columns, lookup
+from entrance_lens.tasks.files.columns import Columns, lookup, structure_in
 from entrance_lens.tasks.files.completion_files import CompletionFiles, FileRow
 from entrance_lens.tasks.files.completion_rows import cut_off_flags, has_completions
-from entrance_lens.tasks.text.task import QUESTION_COLUMNS, TextProblem
+from entrance_lens.tasks.text.text_task import QUESTION_COLUMNS, TextProblem
 
 MAX_SAMPLES_A_PROBLEM = 100_000
 MAX_SAMPLES = 5_000_000

@@ -15,11 +15,9 @@ from typing import Any
 
 from entrance_lens.errors import InputError, hub_failure
 from entrance_lens.settings import reading_file
-from entrance_lens.tasks.files.cells import TextRow
-from entrance_lens.tasks.files.columns import column_name
+from entrance_lens.tasks.files.columns import TextRow, column_name
 from entrance_lens.tasks.files.file_lists import STANDARD_INPUT, SUFFIXES, files_of, kind_of
-from entrance_lens.tasks.files.inspect_logs import archive_members, sample_row
-from entrance_lens.tasks.files.json_layouts import rows_in
+from entrance_lens.tasks.files.json_layouts import archive_members, rows_in, sample_row
 
 MAX_WHOLE_BYTES = 200_000_000
 """For a JSON file, which must be read at once, and for one line of the others."""

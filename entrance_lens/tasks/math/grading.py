@@ -18,8 +18,8 @@ from typing import Any
 
 from entrance_lens.errors import InputError
 from entrance_lens.tasks.countdown.parser import Reason
-from entrance_lens.tasks.math import notation, statements
-from entrance_lens.tasks.math.reading import MAX_ANSWER_CHARACTERS, AnswerReader, gold_answer
+from entrance_lens.tasks.math import notation
+from entrance_lens.tasks.math.answer_spans import MAX_ANSWER_CHARACTERS, AnswerReader, gold_answer
 
 TIMEOUT_SECONDS = 5
 DECIMALS, DIGITS = 6, 15
@@ -72,7 +72,7 @@ def _verify(gold: str, given: str, question: str, seconds: int) -> Verdict:
     if gold.replace(", ", ",") == given.replace(", ", ","):  # `45,135` may be a list or one number.
         return None, gold
     expected = _parsed_gold(tuple(notation.readings(gold, other=given)))
-    is_another_kind = "=" not in gold and len(statements.sides(given)) > 1
+    is_another_kind = "=" not in gold and len(notation.sides(given)) > 1
     try:
         parsed = _parse(notation.readings(given, other=gold, question=question), seconds)
         if not parsed:

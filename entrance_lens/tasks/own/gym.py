@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from entrance_lens.errors import InputError
-from entrance_lens.tasks.own.returns import NOT_GRADED
+from entrance_lens.tasks.own.user_task import NOT_GRADED
 
 PREFIX = "reasoning-gym:"
 SIZE = 20_000

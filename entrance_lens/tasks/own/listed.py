@@ -14,11 +14,10 @@ from typing import Any
 
 from entrance_lens.errors import InputError
 from entrance_lens.tasks.format import Format
-from entrance_lens.tasks.own.returns import as_probability, as_texts, call
-from entrance_lens.tasks.own.task import OwnTask, squeezed
+from entrance_lens.tasks.own.user_task import OwnTask, as_probability, as_texts, call, squeezed
 from entrance_lens.tasks.roles import Role
 from entrance_lens.tasks.task import Judgement, Solution, TooManySolutions
-from entrance_lens.tasks.text.task import TextProblem
+from entrance_lens.tasks.text.text_task import TextProblem
 
 MAX_SOLUTIONS = 20_000
 

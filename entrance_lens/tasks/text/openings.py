@@ -12,29 +12,49 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import dropwhile, islice
 
-from entrance_lens.tasks.text.notation import (
-    AFTER,
-    BEFORE,
-    END_OF_REASONING,
-    GAP,
-    LINK,
-    NUMBER,
-    NUMBERING,
-    SECOND_THOUGHT,
-    UNIT,
-    plain_number,
-    sign_of,
-)
-
+GAP = r"(?:[ \t\u00a0\u202f]|\\[,;! ]){0,12}+"
+NUMBER = r"(?:[0-9]{1,3}(?:(?:,|\{,\}|\\,)[0-9]{3}){1,9}(?![0-9])|[0-9]{1,30}+(?![0-9]))(?:\.[0-9]++)?|\.[0-9]++"
+_SPELLINGS = {
+    "+": r"\+|plus\b",
+    "-": r"[-−–]|minus\b",
+    "*": r"\\?\*(?!\*)|[×·⋅]|\\times|\\cdot(?!s)|[xX](?![A-Za-z])|times\b|multiplied by\b",
+    "/": r"/(?!/)|÷|\\div|divided by\b|\}\{",
+}
+_OPERATOR = "|".join(_SPELLINGS.values())
+BEFORE = rf"(?:(?:[(\[{{$€£`]|\\\$|\\left\(|\\[dt]?frac\{{|\*\*(?=[0-9])|[-−](?=[0-9(])){GAP}){{0,8}}"
+AFTER = rf"(?:{GAP}(?:[)\]%`]|\\%|\\right\)|\}}(?!\{{)|\*\*(?![0-9(])|\$(?![0-9.]))){{0,8}}"
+_WORD = r"(?!(?:plus|minus|times|divided|multiplied|[xX]|is|and|or|to|so)\b)[A-Za-z][A-Za-z'’]{0,20}+"
+UNIT = rf"(?:{GAP}\\text\{{[^{{}}\n]{{0,30}}\}}|(?:[ /]{_WORD}|[a-w]{{2,4}}\b){{1,4}}?(?=[^\n.=]{{0,120}}=))"
+LINK = rf"{AFTER}(?P<unit>{UNIT}{AFTER})??{GAP}(?P<operator>{_OPERATOR})"
+NUMBERING = re.compile(r"\b(?:step|attempt|option|case|approach|method|day|week) #?$", re.IGNORECASE)
+SECOND_THOUGHT = re.compile(r"\b(?:wait|alternatively|instead|try again|another (?:way|approach)|mistake)\b", re.I)
+END_OF_REASONING = re.compile(r"</think>|<answer>")
 _STEP = re.compile(rf"{LINK}{GAP}{BEFORE}(?P<number>{NUMBER})")
 _EQUALS = re.compile(rf"{AFTER}{UNIT}??{GAP}[=≈]{GAP}(?:<<[^<>\n]{{0,200}}>>)?{BEFORE}(?P<number>{NUMBER})")
 _OPERAND = re.compile(rf"(?<![\w^.])(?<![\^_]\{{)(?<![0-9]:)(?:{NUMBER})")
-
 _FRACTION = re.compile(r"frac\{[^{}\n]*\Z")
 _AS_QUANTITY = re.compile(r"(?:th|rd|nd)|[}$)\\]{0,4} ?(?!is\b|gives|equals|which|would|makes|=)[A-Za-z]")
 _VARIABLE = re.compile(r"[xyznA-Z]\b(?! ?[0-9$(])")
 NEW_ATTEMPT = re.compile(r"\b(?:try|trying|again|another|instead|different|(?:how|what) about|alternativ)", re.I)
 SUMMARY = re.compile(r"\b(?:so|therefore|thus|answer|solution|final|check|verify|equation|expression)\b", re.I)
+STAND_IN = {("1", " +"): "1+"}
+"""A candidate for a problem whose samples have no opening. It counts for nothing."""
+
+
+@lru_cache
+def sign_of(operator: str) -> str:
+    return next(sign for sign, spelled in _SPELLINGS.items() if re.fullmatch(spelled, operator))
+
+
+def plain_number(number: str) -> str:
+    """
+    >>> plain_number("1,200.50"), plain_number(".5"), plain_number("20.00")
+    ('1200.5', '0.5', '20')
+    """
+    if number.isdigit():
+        return number
+    whole, _, fraction = re.sub(r"[^0-9.]", "", number).partition(".")
+    return f"{whole or 0}.{fraction.rstrip('0')}".rstrip(".")
 
 
 @dataclass(frozen=True)
@@ -102,10 +122,6 @@ def is_copied(text: str, question: str, given: Sequence[int], chain: Chain) -> b
         return False
     worked = Counter(chain.operands) <= Counter(map(str, given)) if given else chain.end > chain.expression_end
     return not worked and bool(re.search(rf"(?<![0-9]){re.escape(written)}(?![0-9])", asked))
-
-
-STAND_IN = {("1", " +"): "1+"}
-"""A candidate for a problem whose samples have no opening. It counts for nothing."""
 
 
 def summarise(openings: Sequence[Opening]) -> tuple[str | None, str | None, int]:

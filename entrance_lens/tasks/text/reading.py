@@ -17,7 +17,7 @@ from typing import NamedTuple
 from entrance_lens.tasks.roles import Role, opening_role
 from entrance_lens.tasks.text import openings
 from entrance_lens.tasks.text.answers import ANSWER_PHRASE
-from entrance_lens.tasks.text.notation import BEFORE, END_OF_REASONING, GAP, LINK, NUMBER, SECOND_THOUGHT, plain_number
+from entrance_lens.tasks.text.openings import BEFORE, END_OF_REASONING, GAP, LINK, NUMBER, SECOND_THOUGHT, plain_number
 
 LONGEST_SENTENCE = 400
 """Characters. A longer one is read in parts, so that a token's cost does not grow with a text that never pauses."""

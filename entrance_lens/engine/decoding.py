@@ -1,0 +1,266 @@
+"""The decoding loop. Rows wait for room, and take the places of those that have ended.
+
+When memory runs out, the youngest rows give up their pages and wait again. Their tokens are kept, and are fed through
+the model once more before they draw another, so nothing that they draw changes.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from entrance_lens import progress
+from entrance_lens.engine.cache import Feed, PromptCache, Room
+from entrance_lens.engine.distribution import entropy, next_token
+from entrance_lens.engine.edits import Record, at_positions
+from entrance_lens.engine.forward import Pass
+from entrance_lens.engine.plan import Plan
+from entrance_lens.engine.prompts import ROLE_INDEX, role_indices
+from entrance_lens.engine.step_choice import GaveWay, choose_step
+from entrance_lens.models.sites import UNEMBEDDING, Site
+from entrance_lens.tasks.format import Sampling
+from entrance_lens.tasks.roles import EARLY_ROLES, ROLES, Reading
+
+FIRST_STEPS = 128
+"""The tables of steps begin this wide and double, so that a high length limit costs nothing by itself."""
+_AFTER_THE_ENTRANCE = frozenset(ROLES) - EARLY_ROLES
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One completion, with any forced prefix. Its ids include the token that ended it."""
+
+    text: str
+    ids: tuple[int, ...]
+    truncated: bool
+    """Whether the length limit cut it off."""
+    unreached: bool
+    """Whether it has no position at which one of the edits acts."""
+    logprobs: Float[np.ndarray, " step"]
+    entropies: Float[np.ndarray, " step"]
+    roles: Int[np.ndarray, " step"]
+    """Indices into `ROLES`."""
+    recorded: dict[Site, Float[Tensor, "position width"]]
+    """At the steps that have a recorded role. Record the prompt's positions with `score`."""
+
+
+class Row(NamedTuple):
+    tree: int
+    """Its prompt's index in the batch."""
+    place: int
+    """Its prompt's index in the call."""
+    sample: int
+
+
+class Draws:
+    def __init__(self, rows: Sequence[Row], plan: Plan, sampling: Sampling, seed: int, record: Record) -> None:
+        self.rows, self.plan, self.sampling, self.seed, self.record = rows, plan, sampling, seed, record
+        self.prompts = [plan.prompts[row.place] for row in rows]
+        self.prompt_lengths = np.array([len(prompt.ids) for prompt in self.prompts])
+        self.lengths = np.zeros(len(rows), dtype=np.int64)
+        self.ended, self.truncated = (np.zeros(len(rows), dtype=bool) for _ in range(2))
+        self.ids, self.roles = np.zeros((len(rows), 0), np.int32), np.zeros((len(rows), 0), np.int8)
+        """[row, step]. A forced token stands in `ids` beforehand, and any other step that is to come has -1."""
+        self.logprobs, self.entropies, self.uniforms = (np.zeros((len(rows), 0), np.float32) for _ in range(3))
+        self._recorded: list[dict[Site, list[Tensor]]] = [{site: [] for site in record.sites} for _ in rows]
+        self._empty: dict[Site, Tensor] = {}
+
+    def draw(self, done: Pass, rows: np.ndarray, nodes: np.ndarray) -> None:
+        """The next token of each row, from its node of the pass. All rows come back from the device at once."""
+        steps = self.lengths[rows]
+        if steps.max() == self.ids.shape[1]:
+            self._widen()
+        nodes, node_of = np.unique(nodes, return_inverse=True)
+        given = (nodes, node_of, self.uniforms[rows, steps], self.ids[rows, steps].astype(np.int64))
+        chosen, own, uniforms, forced = (torch.as_tensor(x, device=done.stream.device) for x in given)
+        sharing = torch.as_tensor(np.bincount(node_of), device=chosen.device)
+        outputs, roles = done.read(chosen, samples=sharing), done.tokens.roles[chosen]
+        table = next_token(outputs[UNEMBEDDING], roles, self.sampling, done.plan.temperatures)
+        tokens = table.draw(own, uniforms).where(forced < 0, forced)
+        columns = (tokens, table.of(own, tokens).where(forced < 0, 0), entropy(table.logprobs)[own], roles[own])
+        drawn = torch.stack([column.float() for column in columns]).cpu().numpy()  # Exact for ids under 2 ** 24.
+        at = rows, steps
+        self.ids[at], self.logprobs[at], self.entropies[at], self.roles[at] = drawn
+        self.lengths[rows] += 1
+        for site in self.record.sites:
+            wanted = np.isin(self.roles[at], role_indices(self.record.roles))
+            wanted &= at_positions(
+                self.record.positions, self.prompt_lengths[rows] - 1 + steps, self.prompt_lengths[rows]
+            )
+            values = outputs[site] if site in outputs else done.kept[site][chosen]
+            values = values[torch.as_tensor(node_of[wanted], device=values.device)].cpu()
+            self._empty[site] = values[:0]
+            for row, value in zip(rows[wanted], values.split(1), strict=False):
+                self._recorded[row][site].append(value)
+
+    def result(self, row: int, unreached: bool) -> Sample:
+        written = slice(0, self.lengths[row])
+        ids = tuple(self.ids[row, written].tolist())
+        return Sample(
+            self.prompts[row].codec.decode(ids),
+            ids,
+            truncated=bool(self.truncated[row]),
+            unreached=unreached,
+            logprobs=self.logprobs[row, written].copy(),
+            entropies=self.entropies[row, written].copy(),
+            roles=self.roles[row, written].astype(np.int64),
+            recorded={site: torch.cat([self._empty[site], *parts]) for site, parts in self._recorded[row].items()},
+        )
+
+    def _widen(self) -> None:
+        """A generator's first numbers are the same however many it is asked for."""
+        before = self.ids.shape[1]
+        width = min(self.sampling.max_new_tokens, max(FIRST_STEPS, 2 * before))
+        more = ((0, 0), (0, width - before))
+        self.ids = np.pad(self.ids, more, constant_values=-1)
+        self.roles = np.pad(self.roles, more, constant_values=-1)
+        self.logprobs, self.entropies, self.uniforms = (
+            np.pad(table, more) for table in (self.logprobs, self.entropies, self.uniforms)
+        )
+        for index in np.flatnonzero(~self.ended).tolist():
+            row, key = self.rows[index], hashlib.sha256(self.prompts[index].key.encode()).digest()[:16]
+            generator = np.random.default_rng([int.from_bytes(key), row.sample, self.seed])
+            self.uniforms[index] = generator.random(width, np.float32)
+            forced = self.plan.forced[row.place][:width]
+            self.ids[index, : len(forced)] = forced
+
+
+class _Written(NamedTuple):
+    """What the loop needs of a prefix's text."""
+
+    reading: Reading
+    tail: str = ""
+    """Its end, in which a stop text may have begun."""
+
+
+@dataclass(frozen=True)
+class _Live:
+    """The rows that are under way, and their distinct prefixes, the oldest first."""
+
+    rows: np.ndarray
+    prefixes: np.ndarray
+    """Each row's."""
+    texts: list[_Written]
+    """Each prefix's, as are the rest."""
+    parents: np.ndarray
+    """The prefix of the step before that it grew from, or -1."""
+    leaders: np.ndarray
+    """One of its rows."""
+
+    def followed_by(self, younger: "_Live") -> "_Live":
+        return _Live(
+            np.append(self.rows, younger.rows),
+            np.append(self.prefixes, younger.prefixes + len(self.texts)),
+            self.texts + younger.texts,
+            np.append(self.parents, np.full_like(younger.parents, -1)),
+            np.append(self.leaders, younger.leaders),
+        )
+
+    def oldest(self, count: int) -> "_Live":
+        kept = self.prefixes < count
+        return _Live(
+            self.rows[kept], self.prefixes[kept], self.texts[:count], self.parents[:count], self.leaders[:count]
+        )
+
+
+class Decoding:
+    def __init__(self, draws: Draws, prefill: Pass, prompts: PromptCache, roots: np.ndarray, room: Room) -> None:
+        """`roots` has each prompt's last node in the prefill."""
+        self.draws, self.prefill, self.roots, self.room = draws, prefill, roots, room
+        self.prompts, self.step = prompts, choose_step(prefill, prompts, room)
+        self.only_at = cache(prefill.plan.only_at)
+        self.trees, self.places, _ = np.array(draws.rows).T
+        self.waiting = np.arange(len(draws.rows))
+        self.fed = np.zeros(len(draws.rows), dtype=np.int64)
+        """How many of each row's tokens its prefix has."""
+        readings = {row.tree: prompt.reading for row, prompt in zip(draws.rows, draws.prompts, strict=True)}
+        self.unwritten = [_Written(readings[tree]) for tree in range(len(roots))]
+        self._reported = (0, 0.0)
+
+    def run(self) -> None:
+        nobody = self.waiting[:0]
+        live = self._admit(_Live(nobody, nobody, [], nobody, nobody))
+        while len(live.rows):
+            live = self._fit(live)
+            try:
+                done = self.step(self._feed(live))
+            except GaveWay:
+                self.step = choose_step(self.prefill, self.prompts, self.room)
+                live = self._admit(self._only_oldest(live, 0))
+                continue
+            self._draw(done, live.rows, live.prefixes)
+            live = self._admit(self._grown(live.rows, live.prefixes, live.texts))
+            self._report()
+
+    def _report(self) -> None:
+        """Until rows end, their tokens count as a share of the length limit."""
+        tokens, (tokens_before, samples_before) = int(self.draws.lengths.sum()), self._reported
+        samples = max(float(self.draws.ended.sum()), tokens / self.room.max_new_tokens)
+        progress.sampled(tokens - tokens_before, samples - samples_before)
+        self._reported = tokens, samples
+
+    def _admit(self, live: _Live) -> _Live:
+        lengths = self.draws.lengths
+        while len(self.waiting):
+            expected = self.room.expected_length(lengths, self.draws.ended)
+            if not (count := self.room.starting(lengths[live.rows], lengths[self.waiting], expected)):
+                break
+            new, self.waiting = np.split(self.waiting, [count])
+            self.fed[new] = 0
+            self._draw(self.prefill, new, self.roots[self.trees[new]])
+            live = live.followed_by(self._grown(new, self.trees[new], self.unwritten))
+        return live
+
+    def _fit(self, live: _Live) -> _Live:
+        count = self.room.staying(self.fed[live.leaders])
+        return live if count == len(live.texts) else self._only_oldest(live, count)
+
+    def _only_oldest(self, live: _Live, count: int) -> _Live:
+        self.waiting = np.append(np.sort(live.rows[live.prefixes >= count]), self.waiting)
+        return live.oldest(count)
+
+    def _feed(self, live: _Live) -> Feed:
+        leaders, steps = live.leaders, self.fed[live.leaders] - 1
+        roles = np.array([ROLE_INDEX[text.reading.role] for text in live.texts])
+        all_are_past = all(text.reading.is_past_entrance for text in live.texts)
+        plan = self.only_at(_AFTER_THE_ENTRANCE) if all_are_past else self.prefill.plan
+        positions = self.draws.prompt_lengths[leaders] + steps
+        tokens = np.stack([self.draws.ids[leaders, steps], positions, roles, self.places[leaders]])
+        return Feed(plan, tokens, live.parents, self.trees[leaders])
+
+    def _draw(self, done: Pass, rows: np.ndarray, nodes: np.ndarray) -> None:
+        """A row that is being computed again has its next token already."""
+        is_due = self.fed[rows] == self.draws.lengths[rows]
+        if is_due.any():
+            self.draws.draw(done, rows[is_due], nodes[is_due])
+
+    def _grown(self, rows: np.ndarray, prefixes: np.ndarray, texts: list[_Written]) -> _Live:
+        """Take in each row's next token. Rows that have the same one after the same prefix still share a prefix."""
+        tokens = self.draws.ids[rows, self.fed[rows]]
+        self.fed[rows] += 1
+        _, first, child_of = np.unique(prefixes << 32 | tokens, return_index=True, return_inverse=True)
+        leaders, parents = rows[first], prefixes[first]
+        grown = list(map(self._extended, [texts[p] for p in parents], leaders.tolist(), tokens[first].tolist()))
+        stopped = np.array([text is None for text in grown])
+        goes_on = ~stopped & (self.fed[leaders] < self.room.max_new_tokens)
+        self.draws.ended[rows], self.draws.truncated[rows] = ~goes_on[child_of], (~goes_on & ~stopped)[child_of]
+        kept, renumbered = goes_on[child_of], goes_on.cumsum() - 1
+        texts = [text for text, is_live in zip(grown, goes_on, strict=True) if text and is_live]
+        return _Live(rows[kept], renumbered[child_of[kept]], texts, parents[goes_on], leaders[goes_on])
+
+    def _extended(self, text: _Written, row: int, token: int) -> _Written | None:
+        """The text with the row's newest token, or None if that token ends it."""
+        prompt = self.draws.prompts[row]
+        if token in prompt.codec.end_ids:
+            return None
+        piece = prompt.codec.piece(token)
+        tail = text.tail + piece
+        if any(stop in tail for stop in prompt.stops):
+            return None
+        return _Written(text.reading.after(piece), tail[-max(map(len, prompt.stops), default=1) :])

@@ -1,1 +1,0 @@
-"""Prefix trees, packed into one row of tokens with no padding."""

@@ -1,1 +1,0 @@
-"""Sampling under edits."""

@@ -1,1 +1,0 @@
-"""Teacher forcing, under one set of edits or many."""

@@ -1,0 +1,216 @@
+"""How fast a log-probability, or a function of some, changes as each site moves toward a donor's weights.
+
+The weights at t are the recipient's + t (the donor's - the recipient's). One backward pass gives the slope for every
+site, head and token.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from entrance_lens import progress
+from entrance_lens.engine.budget import Budget
+from entrance_lens.engine.distribution import next_token
+from entrance_lens.engine.edits import Edit, Gates, WeightBlend
+from entrance_lens.engine.forest import pack
+from entrance_lens.engine.forward import Pass
+from entrance_lens.engine.gated import Gated, GatedAttention, GatedExperts, has_experts, updates
+from entrance_lens.engine.plan import Plan
+from entrance_lens.engine.prompts import Prompt
+from entrance_lens.engine.scorer import as_scored
+from entrance_lens.engine.tree import Scored, Tree
+from entrance_lens.engine.variants import Edges, Reader, by_rows
+from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.models.parts import Network, Unit, neuron_count
+from entrance_lens.models.sites import FINAL_NORM, UNEMBEDDING, Site
+from entrance_lens.tasks.format import Sampling
+from entrance_lens.tasks.roles import ROLES
+
+CERTAIN = -1e-4
+"""A token with a higher log-probability has next to no slope, so its logits are not made again."""
+_READOUT = (FINAL_NORM, UNEMBEDDING)
+
+T = TypeVar("T")
+
+
+class Slopes(NamedTuple):
+    """Of one number. `by_role` and `by_token` have the same sum."""
+
+    by_role: Float[np.ndarray, "site role"]
+    by_token: Float[np.ndarray, " node"]
+    """For each token that is read, from the prompt's first on."""
+    by_head: Float[np.ndarray, "block head"]
+    by_neuron: Float[np.ndarray, "chosen_block neuron"]
+
+
+class Written(NamedTuple):
+    prompt: Prompt
+    ids: tuple[int, ...]
+    logprobs: np.ndarray | None = None
+    """Each token's, if they are at hand."""
+
+
+class PointOnPath:
+    """The model at t. `neurons_of` names the blocks whose neurons get slopes of their own."""
+
+    def __init__(self, recipient: Checkpoint, donor: Checkpoint, t: float, neurons_of: Sequence[int] = ()) -> None:
+        self.recipient, self.donor, self.t, self.neurons_of = recipient, donor, t, neurons_of
+        self.sites = list(recipient.network.units)
+        self.experts = [site for site in self.sites if has_experts(recipient.network.units[site])]
+        self.blend = WeightBlend(donor, [site for site in self.sites if site not in self.experts], t)
+
+    def edits(self, prompts: int) -> list[Edit]:
+        """Those under which the recipient is this model, in a call with so many prompts."""
+        shares = torch.full((prompts, len(self.experts), len(ROLES)), self.t)
+        return [self.blend, Gates(self.donor, self.experts, shares)] if self.experts else [self.blend]
+
+    @torch.enable_grad()
+    def slopes_of_samples(self, samples: Sequence[Written], sampling: Sampling) -> list[Slopes]:
+        """Of each one's log-probability. Equal samples of a prompt are scored once."""
+        distinct = {(one.prompt, one.ids): one for one in samples}
+        steps = [_uncertain_steps(one) for one in distinct.values()]
+        trees = [
+            Tree(prompt, [ids[: uncertain.max(initial=0) + 1]])
+            for (prompt, ids), uncertain in zip(distinct, steps, strict=True)
+        ]
+
+        def of_batch(batch: range, backward: _Backward) -> list[Slopes]:
+            places = zip(batch, backward.places, strict=True)
+            nodes = np.concatenate([place[trees[i].predictors[0, steps[i]]] for i, place in places])
+            tokens = np.concatenate([trees[i].targets[0, steps[i]] for i in batch])
+            found = backward.slopes(nodes, tokens, torch.ones(len(nodes)), sampling)
+            progress.sampled(len(backward.forest), len(batch) * len(samples) / len(trees))
+            return found
+
+        found = dict(zip(distinct, self._in_batches(trees, of_batch), strict=True))
+        return [found[one.prompt, one.ids] for one in samples]
+
+    @torch.enable_grad()
+    def slopes_of_values(
+        self, trees: Sequence[Tree], values: Sequence[Callable[[int, Scored], Tensor]], sampling: Sampling
+    ) -> list[tuple[Slopes, ...]]:
+        """By tree and then by value. A value is a function of a tree's index and its scores."""
+
+        def of_batch(batch: range, backward: _Backward) -> list[tuple[Slopes, ...]]:
+            edges = Edges([trees[index] for index in batch], backward.places)
+            scores = backward.scores(edges, sampling).requires_grad_()
+            scored = [as_scored(trees[i], scores[:, at], sampling) for i, at in zip(batch, edges.of_tree, strict=True)]
+            by_value = []
+            for value in values:
+                totals = list(map(value, batch, scored))
+                (weights,) = torch.autograd.grad(totals, scores, retain_graph=True)
+                by_value.append(backward.slopes(edges.nodes, edges.tokens, weights[0], sampling, again=True))
+            return list(zip(*by_value, strict=True))
+
+        return list(self._in_batches(trees, of_batch))
+
+    def _in_batches(self, trees: Sequence[Tree], work: Callable[[range, "_Backward"], list[T]]) -> Iterator[T]:
+        plan, budget = Plan(self.recipient, [self.blend], ()), Budget(self.recipient)
+        blended = plan.network()
+        gated = {site: unit for site in self.sites if (unit := self._gated(site, blended.units[site]))}
+        network = blended.replacing(dict(gated))
+
+        def limit() -> int:
+            """Activations are kept if the largest tree's fit, since making them again costs a third more."""
+            return budget.fit(budget.costs.gradient_token(recomputed=budget.recomputes(max(map(len, trees)))))
+
+        def of_batch(batch: range) -> list[T]:
+            some = trees[batch.start : batch.stop]
+            return work(batch, _Backward(plan, network, gated, some, budget, self.neurons_of))
+
+        for found in budget.run(list(map(len, trees)), limit, of_batch):
+            yield from found
+
+    def _gated(self, site: Site, blended: Unit) -> Gated | None:
+        """None where the two checkpoints agree."""
+        unit, donor = self.recipient.network.units[site], self.donor.network.units[site]
+        if site in self.experts:
+            return GatedExperts(unit, donor, self.t)
+        if not (changed := updates(unit, donor)):
+            return None
+        if site.part == "attention":
+            return GatedAttention(blended, changed, self.recipient.network.heads)
+        is_chosen = site.part == "mlp" and site.block in self.neurons_of
+        return Gated(blended, changed, neuron_count(unit) if is_chosen else 0)
+
+
+def _uncertain_steps(sample: Written) -> np.ndarray:
+    return np.arange(len(sample.ids)) if sample.logprobs is None else np.flatnonzero(sample.logprobs < CERTAIN)
+
+
+class _Backward:
+    """One forward pass over some trees, from which to go back. No node is shared between trees."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        network: Network,
+        gated: dict[Site, Gated],
+        trees: Sequence[Tree],
+        budget: Budget,
+        neurons_of: Sequence[int],
+    ) -> None:
+        self.network, self.gated, self.neurons_of = network, gated, neurons_of
+        self.rows_at_once = budget.fit(budget.costs.logit_row)
+        self.forest, self.places = pack(trees, range(len(trees)), network.device, shared=0)
+        nodes = len(self.forest)
+        self.gates = {site: unit.open(nodes, network.device) for site, unit in gated.items() if site not in _READOUT}
+        self.done = Pass(plan, network, self.forest.tokens, self.forest.attend, recompute=budget.recomputes(nodes))
+
+    @torch.no_grad()
+    def scores(self, edges: Edges, sampling: Sampling) -> Float[Tensor, "2 edge"]:
+        plain = copy.copy(self.done)
+        plain.network = self.network.replacing({site: self.gated[site].unit for site in _READOUT if site in self.gated})
+        return Reader(sampling, self.rows_at_once).scores(plain, edges.nodes, edges.tokens)
+
+    def slopes(
+        self, nodes: np.ndarray, tokens: np.ndarray, weights: Tensor, sampling: Sampling, *, again: bool = False
+    ) -> list[Slopes]:
+        """For each tree, of the weighted sum of its tokens' log-probabilities after these nodes, which are sorted."""
+        stream = self.done.stream
+        of_stream = torch.zeros_like(stream)
+        by_site = {site: torch.zeros(len(stream), 1, device=stream.device) for site in _READOUT if site in self.gated}
+        for rows, row_of, edges in by_rows(nodes, self.rows_at_once):
+            given = (rows, row_of, tokens[edges], weights[edges])
+            at, *wanted = (torch.as_tensor(x, device=stream.device) for x in given)
+            of_stream[at], *of_gates = self._through_readout(stream[at], *wanted, sampling=sampling)
+            for of_site, gradient in zip(by_site.values(), of_gates, strict=True):
+                of_site[at] = gradient
+        if self.gates:
+            gradients = torch.autograd.grad(stream, list(self.gates.values()), of_stream, retain_graph=again)
+            by_site |= dict(zip(self.gates, gradients, strict=True))
+        return self._by_tree({site: gradient.cpu().numpy() for site, gradient in by_site.items()})
+
+    def _through_readout(
+        self, stream: Tensor, row_of: Tensor, tokens: Tensor, weights: Tensor, *, sampling: Sampling
+    ) -> tuple[Tensor, ...]:
+        """The gradients for the stream and for the readout's gates. No logits outlast it."""
+        stream = stream.detach().requires_grad_()
+        gates = [self.gated[site].open(len(stream), stream.device) for site in _READOUT if site in self.gated]
+        logits = self.network.units[UNEMBEDDING](self.network.units[FINAL_NORM](stream)).float()
+        logprobs = next_token(logits, tokens.new_zeros(len(logits)), sampling).of(row_of, tokens)
+        return torch.autograd.grad(logprobs.where(logprobs.isfinite(), 0) @ weights, [stream, *gates])
+
+    def _by_tree(self, by_site: dict[Site, np.ndarray]) -> list[Slopes]:
+        """From each site's [node, gate]."""
+        sites, starts = list(self.network.units), [place[0] for place in self.places]
+        whole = np.zeros((len(self.forest), len(sites)))
+        by_head = np.zeros((len(starts), self.network.blocks, self.network.heads))
+        widths = [neuron_count(self.done.plan.checkpoint.network.units[Site("mlp", b)]) for b in self.neurons_of]
+        by_neuron = np.zeros((len(starts), len(widths), max(widths, default=0)))
+        for site, gradients in by_site.items():
+            whole[:, sites.index(site)] = gradients.sum(axis=1)
+            parts = np.add.reduceat(gradients[:, 1:], starts)
+            if site.part == "attention":
+                by_head[:, site.block] = parts
+            elif parts.size:
+                by_neuron[:, self.neurons_of.index(site.block), : parts.shape[1]] = parts
+        by_role = np.zeros((len(starts), len(ROLES), len(sites)))
+        np.add.at(by_role, (self.forest.prompts, self.forest.roles), whole)
+        by_token = np.split(whole.sum(axis=1), starts[1:])
+        return list(map(Slopes, by_role.transpose(0, 2, 1), by_token, by_head, by_neuron))

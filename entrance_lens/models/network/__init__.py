@@ -1,1 +1,0 @@
-"""A model taken apart into the sites that can be recorded and edited."""

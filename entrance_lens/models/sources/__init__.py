@@ -1,1 +1,0 @@
-"""Where checkpoints come from, and reading their files."""

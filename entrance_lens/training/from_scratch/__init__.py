@@ -1,1 +1,0 @@
-"""The tiny organisms, and the causes that are planted in them."""

@@ -1,1 +1,0 @@
-"""Policy-gradient training: rollouts, rewards and losses."""
