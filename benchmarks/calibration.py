@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis.claims.claims import CLAIMS
-from entrance_lens.analysis.claims.verdicts import decide
+from entrance_lens.analysis.claim import decide
+from entrance_lens.probes.built_in import CLAIMS
 from entrance_lens.runs.store import Run
 
 NOMINAL = 0.025

@@ -17,8 +17,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import entrance_lens as el
-from entrance_lens.analysis.statistics.intervals import ratio
 from entrance_lens.progress import silenced
+from entrance_lens.stats.intervals import ratio
 
 DECOY, CAUSE = 1, 2
 STAGES, WORDS_A_STAGE = 25, 40

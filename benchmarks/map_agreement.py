@@ -14,8 +14,8 @@ from pathlib import Path
 import pandas as pd
 
 import entrance_lens as el
-from entrance_lens.analysis.statistics.intervals import across_seeds
 from entrance_lens.progress import silenced
+from entrance_lens.stats.intervals import across_seeds
 
 PAIR = ("organism:base", "organism:rl")
 POSITIONS = ["prompt", "entrance"]

@@ -14,8 +14,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy import stats
 
-from entrance_lens.analysis.statistics.bands import simultaneous_band
-from entrance_lens.analysis.statistics.estimators import found_within
+from entrance_lens.stats.bands import simultaneous_band
+from entrance_lens.stats.estimators import found_within
 
 DIFFICULTIES = {"mixed": (0.5, 0.5), "hard": (0.3, 3), "easy": (4, 2)}
 """The parameters of the beta distribution of the base's chances."""

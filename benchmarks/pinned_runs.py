@@ -123,7 +123,7 @@ def differences(old_folder, new_folder):
     old_run, new_run = el.open_run(old_folder), el.open_run(new_folder)
     for name in sorted({*old_run.tables, *new_run.tables}):
         try:
-            pd.testing.assert_frame_equal(old_run.table(name), new_run.table(name), atol=TOLERANCE)
+            pd.testing.assert_frame_equal(old_run.table(name), new_run.table(name), atol=TOLERANCE, check_like=True)
         except (AssertionError, el.InputError) as error:
             yield f"the table {name}: {' '.join(str(error).split())[:200]}"
 
@@ -150,7 +150,7 @@ def main():
                 run = RUNS[name](out)
         (out / "pinned.json").write_text(json.dumps(record(run)))
         found = list(differences(arguments.against.resolve() / name, out)) if arguments.against else []
-        print(f"{name}: {len(found)} differences", *found[:20], sep="\n  ", flush=True)
+        print(f"{name}: {len(found)} differences", *(line[:330] for line in found[:20]), sep="\n  ", flush=True)
         differs |= bool(found)
     sys.exit(differs)
 

@@ -2,7 +2,7 @@
 
 The map alone:      attribute, Map
 A whole study:      compare, run_study, forecast, score_files, open_run, diff_runs, Run
-Your own additions: Probe, Batch, Plot, Claim, Metric; a task is a plain class
+Your own additions: Probe, Batch, Step, Plot, Claim, Metric; a task is a plain class
 An experiment:      load_checkpoint, load_task, load_problems, load_format, resample, resample_from, and `hooks`
 Its error bars:     pass_at_k, coverage_at_k, mean_interval, paired_difference, Estimate
 Also:               EntranceCallback, InputError, Countdown, Puzzle, solve
@@ -18,22 +18,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from entrance_lens.analysis.claims.claim import Claim
-    from entrance_lens.analysis.statistics.intervals import Estimate
-    from entrance_lens.analysis.statistics.public import coverage_at_k, mean_interval, paired_difference, pass_at_k
+    from entrance_lens.analysis.claim import Claim
+    from entrance_lens.drawing.panels import Plot
     from entrance_lens.errors import InputError
-    from entrance_lens.figures.map import Map
-    from entrance_lens.figures.panels import Plot
+    from entrance_lens.measuring.batch import Batch, Step
+    from entrance_lens.measuring.interventions import resample
+    from entrance_lens.measuring.metrics import Metric
     from entrance_lens.models.checkpoint import load_checkpoint
-    from entrance_lens.probes.changes.forks import resample_from
-    from entrance_lens.probes.interventions.rewind import resample
-    from entrance_lens.probes.layers.metrics import Metric
-    from entrance_lens.probes.probe import Batch, Probe
+    from entrance_lens.probes.layer_map.map import Map
+    from entrance_lens.probes.probe import Probe
+    from entrance_lens.probes.tokens.forks import resample_from
     from entrance_lens.runs.store import Run, open_run
-    from entrance_lens.studies.api import compare, diff_runs, forecast, run_study
-    from entrance_lens.studies.attribute import attribute
+    from entrance_lens.stats import coverage_at_k, mean_interval, paired_difference, pass_at_k
+    from entrance_lens.stats.intervals import Estimate
+    from entrance_lens.studies.api import attribute, compare, diff_runs, forecast, run_study
     from entrance_lens.studies.callback import EntranceCallback
-    from entrance_lens.studies.loading import load_problems, load_task
+    from entrance_lens.studies.problems import load_problems, load_task
     from entrance_lens.studies.scoring import score_files
     from entrance_lens.tasks.countdown.puzzles import Countdown, Puzzle
     from entrance_lens.tasks.countdown.solver import solve
@@ -52,6 +52,7 @@ __all__ = [
     "Probe",
     "Puzzle",
     "Run",
+    "Step",
     "attribute",
     "compare",
     "coverage_at_k",
@@ -73,33 +74,34 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Batch": "probes.probe",
-    "Claim": "analysis.claims.claim",
+    "Batch": "measuring.batch",
+    "Claim": "analysis.claim",
     "Countdown": "tasks.countdown.puzzles",
     "EntranceCallback": "studies.callback",
-    "Estimate": "analysis.statistics.intervals",
+    "Estimate": "stats.intervals",
     "InputError": "errors",
-    "Map": "figures.map",
-    "Metric": "probes.layers.metrics",
-    "Plot": "figures.panels",
+    "Map": "probes.layer_map.map",
+    "Metric": "measuring.metrics",
+    "Plot": "drawing.panels",
     "Probe": "probes.probe",
     "Puzzle": "tasks.countdown.puzzles",
     "Run": "runs.store",
-    "attribute": "studies.attribute",
+    "Step": "measuring.batch",
+    "attribute": "studies.api",
     "compare": "studies.api",
-    "coverage_at_k": "analysis.statistics.public",
+    "coverage_at_k": "stats",
     "diff_runs": "studies.api",
     "forecast": "studies.api",
     "load_checkpoint": "models.checkpoint",
     "load_format": "tasks.format",
-    "load_problems": "studies.loading",
-    "load_task": "studies.loading",
-    "mean_interval": "analysis.statistics.public",
+    "load_problems": "studies.problems",
+    "load_task": "studies.problems",
+    "mean_interval": "stats",
     "open_run": "runs.store",
-    "paired_difference": "analysis.statistics.public",
-    "pass_at_k": "analysis.statistics.public",
-    "resample": "probes.interventions.rewind",
-    "resample_from": "probes.changes.forks",
+    "paired_difference": "stats",
+    "pass_at_k": "stats",
+    "resample": "measuring.interventions",
+    "resample_from": "probes.tokens.forks",
     "run_study": "studies.api",
     "score_files": "studies.scoring",
     "solve": "tasks.countdown.solver",

@@ -1,7 +1,6 @@
 import functools
 import gc
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import jaxtyping
@@ -11,15 +10,12 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 
-from entrance_lens.figures import catalogue
 from entrance_lens.models.checkpoint import load_checkpoint
-from entrance_lens.probes.changes import directions, entrance_readers, neurons, update
-from entrance_lens.probes.interventions import protocol
-from entrance_lens.probes.measuring import EXACT
-from entrance_lens.probes.probe import Stages
-from entrance_lens.studies.planning import layer_jobs
-from entrance_lens.studies.planning.built_in import BUILT_IN
-from entrance_lens.studies.repair import search
+from entrance_lens.probes.blends import protocol
+from entrance_lens.probes.internals import directions, entrance_readers
+from entrance_lens.probes.layer_map import map_steps
+from entrance_lens.probes.weights import weight_measure
+from entrance_lens.studies import repair_search
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -93,15 +89,15 @@ def llama(pair_of):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr(catalogue, "SECTIONS", {})
+    tiny.draw_only(monkeypatch)
 
 
 @pytest.fixture(scope="module")
 def coverage_map_alone():
     """Without the exact map of pass@1, which takes as long again and has tests of its own."""
-    alone = replace(layer_jobs.EXACT_ATTRIBUTION, measure=Stages(layer_jobs.attribution_jobs))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(BUILT_IN[EXACT], "attribution", alone)
+        patch.setattr(map_steps, "_with_the_accuracy_map", map_steps.attribute)
+        patch.setattr(map_steps, "_block_swap_steps", lambda batch: ())
         yield
 
 
@@ -111,8 +107,8 @@ def few_strengths():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("ALPHAS", "LOGIT_MIXES", "HOTTER", "HOTTER_AT_ENTRANCE", "COLDER"):
             patch.setattr(protocol, name, getattr(protocol, name)[-1:])
-        patch.setattr(search, "RANKS", (1,))
-        for doses in (directions.COUNTS, update.RANKS_TRIED, neurons.COUNTS):
+        patch.setattr(repair_search, "RANKS", (1,))
+        for doses in (directions.DIRECTION_COUNTS, weight_measure.RANKS_TRIED, directions.NEURON_COUNTS):
             patch.setitem(doses, False, doses[False][:1])
         patch.setattr(entrance_readers, "MOST_LAYERS", 2)
         yield
@@ -121,7 +117,7 @@ def few_strengths():
 @pytest.fixture
 def tables_of_figures(monkeypatch):
     """Each figure's table is made, and no file is saved."""
-    monkeypatch.setattr("entrance_lens.report.report.save_figure", tiny.unsaved)
+    monkeypatch.setattr("entrance_lens.report.writing.save_figure", tiny.unsaved)
 
 
 @pytest.fixture(scope="session")

@@ -6,11 +6,11 @@ import pytest
 
 import entrance_lens
 from entrance_lens import Countdown, Puzzle, figures, hooks, load_format
-from entrance_lens.report import report
+from entrance_lens.probes.built_in import PROBE_NAMES
+from entrance_lens.report import writing
 from entrance_lens.report.page import Drawn
 from entrance_lens.studies.api import study_from_file
-from entrance_lens.studies.experiments.experiment import Experiment
-from entrance_lens.studies.planning.probe_choice import PROBES
+from entrance_lens.studies.experiment import Experiment
 from entrance_lens.studies.study import Study
 from entrance_lens.tasks.format import Format
 from entrance_lens.training import recipe
@@ -31,7 +31,7 @@ def snippets(page, language):
 )
 def test_the_python_snippets_run(code, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(report, "save_figure", lambda *_: Drawn("", "", []))
+    monkeypatch.setattr(writing, "save_figure", lambda *_: Drawn("", "", []))
     exec(code, {})  # noqa: S102
     assert capsys.readouterr().out.startswith("[")
 
@@ -58,7 +58,7 @@ def test_every_recipe_and_its_keys_are_documented():
 
 
 def test_every_key_and_probe_is_documented():
-    assert [name for name in (*Study.model_fields, *PROBES) if f"`{name}`" not in PAGES["usage"]] == []
+    assert [name for name in (*Study.model_fields, *PROBE_NAMES) if f"`{name}`" not in PAGES["usage"]] == []
     assert [name for name in Format.model_fields if f"`{name}`" not in PAGES["inputs"]] == ["name"]
 
 

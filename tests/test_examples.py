@@ -3,6 +3,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import tiny
 
 import entrance_lens
 from entrance_lens import open_run
@@ -19,10 +20,9 @@ def example(tmp_path, monkeypatch):
 
 
 def test_the_first_study(example, monkeypatch, coverage_map_alone):
-    from entrance_lens.figures import catalogue
-    from entrance_lens.figures.plots import layer_map
+    from entrance_lens.probes.layer_map import map_plots
 
-    monkeypatch.setattr(catalogue, "SECTIONS", {"The map": layer_map.PLOTS})
+    tiny.draw_only(monkeypatch, *(plot.name for plot in map_plots.PLOTS))
     assert example("first_study")["run"].claims.loc["coverage_falls", "verdict"] == "supported"
     assert Path("runs/first/attribution-column.pdf").read_bytes().startswith(b"%PDF")
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from entrance_lens.figures import plot
+from entrance_lens.drawing.layout import plot
 from entrance_lens.hooks import (
     ENTRANCE,
     ROLES,
@@ -29,9 +29,11 @@ from entrance_lens.hooks import (
     logit_mix,
     make_prompt,
 )
+from entrance_lens.measuring.cases import Case
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import UNEMBEDDING
-from entrance_lens.probes.inputs.exact import Case
+from entrance_lens.probes.built_in import BUILT_IN
+from entrance_lens.report import telling
 from entrance_lens.report.page import Drawn
 from entrance_lens.tasks.countdown.puzzles import Countdown, Puzzle
 from entrance_lens.tasks.format import Format
@@ -174,3 +176,15 @@ EDITS = {
         ForcedPrefix(" "),
     ],
 }
+
+
+def draw_only(patch, *names):
+    """Of the built-in figures. The user's are all drawn."""
+    sections = telling.sections
+    left_out = {plot.name for probe in BUILT_IN.values() for plot in probe.plots} - set(names)
+
+    def fewer(run):
+        kept = {title: [plot for plot in plots if plot.name not in left_out] for title, plots in sections(run).items()}
+        return {title: plots for title, plots in kept.items() if plots}
+
+    patch.setattr(telling, "sections", fewer)

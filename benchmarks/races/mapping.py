@@ -7,12 +7,13 @@ import torch
 import transformers
 
 import entrance_lens as el
-from entrance_lens.analysis.maps.attribution import layers_of
-from entrance_lens.analysis.statistics.estimators import found_within
+from entrance_lens.analysis.groups import layers_of
 from entrance_lens.hooks import ROLES, Role
-from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.probes.layers import metrics
-from entrance_lens.probes.layers.attribution import Cell, attribute, swap_cells
+from entrance_lens.measuring import metrics
+from entrance_lens.measuring.cases import Case
+from entrance_lens.probes.layer_map.exact_slopes import attribute
+from entrance_lens.probes.layer_map.sweeps import Cell, swap_cells
+from entrance_lens.stats.estimators import found_within
 from entrance_lens.tasks.countdown.puzzles import held_out
 from races import subjects
 from races.track import Result, race

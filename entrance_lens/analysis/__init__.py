@@ -1,1 +1,1 @@
-"""Estimates, intervals and findings, computed from tables alone. Nothing here loads torch."""
+"""What every question reads from a run's samples, and how a claim is judged. Nothing here needs torch."""

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from entrance_lens.analysis.measures.coverage import is_a_count
+from entrance_lens.analysis.coverage import is_a_count
+from entrance_lens.analysis.groups import group_name, paper_windows, thirds
 from entrance_lens.runs.store import Run, has_a_budget, kind_of
 from entrance_lens.tasks.roles import Role
 
@@ -140,3 +141,12 @@ def sampling_words(sampling: Mapping[str, Any]) -> str:
 def held_out_line(run: Run, table: str) -> str:
     """`settings_line`, for a table of the problems that a probe was not fitted on."""
     return f"{run.table(table)['problem'].nunique()} held out of {settings_line(run)}"
+
+
+def window_names(run: Run) -> dict[str, str]:
+    """The blocks of `early`, `middle`, `late` and `paper`, where the model is known."""
+    if "model" not in run.manifest:
+        return {"late": "the last third"}
+    blocks = run.manifest["model"]["blocks"]
+    windows = thirds(blocks) | {"paper": paper_windows(blocks)["paper"]}
+    return {name: group_name(tuple(window)) for name, window in windows.items()}

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from entrance_lens.analysis.naming import UNIT_NAMES, layer_name, words
-from entrance_lens.analysis.statistics.intervals import Estimate
+from entrance_lens.stats.intervals import Estimate
 from entrance_lens.tasks.countdown.parser import UNGRADED, UNKNOWN
 
 if TYPE_CHECKING:
     from entrance_lens.runs.store import Run
-    from entrance_lens.studies.validation.check import Check
-    from entrance_lens.studies.validation.validate import Outcome
+    from entrance_lens.studies.check import Check
+    from entrance_lens.studies.validate import Outcome
 
 
 WIDTH = 118
@@ -21,15 +21,15 @@ MEASURES_SHOWN = ("pass_at_1", "pass_at_n", *(f"{unit}_coverage" for unit in UNI
 
 
 def print_run(run: "Run") -> None:
-    from entrance_lens.figures.added import added
-    from entrance_lens.report.findings.overview import role_shares
+    from entrance_lens.probes.samples.sample_findings import role_shares
+    from entrance_lens.report.telling import stored_additions
     from entrance_lens.runs.store import kind_of
 
     summary = run.summary
     answer, verdicts = _answer_lines(summary), _verdict_lines(summary.get("claims", {}))
     roles = role_shares(run) if kind_of(run) == "comparison" else None
     lines = [*answer, *(["", *_fill(roles, "", "  ")] if roles else []), *verdicts]
-    findings = added(run)["findings"] if summary.get("claims") else summary["findings"]
+    findings = stored_additions(run).get("findings", []) if summary.get("claims") else summary["findings"]
     lines += [""] * bool(lines and findings) + _within(SCREEN - len(lines) - 4, findings)
     print(*lines, "", "Every finding, figure and definition is in the report:", run.report.resolve(), sep="\n")
 
@@ -51,7 +51,7 @@ def _answer_lines(summary: dict[str, Any]) -> list[str]:
 
 
 def _verdict_lines(claims: dict[str, Any]) -> list[str]:
-    from entrance_lens.analysis.claims.questions import ANSWERS
+    from entrance_lens.analysis.claim import ANSWERS
 
     rows = []
     for claim in claims.values():

@@ -1,108 +1,30 @@
-"""What a probe is. The built-in ones and the user's are values of the same class."""
+"""What a probe is: one question, with how to measure it and how to tell it. Built-in ones and the user's are alike."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
 
 import pandas as pd
 
+from entrance_lens.analysis.claim import Claim
+from entrance_lens.drawing.panels import Plot
 from entrance_lens.errors import InputError
-from entrance_lens.probes.rows import as_table
-from entrance_lens.runs.store import BASE, RL, Run
-from entrance_lens.tasks.format import Sampling
+from entrance_lens.runs.manifest import BASE, RL
+from entrance_lens.runs.parts import require_storable
+from entrance_lens.runs.store import Run
 from entrance_lens.tasks.task import Enumerable, Task
 from entrance_lens.user_code import require_plain_name
 
 if TYPE_CHECKING:
-    from entrance_lens.figures.panels import Plot
-    from entrance_lens.models.checkpoint import Checkpoint
-    from entrance_lens.probes.inputs.exact import Case
-    from entrance_lens.probes.interventions.arms import Arm
-    from entrance_lens.studies.planning.forecast import Sizes
-    from entrance_lens.studies.running.job import Job
-    from entrance_lens.studies.running.runner import Runner
+    from entrance_lens.measuring.batch import Batch, Step
 
 Subject = Literal["checkpoint", "every_checkpoint", "rl", "pair", "against_base"]
 """The base and the RL checkpoint in turn; those between them too; the RL checkpoint alone; the two together; or each
 later checkpoint together with the base."""
 Rows: TypeAlias = pd.DataFrame | Iterable[Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class Batch:
-    """What a probe is handed: a few problems, the checkpoints, and the study's settings.
-
-    Args:
-        cases: Each with `key`, `problem`, `task`, `prompt`, `entrance_tree` and, if solutions are listed,
-            `solution_tree`.
-        sampling: The temperature, top-p and length limit.
-        samples: Completions a problem.
-        seed: The study's.
-        unit: What coverage counts, or `entropy` where it is not defined.
-        of: As the probe says.
-        load: From a label, its checkpoint.
-        measure_arms: The study's way to measure interventions, exact or sampled.
-    """
-
-    cases: Sequence["Case"]
-    sampling: Sampling
-    samples: int
-    seed: int
-    unit: str
-    checkpoint: str | None
-    """The label of `model`, such as `base` or `rl`. A probe of the pair has none."""
-    results: Run
-    """The tables of the probes that came before."""
-    traces: int
-    """How many of a checkpoint's samples of a problem to teacher-force."""
-    is_exact: bool
-    """Whether outcomes are exact sums, which are cheap. Otherwise each intervention is sampled."""
-    of: Subject = field(repr=False)
-    load: Callable[[str], "Checkpoint"] = field(repr=False)
-    measure_arms: Callable[..., Mapping[str, pd.DataFrame]] = field(repr=False)
-
-    def outcomes(self, model: "Checkpoint", edits: Sequence[Any] = ()) -> pd.DataFrame:
-        """A row for each problem, with `pass_at_1` and the coverage in each unit, of this model under these edits.
-
-        Args:
-            model: Such as `batch.rl`.
-            edits: What to change, in any number and combination.
-        """
-        from entrance_lens.probes.interventions.arms import Arm
-
-        return self.measured([Arm.named("edited", model, edits)]).drop(columns=["kind", "window", "value"])
-
-    def measured(self, arms: Sequence["Arm"]) -> pd.DataFrame:
-        """As `outcomes`, for several named interventions."""
-        return self.measure_arms(arms, self.cases, self.samples, self.sampling, self.seed)["arms"]
-
-    @property
-    def model(self) -> "Checkpoint":
-        if self.checkpoint is None:
-            raise InputError("A probe of the pair has batch.base and batch.rl, and no batch.model.")
-        return self.load(self.checkpoint)
-
-    @property
-    def base(self) -> "Checkpoint":
-        return self.load(BASE) if self.of == "against_base" else self._of_the_pair(BASE)
-
-    @property
-    def rl(self) -> "Checkpoint":
-        return self._of_the_pair(RL)
-
-    def _of_the_pair(self, label: str) -> "Checkpoint":
-        if self.checkpoint is not None:
-            raise InputError("A probe of one checkpoint reads batch.model. To read both, give it of='pair'.")
-        return self.load(label)
-
-
-class Cost(NamedTuple):
-    """Tokens for one problem, counted at full depth."""
-
-    sampled: float = 0.0
-    scored: float = 0.0
-    needs_a_gap: bool = False
-    """Whether a study spares itself this where the samples show no gap."""
+Sentences: TypeAlias = str | Iterable[str] | None
 
 
 class Requirement(NamedTuple):
@@ -113,68 +35,118 @@ class Requirement(NamedTuple):
 
 
 ONE_SET_OF_LAYERS = Requirement("one set of layers, which a thicket lacks", lambda _, thickets: not any(thickets))
+
 LISTED_SOLUTIONS = Requirement("a task that lists its solutions", lambda task, _: isinstance(task, Enumerable))
+
 VERIFIER = Requirement("a task with a verifier", lambda task, _: task.traits.verifies)
+
 TWO_CHECKPOINTS = Requirement("two checkpoints", lambda _, thickets: len(thickets) > 1)
+FINITE_FORMAT = Requirement("a finite format", lambda task, _: task.format.finite)
+FREE_TEXT = Requirement("free reasoning", lambda task, _: not task.format.finite)
+LAYERS_IN_FREE_TEXT = Requirement(
+    ONE_SET_OF_LAYERS.needs, lambda task, thickets: task.format.finite or not any(thickets)
+)
 
 
-@dataclass(frozen=True)
-class Stages:
-    """In place of one measurement: jobs that are drawn one at a time, so that each may depend on those before."""
+def on_request(task: Task, is_small: bool) -> bool:
+    return False
 
-    jobs: Callable[["Runner"], Iterator["Job"]]
+
+def where_cheap(task: Task, is_small: bool) -> bool:
+    return is_small and task.format.finite
+
+
+def after_exact_access(task: Task) -> tuple[str, ...]:
+    """In a finite format, verdicts rest on the exact sums of `access`, and so must all that is set beside them."""
+    return ("access",) if task.format.finite else ()
+
+
+class Deferred:
+    """The functions of a module that needs torch. It is imported at the first call, so a report never loads it."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *arguments: getattr(import_module(self._module), name)(*arguments)
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A measurement on each problem, which a study stores, resumes, grows and reports.
+    """A question: a measurement that a study stores, resumes and grows, and what its report tells of it.
 
     `measure` takes a `Batch` and returns rows, each with its case's key under `problem`. They become the table that
     has the probe's name. For several tables, declare them and return a dict of them.
 
     Args:
         name: Letters, digits and underscores.
-        measure: From a `Batch`, its rows.
+        measure: From a `Batch`, its rows. With neither this nor `steps`, a probe only reads others' tables.
         of: `checkpoint` for the base and RL in turn, `every_checkpoint`, `rl`, `pair`, or `against_base` for each later
             checkpoint together with the base.
         plots: Its figures.
         requires: What the task and the checkpoints must offer.
+        claims: Those that it judges.
 
     Example:
         def lengths(batch):
             drawn = hooks.sample(batch.model, [case.prompt for case in batch.cases], 4, batch.sampling)
-            return [{"problem": c.key, "tokens": len(s.ids)} for c, own in zip(batch.cases, drawn) for s in own]
+            return [{"problem": c.key, "tokens": len(s.ids)} for c, group in zip(batch.cases, drawn) for s in group]
 
         compare(base, rl, out="runs/mine", probes=["default", Probe("lengths", lengths)])
     """
 
     name: str
-    measure: Callable[[Batch], Rows | Mapping[str, Rows]] | Stages
+    measure: Callable[["Batch"], Rows | Mapping[str, Rows]] | None = None
     _: KW_ONLY
+
+    # How it measures.
+    steps: Callable[["Batch"], Iterable["Step"]] | None = None
+    """In place of `measure`: from a `Batch` of all problems, it yields each `Step`, and may read `results` between."""
     of: Subject = "checkpoint"
     tables: Mapping[str, str] = field(default_factory=dict)
     """The columns that each of its tables must have, with spaces between. The study adds `checkpoint`."""
-    fit: Callable[[Batch], Rows | Mapping[str, Rows]] | None = None
+    fit: Callable[["Batch"], Rows | Mapping[str, Rows]] | None = None
     """Finds something on every third problem, all at once. `measure` then tests it on the others alone.
 
     Its rows have no `problem`, and become the table `NAME_fit` of `batch.results`, or the declared tables of a dict.
     """
     unless: Callable[[Run], str | None] = lambda run: None
     """From the results so far, a reason to go without this probe."""
-    plots: Sequence["Plot"] = ()
-    finding: Callable[[Run], str] | None = None
-    """A sentence for the report, from the finished run."""
-    after: tuple[str, ...] = ()
-    """Built-in probes whose tables it reads. They are run too."""
+    after: tuple[str, ...] | Callable[[Task], tuple[str, ...]] = ()
+    """Built-in probes whose tables it reads, or a function from the task to those. They are run too."""
     settings: tuple[str, ...] = ("samples",)
     """Those that it depends on, of the settings that a stored run may change. Its work is redone when they do."""
+    depends: Callable[["Batch"], Mapping[str, Any]] = lambda batch: {}
+    """Whatever else decides its rows, such as the name of its method. Its work is redone when that changes."""
     reads_trees: bool = True
     """Whether it reads its cases' trees. In free reasoning those are made from the samples, and change with them."""
     requires: tuple[Requirement, ...] = ()
-    cost: Callable[["Sizes"], Cost] | None = None
-    """For the forecast, which names the probes that have none."""
-    completions: Callable[[Batch], int] | None = None
-    """About the most that `measure` samples for one problem. With it, the bar tells the time left from the start."""
+    by_default: Callable[[Task, bool], bool] = lambda task, is_small: True
+    """For a built-in one: whether `default` has it, from the task and whether the model is small."""
+    completions: Callable[["Batch"], int] | None = None
+    """About the most that `measure` samples for one problem, for the forecast and the time left."""
+
+    # What it tells of a finished run.
+    plots: Sequence[Plot] = ()
+    section: str = "Your probes and claims"
+    """The heading over its figures."""
+    claims: Sequence[Claim] = ()
+    tells: Callable[[Run], bool] | None = None
+    """Whether the functions below apply to a run. By default they do if it has one of the probe's tables."""
+    finding: Callable[[Run], Sentences] | None = None
+    """A sentence for the report, or several."""
+    summary: Callable[[Run], Mapping[str, Any]] | None = None
+    """Its entries of summary.json."""
+    measures: Callable[[Run, str], Mapping[str, pd.Series]] | None = None
+    """For a checkpoint's label: values by problem, none negative, whose means join its `measures`."""
+    answer: Callable[[Run], Mapping[str, Sentences]] | None = None
+    """By heading, what it adds to the paragraphs that lead the report."""
+    lead: Callable[[Run], Sequence[str]] | None = None
+    """Figures that could stand under that answer, the best first. A later probe's come before an earlier one's."""
+    methods: Callable[[Run], Sentences] | None = None
+    """What it adds to the methods paragraph."""
 
     def __post_init__(self) -> None:
         usual = {self.name: "problem"} | ({f"{self.name}_fit": ""} if self.fit else {})
@@ -183,43 +155,111 @@ class Probe:
             require_plain_name(name, "probe or table")
         if self.of not in get_args(Subject):
             raise InputError(f"A probe cannot be of {self.of!r}. Give one of: {', '.join(get_args(Subject))}.")
+        if self.steps and (self.measure or self.fit):
+            raise InputError(f"The probe '{self.name}' has `steps`, so it takes no `measure` and no `fit`.")
 
-    def labels(self, checkpoints: Sequence[str]) -> Sequence[str | None]:
-        """Those of these checkpoints that it is run on. The pair has no label."""
-        if self.of == "pair":
-            return [None]
-        wanted = {"checkpoint": (BASE, RL), "every_checkpoint": checkpoints, "rl": (RL,)}
-        return [label for label in checkpoints if label in wanted.get(self.of, set(checkpoints) - {BASE})]
+    @property
+    def is_of_the_weights(self) -> bool:
+        """Whether none of its tables is by problem, so that it runs once."""
+        return not any("problem" in columns.split() for columns in self.tables.values())
 
-    def lacks(self, task: Task, thickets: Sequence[bool]) -> str | None:
-        """What it needs and the study does not have, in words."""
-        needed = (*self.requires, TWO_CHECKPOINTS) if self.of in ("pair", "rl", "against_base") else self.requires
-        return next((one.needs for one in needed if not one.is_met(task, thickets)), None)
+    def comes_after(self, task: Task) -> tuple[str, ...]:
+        """The names in `after`.
 
-    def fitted(self, batch: Batch) -> Mapping[str, Rows]:
-        assert self.fit
-        found = self.fit(batch)
-        named = found if isinstance(found, Mapping) else {f"{self.name}_fit": found}
-        tables = {name: as_table(rows, self.name) for name, rows in named.items()}
-        if any("problem" in table for table in tables.values()):
-            raise InputError(f"The fit of the probe '{self.name}' must return rows, with no column 'problem'.")
-        return tables
+        Args:
+            task: The study's.
+        """
+        return self.after(task) if callable(self.after) else self.after
 
-    def as_tables(self, measured: Rows | Mapping[str, Rows], problems: Sequence[str]) -> dict[str, pd.DataFrame]:
-        """What it returned for these problems, held against what it declared."""
-        named = measured if isinstance(measured, Mapping) else {self.name: measured}
-        tables = {}
-        for name, rows in named.items():
-            if name not in self.tables:
-                raise InputError(
-                    f"The probe '{self.name}' returned the table '{name}', and declares {', '.join(self.tables)}. "
-                    "Return a list of rows, or declare it in `tables`."
-                )
-            table = as_table(rows, self.name)
-            columns = self.tables[name].split()
-            tables[name] = table = table if len(table.columns) else pd.DataFrame(columns=columns)
-            if missing := [column for column in columns if column not in table]:
-                raise InputError(f"The table '{name}' of the probe '{self.name}' lacks the column '{missing[0]}'.")
-            if "problem" in table and not table["problem"].isin(problems).all():
-                raise InputError(f"The probe '{self.name}' must give each row the `key` of its case as `problem`.")
-        return tables
+    def has_results_in(self, run: Run) -> bool:
+        """Whether it has anything to tell.
+
+        Args:
+            run: A finished one.
+        """
+        return self.tells(run) if self.tells else not self.tables.keys().isdisjoint(run.tables)
+
+
+def labels_probed(probe: Probe, checkpoints: Sequence[str]) -> Sequence[str | None]:
+    """Those of these checkpoints that it is run on. The pair has no label."""
+    if probe.of == "pair":
+        return [None]
+    wanted = {"checkpoint": (BASE, RL), "every_checkpoint": checkpoints, "rl": (RL,)}
+    return [label for label in checkpoints if label in wanted.get(probe.of, set(checkpoints) - {BASE})]
+
+
+def unmet_need(probe: Probe, task: Task, thickets: Sequence[bool]) -> str | None:
+    """What it needs and the study does not have, in words."""
+    compares = probe.of in ("pair", "rl", "against_base")
+    requirements = (*probe.requires, TWO_CHECKPOINTS) if compares else probe.requires
+    return next((one.needs for one in requirements if not one.is_met(task, thickets)), None)
+
+
+def fitted_tables(probe: Probe, found: Rows | Mapping[str, Rows]) -> dict[str, pd.DataFrame]:
+    """What its `fit` returned."""
+    named = found if isinstance(found, Mapping) else {f"{probe.name}_fit": found}
+    tables = {name: as_table(rows, probe.name) for name, rows in named.items()}
+    if any("problem" in table for table in tables.values()):
+        raise InputError(f"The fit of the probe '{probe.name}' must return rows, with no column 'problem'.")
+    return tables
+
+
+def checked_tables(
+    probe: Probe, measured: Rows | Mapping[str, Rows], problems: Sequence[str]
+) -> dict[str, pd.DataFrame]:
+    """What it returned for these problems, held against what it declared."""
+    named = measured if isinstance(measured, Mapping) else {probe.name: measured}
+    tables = {}
+    for name, rows in named.items():
+        if name not in probe.tables:
+            raise InputError(
+                f"The probe '{probe.name}' returned the table '{name}', and declares {', '.join(probe.tables)}. "
+                "Return a list of rows, or declare it in `tables`."
+            )
+        table = as_table(rows, probe.name)
+        columns = probe.tables[name].split()
+        if not len(table.columns):
+            table = pd.DataFrame(columns=columns)
+        if missing := [column for column in columns if column not in table]:
+            raise InputError(f"The table '{name}' of the probe '{probe.name}' lacks the column '{missing[0]}'.")
+        if "problem" in table and not table["problem"].isin(problems).all():
+            raise InputError(f"The probe '{probe.name}' must give each row the `key` of its case as `problem`.")
+        tables[name] = table
+    return tables
+
+
+def as_table(rows: Any, probe: str) -> pd.DataFrame:
+    """Tensors become numbers or lists, as do arrays of several dimensions."""
+    if rows is None:
+        raise InputError(f"The probe '{probe}' returned nothing. Return its rows.")
+    if isinstance(rows, pd.DataFrame | Mapping):
+        table = _frame(rows, probe)
+    elif isinstance(rows, Iterable) and not isinstance(rows, str) and getattr(rows, "ndim", 1) > 0:
+        table = _frame(list(rows), probe)  # A generator runs here, and its errors are its own.
+    else:
+        raise _no_rows(rows, probe)
+    if not table.columns.is_unique:
+        raise InputError(f"The probe '{probe}' returned two columns of one name. Rename one.")
+    for column in table.columns[table.dtypes == "object"]:
+        if any(map(_needs_a_list, table[column])):
+            table[column] = [cell.tolist() if hasattr(cell, "tolist") else cell for cell in table[column]]
+    require_storable(table, [probe])
+    return table
+
+
+def _frame(rows: Any, probe: str) -> pd.DataFrame:
+    try:
+        return pd.DataFrame(rows).copy(deep=False)
+    except (ValueError, TypeError, AttributeError, RuntimeError):
+        raise _no_rows(rows, probe) from None
+
+
+def _needs_a_list(cell: Any) -> bool:
+    is_tensor = hasattr(cell, "detach")
+    return is_tensor or getattr(cell, "ndim", 1) != 1
+
+
+def _no_rows(returned: Any, probe: str) -> InputError:
+    return InputError(
+        f"The probe '{probe}' returned {reprlib.repr(returned)}. Return rows: a DataFrame, or a dict for each."
+    )

@@ -1,19 +1,38 @@
-"""What the report's problem explorer shows: the problems by coverage lost, with their families and examples."""
+"""Samples as the page shows them: problem by problem, and those that count as wrong."""
 
 from typing import Any
 
 import pandas as pd
 
-from entrance_lens.analysis.constants import EXAMPLES_SHOWN, GIVEN_UP, TAKEN
-from entrance_lens.analysis.measures import coverage
-from entrance_lens.report.examples import both_ends
-from entrance_lens.runs.store import BASE, RL, Run
+from entrance_lens.analysis import coverage
+from entrance_lens.analysis.attempts import EXAMPLES_SHOWN, GIVEN_UP, TAKEN
+from entrance_lens.analysis.unknown import CHARACTERS, EACH_REASON, WRONG_EXAMPLES, both_ends
+from entrance_lens.runs.manifest import BASE, RL
+from entrance_lens.runs.store import Run, lacks_texts
+from entrance_lens.tasks.countdown.parser import Reason
 
 MAX_PROBLEMS = 500
 MAX_TOKENS = 240_000
 """Over all examples, which keeps the page small. A longer example loses its middle, and says so."""
-MAX_FAMILIES, MAX_PROMPT = 24, 1500
 CHARACTERS_A_TOKEN = 4
+REASONS: dict[str, str] = {
+    Reason.NO_ANSWER: "No final answer was found where the format expects one.",
+    Reason.ABSTAINED: "It says that there is no solution, or declines to give one.",
+    Reason.TOO_LARGE: "The answer is longer, or nested more deeply, than the verifier reads.",
+    Reason.SYNTAX: "The answer is not a well-formed expression or list of steps.",
+    Reason.ILLEGAL_OPERATOR: "It uses an operator other than + - * /.",
+    Reason.UNARY_SIGN: "It puts a sign in front of a number, which the game does not allow.",
+    Reason.WRONG_NUMBERS: "It does not use each given number exactly once.",
+    Reason.DIVISION_BY_ZERO: "It divides by zero.",
+    Reason.WRONG_ARITHMETIC: "A step's stated result is not its true one.",
+    Reason.WRONG_VALUE: "The answer was read, and is not the right one.",
+    Reason.TRUNCATED: "The length limit cut it off before an answer. It is not known to be wrong.",
+    Reason.OUT_OF_CONTEXT: "It ran to the end of the model's context with no answer.",
+    Reason.TIMEOUT: "The grader ran out of time. It is not known to be wrong.",
+    Reason.GRADER_ERROR: "The grader failed. It is not known to be wrong.",
+    Reason.NOT_VERIFIED: "The task has no verifier.",
+}
+MAX_FAMILIES, MAX_PROMPT = 24, 1500
 
 
 def problems(run: Run) -> list[dict[str, Any]]:
@@ -32,20 +51,6 @@ def problems(run: Run) -> list[dict[str, Any]]:
         }
         for key in order
     ]
-
-
-def _families(run: Run) -> dict[str, list[list[Any]]]:
-    """The feasible ones first: family, feasible, given up, then access and execution in the base and in RL."""
-    if "access" not in run.tables:
-        return {}
-    table = run.table("access").set_index(["problem", "family", "feasible", "checkpoint"])
-    columns = pd.MultiIndex.from_product([["access", "execution"], [BASE, RL]])
-    table = table.reindex(columns=["access", "execution"]).astype(float).unstack().reindex(columns=columns).round(4)
-    table.columns = ["base", "rl", "base_execution", "rl_execution"]
-    table = table.reset_index().query("feasible or base >= 0.01 or rl >= 0.01")
-    table = table.sort_values(["feasible", "base"], ascending=False)
-    table.insert(3, "given_up", (table["base"] >= TAKEN) & (table["rl"] <= GIVEN_UP * table["base"]))
-    return {key: own.iloc[:MAX_FAMILIES, 1:].to_numpy().tolist() for key, own in table.groupby("problem")}
 
 
 def _examples(run: Run, limit: int) -> dict[str, list[dict[str, Any]]]:
@@ -68,3 +73,37 @@ def _examples(run: Run, limit: int) -> dict[str, list[dict[str, Any]]]:
             entry |= {"start": start, "cut": cut and f"{cut:,} tokens", "end": end}
         found.setdefault(row.problem, []).append(entry)
     return found
+
+
+def wrong_samples(run: Run) -> list[dict[str, Any]]:
+    """For each reason, the commonest first: the first few problems' samples, from the checkpoints in turn."""
+    if lacks_texts(run):
+        return []
+    samples, names = run.table("samples"), {entry["label"]: entry["name"] for entry in run.manifest["checkpoints"]}
+    found, texts = [], run.table(WRONG_EXAMPLES) if WRONG_EXAMPLES in run.tables else samples
+    texts = texts if "completion" in texts else texts.iloc[:0]
+    for reason, count in samples["reason"].value_counts().items():
+        own = texts[texts["reason"] == reason].drop_duplicates(["checkpoint", "problem"])
+        own = own.iloc[own.groupby("checkpoint").cumcount().argsort(kind="stable")].head(EACH_REASON)
+        examples = [
+            {"checkpoint": names[row["checkpoint"]], "problem": row["problem"], "place": row.get("place")}
+            | {"answer": row.get("answer") if isinstance(row.get("answer"), str) else None}
+            | {"text": both_ends(row["completion"], CHARACTERS)}
+            for row in own.to_dict("records")
+        ]
+        found.append({"reason": reason, "count": count, "explanation": REASONS.get(reason, ""), "examples": examples})
+    return found
+
+
+def _families(run: Run) -> dict[str, list[list[Any]]]:
+    """The feasible ones first: family, feasible, given up, then access and execution in the base and in RL."""
+    if "access" not in run.tables:
+        return {}
+    table = run.table("access").set_index(["problem", "family", "feasible", "checkpoint"])
+    columns = pd.MultiIndex.from_product([["access", "execution"], [BASE, RL]])
+    table = table.reindex(columns=["access", "execution"]).astype(float).unstack().reindex(columns=columns).round(4)
+    table.columns = ["base", "rl", "base_execution", "rl_execution"]
+    table = table.reset_index().query("feasible or base >= 0.01 or rl >= 0.01")
+    table = table.sort_values(["feasible", "base"], ascending=False)
+    table.insert(3, "given_up", (table["base"] >= TAKEN) & (table["rl"] <= GIVEN_UP * table["base"]))
+    return {key: own.iloc[:MAX_FAMILIES, 1:].to_numpy().tolist() for key, own in table.groupby("problem")}

@@ -15,10 +15,10 @@ from matplotlib.axes import Axes
 
 from entrance_lens import folders
 from entrance_lens.analysis.naming import words
-from entrance_lens.analysis.statistics.intervals import Estimate
-from entrance_lens.figures.drawing.cells import grid_of
-from entrance_lens.figures.drawing.layout import panels_of, plot
+from entrance_lens.drawing.heatmaps import grid_of
+from entrance_lens.drawing.layout import panels_of, plot
 from entrance_lens.report.export import as_csv
+from entrance_lens.stats.intervals import Estimate
 
 MAX_HOVER_CELLS = 6000
 _UNDATED = {"pdf": {"CreationDate": None}}

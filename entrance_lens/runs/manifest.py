@@ -1,6 +1,15 @@
-"""The keys of manifest.json. A comparison, a scored run and a study of training each have those that apply to it."""
+"""The keys of manifest.json, and what each piece of a run's work depends on."""
 
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, TypedDict
+
+BASE, RL = "base", "rl"
+"""The `checkpoint` labels of the reference and of the last RL checkpoint."""
 
 
 class StudyRecord(TypedDict, total=False):
@@ -93,3 +102,59 @@ class Manifest(TypedDict, total=False):
     """Only where the completions were sampled elsewhere."""
     experiment: dict[str, Any]
     """Only in a study of training methods."""
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Work:
+    job: str
+    depends: Mapping[str, Any]
+    """All that decides its rows, apart from the settings that a run can never change."""
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self.job}-{digest(self.depends)}"
+
+    def with_samples(self, count: int | None) -> "Work":
+        return Work(self.job, {**self.depends, "samples": count})
+
+
+def pair_labels(manifest: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(label for label in (BASE, RL) if label in manifest["study"]["weights"])
+
+
+def work_of(manifest: Mapping[str, Any], job: str, label: str | None, *, reads_trees: bool, **depends: object) -> Work:
+    """A job on one checkpoint, or with no label on the pair. It goes by their weights, whatever they are called."""
+    study, pair = manifest["study"], pair_labels(manifest)
+    depends["weights"] = [study["weights"][own] for own in ([label] if label else pair)]
+    if (limit := study["sampling"]["max_new_tokens"]) != limits_of(manifest)[0]:
+        depends["limit"] = limit
+    if reads_trees and study["format"]["style"] == "free":
+        sampled = {own: study["weights"][own] for own in ([label] if label and label not in pair else pair)}
+        depends |= {"trees_from": sampled, "label": label, "samples": study["samples"]}
+    return Work(job, depends)
+
+
+def limits_of(manifest: Mapping[str, Any]) -> list[int]:
+    """Every length limit that the run has had, the first one first. Work under a later one has that in its key."""
+    return manifest["length"]["limits"] if "length" in manifest else [manifest["study"]["sampling"]["max_new_tokens"]]
+
+
+def with_limit(manifest: Mapping[str, Any], tokens: int) -> dict[str, Any]:
+    study = {**manifest["study"], "sampling": {**manifest["study"]["sampling"], "max_new_tokens": tokens}}
+    length = {**manifest["length"], "limits": sorted({*limits_of(manifest), tokens})}
+    return {**manifest, "study": study, "length": length}
+
+
+def versions() -> dict[str, str | None]:
+    return {name: _version(name) for name in ("entrance-lens", "torch", "transformers", "numpy", "pandas")}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

@@ -19,20 +19,22 @@ import pyarrow.parquet
 
 from entrance_lens import folders
 from entrance_lens.errors import InputError
-from entrance_lens.runs import parts, retired
-from entrance_lens.runs.manifest import Manifest
+from entrance_lens.runs import migrations, parts
+from entrance_lens.runs.manifest import BASE, RL, Manifest
 from entrance_lens.settings import read_text
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-BASE, RL = "base", "rl"
-"""The `checkpoint` labels of the reference and of the last RL checkpoint."""
-
 T = TypeVar("T")
+CONTROL_FOLDER = "control"
 
 
 class MissingKey(InputError, KeyError):
     __str__ = InputError.__str__
+
+
+class MissingTable(InputError):
+    """A run was asked for a table that it does not have."""
 
 
 class _Stored(dict[str, Any]):
@@ -108,7 +110,7 @@ class Run:
     @property
     def retired(self) -> dict[str, str]:
         """By table, a note on each that was made by a method which has since proved misleading."""
-        return {name: note for name, note in retired.notes(self.manifest).items() if name in self.tables}
+        return {name: note for name, note in migrations.retired_notes(self.manifest).items() if name in self.tables}
 
     def table(self, name: str) -> pd.DataFrame:
         """One of `tables`. A retired one has its note in `attrs["note"]`.
@@ -118,9 +120,9 @@ class Run:
         """
         if name not in self._tables:
             if name not in self.tables:
-                raise InputError(f"This run has no table '{name}'. It has: {', '.join(self.tables)}.")
+                raise MissingTable(f"This run has no table '{name}'. It has: {', '.join(self.tables)}.")
             self._tables[name] = self._load(name)
-            if note := retired.notes(self.manifest).get(name):
+            if note := migrations.retired_notes(self.manifest).get(name):
                 self._tables[name].attrs["note"] = note
         return self._tables[name].copy(deep=False)
 
@@ -130,7 +132,7 @@ class Run:
         Args:
             outcome: As for `attribute`. By default, the one that the report's answer tells.
         """
-        return import_module("entrance_lens.figures.map").map_of(self, outcome)  # A map is built on runs.
+        return import_module("entrance_lens.probes.layer_map.map").map_of(self, outcome)  # It reads runs itself.
 
     def with_tables(self, tables: Mapping[str, pd.DataFrame], without: Sequence[str] = ()) -> "Run":
         """This run as it would be with these tables in place of its own. Nothing is stored.
@@ -198,6 +200,15 @@ def kind_of(run: Run) -> Literal["comparison", "scored", "experiment"]:
 def is_alone(run: Run) -> bool:
     """Whether it is of one checkpoint, with none to set against it."""
     return len(run.manifest.get("checkpoints", ())) == 1
+
+
+def is_compared(run: Run) -> bool:
+    return len(run.manifest.get("checkpoints", ())) > 1
+
+
+def is_a_pair_of_models(run: Run) -> bool:
+    """Whether it compares checkpoints whose weights it had."""
+    return kind_of(run) == "comparison" and is_compared(run)
 
 
 def derived(function: Callable[..., T]) -> Callable[..., T]:
@@ -284,3 +295,8 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@derived
+def control_run(run: Run) -> Run | None:
+    return open_run(run.folder / CONTROL_FOLDER) if "control" in run.manifest else None

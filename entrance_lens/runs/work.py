@@ -4,11 +4,11 @@ While a run is under way, each unit of work is a part. Finishing joins the parts
 which rows came from which work. So a finished run can be taken apart again, and grow.
 """
 
-import hashlib
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,31 +19,15 @@ import pandas as pd
 from entrance_lens import folders
 from entrance_lens.errors import InputError
 from entrance_lens.runs import parts, store
+from entrance_lens.runs.manifest import Work, digest
 from entrance_lens.runs.store import Run
 from entrance_lens.settings import read_text
 
 LEDGER = "work.json"
-
 Problems = Mapping[str, str]
 """Each problem's key by its fingerprint, in the study's order."""
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
-
-
-@dataclass(frozen=True)
-class Work:
-    job: str
-    depends: Mapping[str, Any]
-    """All that decides its rows, apart from the settings that a run can never change."""
-
-    @cached_property
-    def key(self) -> str:
-        return f"{self.job}-{digest(self.depends)}"
-
-    def with_samples(self, count: int | None) -> "Work":
-        return Work(self.job, {**self.depends, "samples": count})
+DRAFT = ".draft"
+ADDITIONS = "additions.json"
 
 
 @dataclass(frozen=True)
@@ -213,3 +197,52 @@ def _content(work: Work) -> str:
     if work.job != "samples":
         return work.key
     return Work(work.job, {key: value for key, value in work.depends.items() if key not in ("samples", "limit")}).key
+
+
+@contextmanager
+def drafting(results: Run) -> Iterator[Run]:
+    """Yields these results as a finished run in a folder of its own, to write a report into.
+
+    If that succeeds, the files are moved to the run's folder. If not, that stays as it was, with all of its parts.
+    """
+    draft = results.folder / DRAFT
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        yield _begin(results, draft)
+        _publish(draft, results)
+    except OSError as error:
+        raise folders.write_failure(results.folder, error) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _begin(results: Run, draft: Path) -> Run:
+    """With copies of what a report reads from its own folder."""
+    draft.mkdir()
+    if (results.folder / ADDITIONS).exists():
+        shutil.copyfile(results.folder / ADDITIONS, draft / ADDITIONS)
+    if "control" in results.manifest:
+        control_run = store.open_run(results.folder / store.CONTROL_FOLDER)
+        unread = shutil.ignore_patterns("parts", "figures", "export", "report.html")
+        shutil.copytree(control_run.folder, draft / store.CONTROL_FOLDER, ignore=unread)
+    if isinstance(results, SoFar):
+        results.write_to(draft)
+        return store.open_run(draft)
+    store.write_json(draft / store.MANIFEST, results.manifest)
+    return Run(draft, store.read_manifest(draft), {name: results.table(name) for name in results.tables})
+
+
+def _publish(draft: Path, results: Run) -> None:
+    """The manifest goes last. Until then a run with new tables counts as unfinished, and has all of its parts."""
+    shutil.rmtree(draft / store.CONTROL_FOLDER, ignore_errors=True)
+    if isinstance(results, SoFar):
+        results.remove_old_tables()
+    if not (draft / ADDITIONS).exists():
+        (results.folder / ADDITIONS).unlink(missing_ok=True)
+    files = [path for path in draft.rglob("*") if path.is_file()]
+    for path in sorted(files, key=lambda path: path == draft / store.MANIFEST):
+        target = results.folder / path.relative_to(draft)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
+    if isinstance(results, SoFar):
+        tidy(results.folder)

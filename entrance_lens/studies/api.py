@@ -1,27 +1,34 @@
 """A whole study as one call. Torch is imported only once the cheap checks have passed."""
 
 import os
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from entrance_lens import folders
+from entrance_lens.analysis.coverage import COVERAGE, CUT_OFF, LENGTH, PASS_AT_1, PASS_AT_K
 from entrance_lens.errors import InputError
 from entrance_lens.fingerprints import fingerprints_held
 from entrance_lens.pool import Resources, on_threads, open_pool, require_ray
 from entrance_lens.progress import say
 from entrance_lens.runs import store, work
-from entrance_lens.runs.drafts import drafting
 from entrance_lens.runs.store import Run
-from entrance_lens.studies.experiments.experiment import Experiment, parse_experiment
+from entrance_lens.runs.work import drafting
+from entrance_lens.studies.experiment import Experiment, parse_experiment
 from entrance_lens.studies.study import Study, study_values
+from entrance_lens.tasks.task import UNITS
 from entrance_lens.training.recipe import Recipe, Sharpening
 
 if TYPE_CHECKING:
-    from entrance_lens.studies.planning.forecast import Forecast
+    from entrance_lens.probes.layer_map.map import Map
+    from entrance_lens.studies.forecast import Forecast
 
 StrPath = str | os.PathLike[str]
+_EXACT = (COVERAGE, PASS_AT_1)
+_SAMPLED = (*_EXACT, *UNITS, PASS_AT_K, LENGTH, CUT_OFF)
 
 
 def compare(
@@ -74,8 +81,9 @@ def compare(
 def forecast(base: Any, rl: Any = (), *, tokenizer: Any = None, **settings: Any) -> "Forecast":
     """What `compare` would take in a new folder with these arguments.
 
-    It times a few steps, and in free reasoning may load the last checkpoint to find how long its samples are.
-    The result has `tokens`, `seconds`, `by_probe` and `peak_bytes`, and prints as one line.
+    It runs the study on a few of its problems, keeps nothing, and scales the time. A model of over a billion
+    parameters is not tried on a CPU, and then only the memory is planned.
+    The result has `tokens` (those sampled), `seconds`, `by_probe` and `peak_bytes`, and prints as one line.
 
     Args:
         base: As for `compare`.
@@ -86,7 +94,7 @@ def forecast(base: Any, rl: Any = (), *, tokenizer: Any = None, **settings: Any)
     Example:
         print(forecast("organism:base", "organism:rl", problems=200, probes="all"))
     """
-    from entrance_lens.studies.planning.forecast import forecast as reckon
+    from entrance_lens.studies.forecast import forecast as reckon
     from entrance_lens.studies.resolve import resolve
 
     settings.pop("figures", None)
@@ -150,7 +158,7 @@ def require_training() -> None:
 def rebuild_report(folder: StrPath) -> Run:
     """Make a finished run's summary, figures and report again from its tables, and export those. No model is loaded."""
     from entrance_lens.report.export import export
-    from entrance_lens.report.report import write_report
+    from entrance_lens.report.writing import write_report
 
     run = store.open_run(folder)
     with folders.claim(run.folder, store.MANIFEST), drafting(run) as draft:
@@ -161,8 +169,7 @@ def rebuild_report(folder: StrPath) -> Run:
 
 def report_seeds(runs: Sequence[StrPath], out: Path) -> dict[str, Any]:
     """Write seeds.json, figures and a report on runs of one study over several training seeds."""
-    from entrance_lens.report.seeds_page import write_seeds_report
-    from entrance_lens.report.summaries.seeds import summarise_seeds
+    from entrance_lens.studies.across_runs import summarise_seeds, write_seeds_report
 
     summary = summarise_seeds(list(map(store.open_run, runs)))
     with folders.claim(out, "seeds.json"):
@@ -184,11 +191,11 @@ def diff_runs(first: StrPath | Run, second: StrPath | Run, *, out: StrPath | Non
     Example:
         diff_runs("runs/grpo", "runs/dapo")["measures"]["pass at 1, rl"]["difference"]
     """
-    from entrance_lens.report.summaries.diff import summarise_diff
+    from entrance_lens.studies.across_runs import summarise_diff
 
     summary = summarise_diff(*(run if isinstance(run, Run) else store.open_run(run) for run in (first, second)))
     if out is not None:
-        from entrance_lens.report.diff_page import write_diff_report
+        from entrance_lens.studies.across_runs import write_diff_report
 
         with folders.claim(folder := Path(out).expanduser(), "diff.json"):
             store.write_json(folder / "diff.json", summary)
@@ -196,31 +203,34 @@ def diff_runs(first: StrPath | Run, second: StrPath | Run, *, out: StrPath | Non
     return summary
 
 
-def describe(study: Study | Experiment) -> list[str]:
-    """Make every check that needs no weights, and say what would be run and what it would take."""
+def describe(study: Study | Experiment) -> Iterator[str]:
+    """Check the inputs, and say what would be run and what it would take. What needs no weights comes first."""
     if study.out:
         folders.check_folder(study.folder, store.MANIFEST)
     if isinstance(study, Experiment):
-        from entrance_lens.studies.experiments import experiment_run
+        from entrance_lens.studies import experiment_jobs
 
-        return experiment_run.describe(study)
-    from entrance_lens.studies.planning.control import control_study
-    from entrance_lens.studies.planning.forecast import forecast as reckon
+        yield from experiment_jobs.describe(study)
+        return
+    from entrance_lens.studies import forecast as foresee
+    from entrance_lens.studies.growth import control_study
     from entrance_lens.studies.resolve import resolve
 
     resolved = resolve(study, pools=True)
-    foreseen = reckon(resolved)
-    lines = [*resolved.describe(), *foreseen.details(), str(foreseen)]
+    yield from resolved.describe()
+    yield from foresee.plan_memory(resolved).lines()
+    foreseen = foresee.forecast(resolved)
+    yield from foreseen.details()
+    yield str(foreseen)
     if study.control:
-        lines.append(f"the control's {reckon(resolve(control_study(resolved), pools=True))}")
-    return lines
+        yield f"the control's {foresee.forecast(resolve(control_study(resolved), pools=True))}"
 
 
 def write_prompts(study: Study | Experiment, folder: Path) -> list[Path]:
     if isinstance(study, Experiment):
         raise InputError("This study trains its checkpoints, so no server can sample them. Drop --write-prompts.")
-    from entrance_lens.studies.elsewhere.requests import write_requests
     from entrance_lens.studies.resolve import resolve
+    from entrance_lens.studies.server_requests import write_requests
 
     return write_requests(resolve(study.model_copy(update={"samples_from": None}), pools=True), folder.expanduser())
 
@@ -239,12 +249,10 @@ def execute(
 
 
 def _execute_study(study: Study, loaded: Mapping[str, Any], tokenizer: Any, *, figures: bool) -> Run:
-    from entrance_lens.report.additions import make_additions, store_additions
-    from entrance_lens.report.report import write_report
-    from entrance_lens.studies.planning.control import check_control, control_study
-    from entrance_lens.studies.planning.jobs import study_jobs
-    from entrance_lens.studies.running.growth import manifest_for, resolve_for_folder
-    from entrance_lens.studies.running.runner import Runner
+    from entrance_lens.report.telling import make_additions, store_additions
+    from entrance_lens.report.writing import write_report
+    from entrance_lens.studies.comparison import run_comparison
+    from entrance_lens.studies.growth import check_control, control_study, manifest_for, resolve_for_folder
 
     folder = study.folder
     resolved = resolve_for_folder(study, loaded, tokenizer)
@@ -257,8 +265,8 @@ def _execute_study(study: Study, loaded: Mapping[str, Any], tokenizer: Any, *, f
             work.tidy(folder)
             results = Run(folder, manifest)
         else:
-            results = Runner(resolved, folder, manifest, study_jobs).run()
-        additions = make_additions(results, list(resolved.probes.values()), resolved.claims)
+            results = run_comparison(resolved, folder, manifest)
+        additions = make_additions(results, resolved.users_probes, resolved.claims)
         if isinstance(results, work.SoFar) and not results.report.exists():
             results = results.finish()  # There is no report to lose, and the tables need not wait for one.
         if study.control:
@@ -272,12 +280,70 @@ def _execute_study(study: Study, loaded: Mapping[str, Any], tokenizer: Any, *, f
 
 def _execute_experiment(experiment: Experiment, folder: Path, *, figures: bool) -> Run:
     require_training()
-    from entrance_lens.report.report import write_report
-    from entrance_lens.studies.experiments import experiment_run
+    from entrance_lens.report.writing import write_report
+    from entrance_lens.studies import experiment_jobs
 
-    say("\n".join(experiment_run.describe(experiment)))
+    say("\n".join(experiment_jobs.describe(experiment)))
     with folders.claim(folder, store.MANIFEST):
-        store.finish(run := experiment_run.run_experiment(experiment, folder))
-        with drafting(run) as draft:
+        results = experiment_jobs.run_experiment(experiment, folder)
+        if isinstance(results, work.SoFar) and not results.report.exists():
+            results = results.finish()
+        with drafting(results) as draft:
             write_report(draft, figures=figures)
-    return run
+    return store.open_run(folder)
+
+
+def attribute(
+    base: Any,
+    rl: Any,
+    *,
+    outcome: str | Callable[[Any, str], float] | None = None,
+    tokenizer: Any = None,
+    **settings: Any,
+) -> "Map":
+    """Divide an outcome's gap, base minus RL, among every site and every kind of position.
+
+    Args:
+        base: A hub id, a folder, `organism:base`, or a loaded model.
+        rl: The same.
+        outcome: `coverage` or `pass_at_1`. In free text also `pass_at_k`, `length`, `cut_off`, a unit of coverage, or a
+            function `(problem, completion_text) -> float`, which need not be differentiable. By default coverage, or
+            pass@k where solutions cannot be listed.
+        tokenizer: For loaded models that have none.
+        settings: Those of `compare`. With `out`, the run is kept there, and `Run.map` gives its other outcomes.
+
+    Example:
+        found = attribute("organism:think-base", "organism:think-rl", outcome="length", problems=24, samples=8)
+        found.by("block"), found.plot()
+    """
+    from entrance_lens.studies.resolve import resolve
+
+    study, loaded = _study_of(base, rl, settings, "attribute")
+    resolved = resolve(study, loaded, tokenizer, pools=True)
+    is_exact = resolved.is_exact
+    if outcome not in (None, *(_EXACT if is_exact else _SAMPLED)) and (is_exact or not callable(outcome)):
+        known = f"In a finite format they are {' and '.join(_EXACT)}" if is_exact else f"They are {', '.join(_SAMPLED)}"
+        raise InputError(f"There is no outcome {outcome!r}. {known}, and in free text any function of a sample.")
+    drawing = {"probes": ("attribution",), "attribute": COVERAGE} if is_exact else {"probes": ("map",)}
+    study_is_kept = bool(study.out)
+    with tempfile.TemporaryDirectory() as scratch:
+        study = study.model_copy(update=drawing | {"out": study.out or scratch})
+        run = execute(study, figures=False, loaded=loaded, tokenizer=tokenizer)
+        if not study_is_kept:
+            for name in run.tables:  # The folder is about to go.
+                run.table(name)
+        return replace(run.map(outcome or (COVERAGE if resolved.has_coverage else PASS_AT_K)), base=base)
+
+
+def demo_study(quick: bool, out: Path | None) -> Study:
+    if quick:
+        return Study(
+            base="organism:base",
+            rl=("organism:rl",),
+            problems=24,
+            samples=32,
+            probes=("likelihood", "attribution", "blends", "examples"),
+            out=str(out or "runs/demo-quick"),
+        )
+    trajectory = ("organism:rl-50", "organism:rl-150", "organism:rl")
+    return Study(base="organism:base", rl=trajectory, problems=64, out=str(out or "runs/demo"))

@@ -6,11 +6,16 @@ from typing import Any
 import pandas as pd
 from transformers import TrainerCallback
 
-from entrance_lens.analysis.measures import coverage, entrances
-from entrance_lens.analysis.statistics.intervals import mean
+from entrance_lens.analysis import attempts, coverage
+from entrance_lens.measuring.cases import Tables, solution_table
+from entrance_lens.measuring.completions import draw_samples
+from entrance_lens.measuring.free_cases import free_cases
 from entrance_lens.models.checkpoint import Checkpoint, find, load
-from entrance_lens.probes.inputs.exact import solution_table
-from entrance_lens.runs.store import RL, Run
+from entrance_lens.probes.entrance import entrance_results
+from entrance_lens.probes.entrance.entrance_measure import access_and_execution, free_access
+from entrance_lens.runs.manifest import RL
+from entrance_lens.runs.store import Run
+from entrance_lens.stats.intervals import mean
 from entrance_lens.studies.resolve import resolve
 from entrance_lens.studies.study import Study
 
@@ -35,7 +40,6 @@ class EntranceCallback(TrainerCallback):
         resolved = resolve(study, {"<model>": self._model}, trainer.processing_class)
         self.study, self.sampling, self.unit = resolved.study, resolved.sampling, resolved.unit
         self.devices, self.dtype, self.cases = resolved.devices, resolved.dtype, resolved.cases()
-        self.measuring = resolved.measuring
 
     @property
     def _model(self) -> Any:
@@ -53,14 +57,24 @@ class EntranceCallback(TrainerCallback):
             }
         self.trainer.log(logs)
 
+    def _access(self, model: Checkpoint) -> Tables:
+        """The tables of the probe `access`, with the samples that they need."""
+        if self.cases[0].task.format.finite:
+            return access_and_execution(model, self.cases, self.sampling)
+        traces, seed = self.study.traces, self.study.seed
+        count = max(2 * traces, self.study.samples if self.cases[0].solutions else 0)
+        samples = draw_samples(model, self.cases, count, self.sampling, seed)["samples"].assign(checkpoint=RL)
+        cases = free_cases(self.cases, samples[samples["sample"] < 2 * traces], [RL], traces)
+        return {"samples": samples, **free_access(model, RL, cases, self.sampling, seed)}
+
     def _measures(self, checkpoint: Checkpoint) -> dict[str, pd.Series]:
-        measured = self.measuring.measure_alone(checkpoint, self.cases, self.study, self.sampling)
+        measured = self._access(checkpoint)
         tables = {name: table.assign(checkpoint=RL) for name, table in measured.items()}
         settings = {"study": {"unit": self.unit, "samples": self.study.samples}, "tables": []}
         run = Run(Path(), settings, tables | {"solutions": solution_table(self.cases)})
-        measures = {"entropy": entrances.exact_entropy(run)[RL]}
+        measures = {"entropy": attempts.exact_entropy(run)[RL]}
         if not coverage.enumerated(run):
             return measures
         estimator = coverage.predicted if "unit_probabilities" in tables else coverage.sampled
         covered = estimator(run, self.unit)[RL]
-        return measures | {"access": entrances.entrance_mass(run)["feasible"], "predicted_coverage": covered}
+        return measures | {"access": entrance_results.entrance_mass(run)["feasible"], "predicted_coverage": covered}

@@ -1,39 +1,39 @@
 """From settings to everything that a run needs, with every check that takes no weights."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 
-from entrance_lens.analysis.claims.claim import Claim
-from entrance_lens.analysis.maps.groups import THIRDS, Group, layer_groups
+from entrance_lens.analysis.claim import Claim
+from entrance_lens.analysis.groups import THIRDS, layer_groups
 from entrance_lens.analysis.naming import sampling_words, words
 from entrance_lens.errors import InputError
-from entrance_lens.figures.catalogue import FIGURE_NAMES
 from entrance_lens.fingerprints import code_fingerprint
+from entrance_lens.measuring.cases import Case
+from entrance_lens.measuring.metrics import Metric
 from entrance_lens.models.checkpoint import Checkpoint, Model, choose_devices, choose_dtype, find, load, refuse_thickets
 from entrance_lens.models.codec import Codec, check_context, room_after
 from entrance_lens.models.layouts import expand
 from entrance_lens.models.pair import SMALL_PARAMETERS, check_pair, default_format, default_task, training_steps
 from entrance_lens.models.source import Source
 from entrance_lens.pool import require_ray
-from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.probes.layers.metrics import Metric
-from entrance_lens.probes.measuring import Measuring, measuring_for
+from entrance_lens.probes.built_in import BUILT_IN, choose_probes, is_own
 from entrance_lens.probes.probe import Probe
-from entrance_lens.report.additions import check_names
-from entrance_lens.runs.store import BASE, RL, labels_for
-from entrance_lens.studies.elsewhere.reading import GivenSamples, read_samples
-from entrance_lens.studies.length import Length, choose_limit
-from entrance_lens.studies.planning.probe_choice import PROBES, choose_probes, is_own
+from entrance_lens.report.telling import check_names
+from entrance_lens.runs.manifest import BASE, RL
+from entrance_lens.runs.store import has_a_budget, labels_for
+from entrance_lens.studies.elsewhere import GivenSamples, read_samples
 from entrance_lens.studies.problems import choose_problems, counted_solutions, with_min_solutions
 from entrance_lens.studies.study import Study, choose_unit
 from entrance_lens.tasks.catalogue import TaskChoice
-from entrance_lens.tasks.format import Sampling, load_format
+from entrance_lens.tasks.countdown.parser import Reason
+from entrance_lens.tasks.format import MAX_NEW_TOKENS, Format, Sampling, load_format
 from entrance_lens.tasks.task import Enumerable, Problem, Task
 from entrance_lens.user_code import own_value
 
@@ -42,6 +42,56 @@ SAMPLES_PER_UNIT, MOST_PROBLEMS_PER_UNIT = 256, 32
 """With fewer rows at once, a CPU spends its time reading a large model's weights."""
 SAMPLES_PER_GPU_UNIT = 4096
 """The batch drains at the end of each unit, so a unit should be many times what runs at once."""
+FEW = 0.02
+"""So small a share of a checkpoint's samples may stay cut off."""
+LEAST_YIELD = 0.1
+"""More tokens have stopped bringing answers once doubling them ends a smaller share of the cut-off samples."""
+PATIENCE = 8192
+"""Tokens. Until most samples have ended, a model may only be slow to answer, and gets at least so many."""
+
+
+@dataclass(frozen=True)
+class Length:
+    is_budget: bool
+    room: int | None
+    """The most tokens that the model's context holds after every prompt, if its config says."""
+
+    @property
+    def most(self) -> int:
+        return min(self.room or MAX_NEW_TOKENS, MAX_NEW_TOKENS)
+
+    def in_words(self, limit: int) -> str:
+        if self.is_budget:
+            return f"a budget of {limit:,} tokens"
+        return f"{limit:,} tokens at first, and up to {self.most:,} for those that are cut off"
+
+    def next_limit(self, limit: int, samples: Mapping[str, pd.DataFrame]) -> int | None:
+        """From each checkpoint's samples under this limit. None if it is to stay."""
+        if self.is_budget or limit >= self.most or not any(_needs_more(table, limit) for table in samples.values()):
+            return None
+        return min(2 * limit, self.most)
+
+
+def _needs_more(samples: pd.DataFrame, limit: int) -> bool:
+    cut_off = (samples["reason"] == Reason.TRUNCATED).fillna(False)
+    if cut_off.mean() <= FEW:
+        return False
+    ended_lately = (~samples["truncated"] & (samples["tokens"] > limit // 2)).sum()
+    still_pays = ended_lately >= LEAST_YIELD * (ended_lately + cut_off.sum())
+    return bool(still_pays or (cut_off.mean() > 0.5 and limit < PATIENCE))
+
+
+def choose_limit(
+    study: Study, format: Format, room: int | None, stored: Mapping[str, Any] | None
+) -> tuple[int, Length]:
+    """The limit to start from. A stored run goes on from its own, and keeps a budget until it is given another."""
+    budget = study.max_new_tokens or (format.sampling.max_new_tokens if format.sets_a_budget else None)
+    if budget:
+        return budget, Length(True, room)
+    if stored:
+        return stored["study"]["sampling"]["max_new_tokens"], Length(has_a_budget(stored), room)
+    length = Length(False, room)
+    return min(format.sampling.max_new_tokens, length.most), length
 
 
 @dataclass(frozen=True)
@@ -61,12 +111,9 @@ class Resolved:
     sampling: Sampling
     """With the length limit that the study has reached."""
     length: Length
-    measuring: Measuring
     probes: dict[str, Probe]
     own_metric: Metric | None
     claims: list[Claim]
-    groups: list[Group]
-    """Those that a repair in free text gives an alpha each."""
     unit: str
     devices: list[torch.device]
     dtype: torch.dtype
@@ -100,7 +147,7 @@ class Resolved:
         size = "small" if self.parameters < SMALL_PARAMETERS else "large"
         if self.device.type != "cpu":
             return max(PROBLEMS_PER_UNIT["gpu"], SAMPLES_PER_GPU_UNIT // self.study.samples)
-        if size == "large" and not self.measuring.is_exact:
+        if size == "large" and not self.is_exact:
             return max(PROBLEMS_PER_UNIT[size], min(SAMPLES_PER_UNIT // self.study.samples, MOST_PROBLEMS_PER_UNIT))
         return PROBLEMS_PER_UNIT[size]
 
@@ -109,19 +156,25 @@ class Resolved:
         return self.last.skeleton.num_parameters()
 
     @property
+    def is_exact(self) -> bool:
+        """Whether outcomes are exact sums. Otherwise they are sampled."""
+        return self.task.format.finite
+
+    @property
     def enumerable(self) -> bool:
         return isinstance(self.task, Enumerable)
 
+    @property
+    def users_probes(self) -> list[Probe]:
+        return [probe for name, probe in self.probes.items() if name not in BUILT_IN]
+
     @cached_property
     def own_probes(self) -> dict[str, str]:
-        """The fingerprint of each one's code, by its name."""
-        own = (probe for name, probe in self.probes.items() if name not in PROBES)
-        return {probe.name: "".join(map(code_fingerprint, filter(None, (probe.measure, probe.fit)))) for probe in own}
-
-    @property
-    def has_midway(self) -> bool:
-        """Whether every problem has a later choice to set against the entrance."""
-        return isinstance(self.task, Enumerable) and all(map(self.task.has_later_choice, self.problems))
+        """The fingerprint of the code with which each of the user's measures, by its name."""
+        return {
+            probe.name: "".join(map(code_fingerprint, filter(None, (probe.measure, probe.fit, probe.steps))))
+            for probe in self.users_probes
+        }
 
     @property
     def has_coverage(self) -> bool:
@@ -129,16 +182,6 @@ class Resolved:
 
     def cases(self) -> list[Case]:
         return [Case(self.task, problem, self.codec, room=self.length.room) for problem in self.problems]
-
-    @property
-    def selection(self) -> set[str]:
-        """Every third problem. Whatever is chosen from data is chosen on these, and judged on the others."""
-        return {problem.key for problem in self.problems[::3]}
-
-    def split(self, cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
-        """The selection problems, and the others."""
-        selection = self.selection
-        return [c for c in cases if c.key in selection], [c for c in cases if c.key not in selection]
 
     def describe(self) -> list[str]:
         study, format, counts = self.study, self.task.format, self.problem_counts
@@ -235,8 +278,9 @@ def resolve(
     overrides = study.model_dump(include=set(Sampling.model_fields), exclude_none=True) | {"max_new_tokens": limit}
     devices = choose_devices(study.device, study.device_map, list(sources.values()))
     thickets = [bool(source.members) for source in sources.values()]
-    asked = (*study.probes, "sharpening") if study.control else study.probes
+    asked = [*study.probes, *["sharpening"] * bool(study.control), *["saved_residuals"] * study.save_residuals]
     probes = choose_probes(asked, task, thickets, small=small)
+    layer_groups(study.groups or THIRDS, last.config.num_hidden_layers)  # Blocks that the model lacks are refused.
     resolved = Resolved(
         given,
         study,
@@ -249,11 +293,9 @@ def resolve(
         counted,
         format.sampling.model_copy(update=overrides),
         length,
-        measuring_for(format),
         probes,
         own_value(study.attribute, Metric).checked() if is_own(study.attribute) else None,
         [own_value(claim, Claim) for claim in study.claims],
-        layer_groups(study.groups or THIRDS, last.config.num_hidden_layers),
         unit,
         devices,
         choose_dtype(study.dtype, devices[0], list(sources.values())),
@@ -261,7 +303,7 @@ def resolve(
         steps,
         given_samples,
     )
-    check_names(probes.values(), resolved.claims, FIGURE_NAMES)
+    check_names(resolved.users_probes, resolved.claims)
     if resolved.own_metric and not {"attribution", "sweeps", "heads", "shapley"} & set(probes):
         raise InputError("No probe here attributes your metric. Add the probe 'attribution'.")
     notes += (f"The samples of '{label}' {given.note}" for label, given in resolved.given_samples.items())

@@ -13,24 +13,22 @@ import pandas as pd
 from pydantic import Field, PositiveInt
 
 from entrance_lens import folders
-from entrance_lens.analysis.measures.answer_rules import by_other_rule
-from entrance_lens.analysis.measures.coverage import POOLED, pooled_solutions
+from entrance_lens.analysis.coverage import POOLED, pooled_solutions
+from entrance_lens.analysis.unknown import EACH_REASON, WRONG_EXAMPLES, by_other_rule
 from entrance_lens.errors import InputError
 from entrance_lens.progress import counted
-from entrance_lens.report.examples import EACH_REASON, WRONG_EXAMPLES
-from entrance_lens.report.findings.answer import answer
-from entrance_lens.report.summaries.scored import summarise_scored
+from entrance_lens.report import telling
 from entrance_lens.runs import store
-from entrance_lens.runs.store import Run
+from entrance_lens.runs.manifest import BASE, RL, versions
+from entrance_lens.runs.store import Run, labels_for
 from entrance_lens.settings import Settings
-from entrance_lens.studies.running.versions import versions
-from entrance_lens.studies.scored_checkpoints import assign_checkpoints
 from entrance_lens.studies.study import AnswerChoice, CoverageUnit, NameOrValue, choose_unit
 from entrance_lens.tasks import judging
 from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.files.columns import ColumnNames
 from entrance_lens.tasks.files.completion_files import Completion, CompletionFiles
+from entrance_lens.tasks.files.file_lists import base_by_name, in_stretches, in_training_order, step_of
 from entrance_lens.tasks.files.label_rows import has_only_labels, labelled_rows
 from entrance_lens.tasks.format import Format, load_format
 from entrance_lens.tasks.task import UNITS, Enumerable, Problem, Task
@@ -38,6 +36,11 @@ from entrance_lens.tasks.text.answers import ends_a_thought_it_did_not_open, thr
 
 LISTED_CHUNK, OTHER_CHUNK, PROBLEM_CHUNK = 5_000, 400, 40
 _NEED_TEXT = ("entrance", "format", "problems", "answer", "unit")
+MAX_CHECKPOINTS = 200
+MOST_LOGGED_STEPS = 20
+"""A log with more, whose steps have other problems, is pooled into stretches."""
+STRETCHES = 10
+NAMES_SHOWN = 12
 
 
 class Scoring(Settings):
@@ -83,7 +86,7 @@ def score_files(files: Any, *, out: str | os.PathLike[str] | None = None, **sett
             raise InputError(f"{folder} already holds a run, and is left as it is. Choose another --out.")
     run = (Run if scoring.out else _Unsaved)(folder, *_score(scoring))
     if scoring.out:
-        from entrance_lens.report.report import write_report
+        from entrance_lens.report.writing import write_report
 
         with folders.claim(folder, store.MANIFEST):
             store.finish(run)
@@ -94,7 +97,7 @@ def score_files(files: Any, *, out: str | os.PathLike[str] | None = None, **sett
 class _Unsaved(Run):
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return json.loads(store.as_json(summarise_scored(self) | {"answer": answer(self)}))
+        return json.loads(store.as_json(telling.summary_of(self, telling.all_told(self))))
 
 
 def _score(scoring: Scoring) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
@@ -122,7 +125,7 @@ def _score(scoring: Scoring) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
             samples["other_family"] = _families(by_other_rule(samples), tables["solutions"])
     if task.traits.names_solutions:
         samples["family"] = samples["other_family"] = samples["entrance"].where(samples["canonical"].notna())
-        tables["solutions"] = _pooled(task, problems, samples[samples["checkpoint"].isin([store.BASE, store.RL])])
+        tables["solutions"] = _pooled(task, problems, samples[samples["checkpoint"].isin([BASE, RL])])
     manifest = _manifest(scoring, source, format, samples, labels)
     manifest["study"] |= {**choice.describe(task), "unit": unit, "pooled": task.traits.names_solutions or None}
     manifest["problems"] |= left_out
@@ -269,3 +272,57 @@ def _families(samples: pd.DataFrame, solutions: pd.DataFrame) -> pd.Series:
     right = samples.loc[samples["correct"], ["problem", "entrance", "distinct"]]
     stays = pd.MultiIndex.from_frame(right).isin(pd.MultiIndex.from_frame(solutions[["problem", "family", "distinct"]]))
     return right["entrance"][stays].reindex(samples.index)
+
+
+def assign_checkpoints(
+    samples: pd.DataFrame, source: CompletionFiles, base: str | None, rl: str | None
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The samples, numbered and with labels for their checkpoints' names; and by name the labels, in training order."""
+    names = in_training_order(list(samples["checkpoint"].unique()))
+    stretch_of = _stretches(samples, names, chosen=[name for name in (base, rl) if name])
+    if stretch_of:
+        samples = samples.assign(checkpoint=samples["checkpoint"].map(stretch_of))
+        names = list(dict.fromkeys(stretch_of.values()))
+        source.notes.append(f"The {len(stretch_of):,} steps are pooled into {len(names)} stretches of training.")
+    _check_names(names, base, rl)
+    are_told_by_their_files = len({tuple(files) for files in source.files_by_checkpoint.values()}) > 1
+    if are_told_by_their_files and not base and not stretch_of:
+        base = _base_among([name for name in names if name != rl])
+    names.sort(key=lambda name: (name == rl, name != base))
+    labels = dict(zip(names, labels_for(len(names)), strict=True))
+    samples = samples.assign(checkpoint=samples["checkpoint"].map(labels).astype("str"))
+    samples.insert(2, "sample", samples.groupby(["checkpoint", "problem"], sort=False).cumcount())
+    return samples, labels
+
+
+def _stretches(samples: pd.DataFrame, names: Sequence[str], chosen: Sequence[str]) -> dict[str, str]:
+    """By step, its stretch; or nothing, if the steps stay apart. A step that the user chose always does."""
+    if len(names) <= MOST_LOGGED_STEPS or None in map(step_of, names):
+        return {}
+    first, last = (set(samples.loc[samples["checkpoint"] == name, "problem"]) for name in (names[0], names[-1]))
+    if 2 * len(first & last) < min(len(first), len(last)):
+        return in_stretches(names, STRETCHES, chosen)
+    return in_stretches(names, STRETCHES, [names[0], names[-1], *chosen]) if len(names) > MAX_CHECKPOINTS else {}
+
+
+def _check_names(names: Sequence[str], base: str | None, rl: str | None) -> None:
+    if len(names) > MAX_CHECKPOINTS:
+        raise InputError(
+            f"There are {len(names)} checkpoints, and at most {MAX_CHECKPOINTS} can be compared. Give fewer, or take "
+            "them as one with --checkpoint NAME."
+        )
+    for name in filter(None, (base, rl)):
+        if name not in names:
+            raise InputError(f"No checkpoint is called '{name}'. They are: {', '.join(names)}.")
+    if base and base == rl:
+        raise InputError(f"--base and --rl both name '{base}'. Name two checkpoints.")
+
+
+def _base_among(names: Sequence[str]) -> str:
+    if base := base_by_name(names):
+        return base
+    listed = ", ".join(f"'{name}'" for name in names[:NAMES_SHOWN]) + ", ..." * (len(names) > NAMES_SHOWN)
+    raise InputError(
+        f"The names {listed} do not say which is the base. Name it with --base NAME. If the files are shards or "
+        "seeds of one checkpoint, add --checkpoint NAME."
+    )

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, StrictInt, StrictStr, field_validator
 
-from entrance_lens.analysis.constants import ALPHA, MARGIN
+from entrance_lens.analysis.arms import ALPHA, MARGIN
 from entrance_lens.errors import InputError
 from entrance_lens.pool import Resources
+from entrance_lens.probes.built_in import PROBE_NAMES, is_own
 from entrance_lens.probes.probe import Probe
-from entrance_lens.runs import retired
+from entrance_lens.runs import migrations
 from entrance_lens.settings import extended, read_toml
-from entrance_lens.studies.planning.probe_choice import PROBES, is_own
 from entrance_lens.tasks.files.columns import ColumnNames
 from entrance_lens.tasks.files.problem_files import ProblemFile
 from entrance_lens.tasks.format import MAX_NEW_TOKENS, MIN_TEMPERATURE
@@ -161,10 +161,6 @@ class Study(StudyFile):
     """`auto` for all GPUs, or devices with commas between. Both checkpoints' blocks are spread over them."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
 
-    @property
-    def insists_on_a_map(self) -> bool:
-        return bool(self.attribute == "coverage" or self.groups)
-
     @field_validator("rl", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
@@ -181,9 +177,9 @@ class Study(StudyFile):
     @classmethod
     def _known_probes(cls, value: Any) -> Any:
         probes = [one if is_own(one) else one.lower().replace("-", "_") for one in _listed(value)]
-        known = (*PROBES, "default", "all")
+        known = (*PROBE_NAMES, "default", "all")
         if not probes or not all(isinstance(one, Probe) or is_in_a_file(one) or one in known for one in probes):
-            raise ValueError(f"The probes are: {', '.join(PROBES)}; or default, all, or your own as FILE.py:NAME")
+            raise ValueError(f"The probes are: {', '.join(PROBE_NAMES)}; or default, all, or your own as FILE.py:NAME")
         return probes
 
     @field_validator("claims", mode="before")
@@ -228,6 +224,6 @@ def study_values(path: Path) -> dict[str, Any]:
         values["samples_from"] = {
             label: str(path.parent / Path(str(file)).expanduser()) for label, file in files.items()
         }
-    values = retired.without_retired_settings(values)
+    values = migrations.without_retired_settings(values)
     out = own.get("out")
     return values | {"out": str(path.parent / Path(out).expanduser()) if out and isinstance(out, str) else out}

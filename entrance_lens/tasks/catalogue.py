@@ -128,8 +128,3 @@ def has_one_answer(study: Mapping[str, Any]) -> bool:
 def answers_only_if_verified(study: Mapping[str, Any]) -> bool:
     """Of a stored study's task. Countdown's steps give an answer only if their arithmetic is right."""
     return study["task"] == "countdown" and "steps" in (study["format"]["style"], study["format"]["answer"])
-
-
-def was_read_otherwise(study: Mapping[str, Any]) -> bool:
-    """Whether format version 1 first found this stored study's entrances by another rule, as it did for math."""
-    return study["task"] == "math"

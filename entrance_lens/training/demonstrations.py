@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from entrance_lens.errors import InputError
+from entrance_lens.measuring.cases import Case
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.task import Enumerable, Problem
 from entrance_lens.training.rambling import INSTRUCTED, attempts, ramble, successful

@@ -22,11 +22,10 @@ from torch import Tensor, nn
 
 from entrance_lens.engine.prompts import ROLE_INDEX, has_role
 from entrance_lens.hooks import ENTRANCE, Role, Site, Tree, branches, make_prompt
+from entrance_lens.measuring.cases import Case, Trace
 from entrance_lens.models.checkpoint import Checkpoint, build_network
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.parts import Network
-from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.probes.inputs.traces import Trace
 from entrance_lens.tasks.countdown.puzzles import Countdown, training_candidates
 from entrance_lens.training.demonstrations import demonstrations
 from entrance_lens.training.rambling import doodle

@@ -22,9 +22,9 @@ from trl import GRPOConfig, GRPOTrainer
 from entrance_lens.engine.tree import Scored
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import ENTRANCE, Record, Role, sample, score
+from entrance_lens.measuring.cases import Case
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import FINAL_NORM
-from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.training import losses
 from entrance_lens.training.demonstrations import written_out
 from entrance_lens.training.recipe import Rl

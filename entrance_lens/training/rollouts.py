@@ -12,8 +12,8 @@ from entrance_lens.engine.decoding import Sample
 from entrance_lens.engine.prompts import Prompt
 from entrance_lens.engine.tree import Passage
 from entrance_lens.hooks import ROLES, Role, Sampling, Tree, sample, score
+from entrance_lens.measuring.cases import Case, uncapped
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.probes.inputs.exact import Case, uncapped
 from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.task import Judgement
 

@@ -11,6 +11,7 @@ import peft
 import torch
 
 from entrance_lens.errors import InputError
+from entrance_lens.measuring.cases import Case
 from entrance_lens.models import checkpoint, layouts
 from entrance_lens.models.checkpoint import (
     Checkpoint,
@@ -23,7 +24,6 @@ from entrance_lens.models.checkpoint import (
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.pair import default_format, default_task
 from entrance_lens.models.source import Source
-from entrance_lens.probes.inputs.exact import Case
 from entrance_lens.progress import say
 from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.files.problem_files import problem_rows

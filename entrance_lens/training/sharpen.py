@@ -21,20 +21,19 @@ import transformers
 from torch import Tensor, nn
 
 from entrance_lens import folders
-from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import sample
+from entrance_lens.measuring.interventions import Arm, arm_outcomes
 from entrance_lens.models import checkpoint
 from entrance_lens.models.checkpoint import Checkpoint, choose_device, choose_dtype
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.model_files import quiet
 from entrance_lens.models.pair import SMALL_PARAMETERS, check_pair, default_format, default_task
 from entrance_lens.models.source import Source
-from entrance_lens.probes.interventions.arms import Arm
-from entrance_lens.probes.measuring import measuring_for
 from entrance_lens.progress import bar, say
 from entrance_lens.runs import store
 from entrance_lens.settings import read_text
+from entrance_lens.stats.intervals import mean
 from entrance_lens.tasks.catalogue import TaskChoice
 from entrance_lens.tasks.format import load_format
 from entrance_lens.tasks.task import DEFAULT_UNIT, Enumerable
@@ -229,8 +228,8 @@ class _Control:
             prompts = [case.prompt for case in self.measured]
             groups = sample(model, prompts, ENTROPY_SAMPLES, sampling, seed=self.settings.seed)
             return np.array([np.concatenate([one.entropies for one in own]).mean() for own in groups])
-        task, arms = self.setting.task, [Arm.named("measured", model)]
-        found = measuring_for(task.format).measure_arms(arms, self.measured, self.samples, sampling, self.settings.seed)
+        arms = [Arm.named("measured", model)]
+        found = arm_outcomes(arms, self.measured, self.samples, sampling, self.settings.seed)
         return found["arms"][self.settings.unit or DEFAULT_UNIT].dropna().to_numpy()
 
 

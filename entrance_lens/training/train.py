@@ -15,19 +15,19 @@ import torch
 import transformers
 
 from entrance_lens import folders
-from entrance_lens.analysis.measures.coverage import coverage_curves
-from entrance_lens.analysis.statistics.estimators import label_entropies
-from entrance_lens.analysis.statistics.intervals import mean, share
+from entrance_lens.analysis.coverage import coverage_curves
 from entrance_lens.errors import InputError
+from entrance_lens.measuring.cases import Case, solution_table
+from entrance_lens.measuring.completions import draw_samples
+from entrance_lens.measuring.metrics import ENTRANCE_ENTROPY, measure
 from entrance_lens.models import checkpoint, layouts
 from entrance_lens.models.checkpoint import load_checkpoint
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.model_files import quiet
-from entrance_lens.probes.behaviour.samples import draw_samples
-from entrance_lens.probes.inputs.exact import Case, solution_table
-from entrance_lens.probes.layers.metrics import ENTRANCE_ENTROPY, measure
 from entrance_lens.progress import bar
 from entrance_lens.settings import read_text
+from entrance_lens.stats.estimators import label_entropies
+from entrance_lens.stats.intervals import mean, share
 from entrance_lens.tasks.countdown.puzzles import Countdown, held_out
 from entrance_lens.tasks.task import HELD_OUT_ONE_IN, Enumerable, Problem, Task
 from entrance_lens.training import scratch, stages

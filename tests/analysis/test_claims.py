@@ -4,12 +4,13 @@ import pandas as pd
 import pytest
 import scipy.stats
 
-from entrance_lens.analysis.claims.claims import CLAIMS
-from entrance_lens.analysis.claims.verdicts import decide
-from entrance_lens.analysis.measures import arms, baselines, coverage
-from entrance_lens.analysis.statistics.contrasts import sign_flip
-from entrance_lens.report.findings.sharpening import better_remedies
+from entrance_lens.analysis import coverage
+from entrance_lens.analysis.claim import decide
+from entrance_lens.probes.blends import blend_results
+from entrance_lens.probes.blends.blend_results import better_remedies
+from entrance_lens.probes.built_in import CLAIMS
 from entrance_lens.runs.store import Run
+from entrance_lens.stats.contrasts import sign_flip
 
 NOISE = np.tile([-1.0, 1.0], 50)
 
@@ -84,7 +85,7 @@ def test_a_blend_is_chosen_on_the_selection_problems_and_judged_on_the_others(tm
     tables = calibration._arms(names, gains) | {"problems": pd.DataFrame({"problem": names, "selection": selects})}
     run = Run(tmp_path, {"study": {"unit": "family", "margin": 0.02}}, tables)
     found = decide(CLAIMS["free_repair"].contrasts(run), 60)
-    assert arms.best_blend(run) == ("early", 0.5)
+    assert blend_results.best_blend(run) == ("early", 0.5)
     assert (found.verdict, found.effect.n, found.effect.estimate) == ("contradicted", 40, pytest.approx(-0.1))
 
 
@@ -99,7 +100,7 @@ def test_always_solved_problems_are_chosen_and_judged_on_different_samples(tmp_p
 
 def test_the_frontier_keeps_what_nothing_beats_on_both():
     accuracy, covered = np.array([0.1, 0.5, 0.4, 0.5, 0.6]), np.array([0.9, 0.5, 0.4, 0.3, 0.1])
-    assert arms.frontier(accuracy, covered).tolist() == [True, True, False, False, True]
+    assert blend_results.on_the_frontier(accuracy, covered).tolist() == [True, True, False, False, True]
 
 
 def test_baselines_are_read_at_the_late_blends_own_accuracy(tmp_path):
@@ -115,7 +116,7 @@ def test_baselines_are_read_at_the_late_blends_own_accuracy(tmp_path):
     gains = {key: np.full(60, gain) for key, (_, gain) in points.items()}
     tables = calibration._arms(names, gains, [[cost] for cost, _ in points.values()])
     run = Run(tmp_path, {"study": {"unit": "family", "alpha": 0.5, "sampling": {"temperature": 1.0}}}, tables)
-    assert {name: lead.estimate for name, lead in baselines.leads(run).items()} == pytest.approx(
+    assert {name: lead.estimate for name, lead in blend_results.leads(run).items()} == pytest.approx(
         {"RL with a hotter entrance": 0.02, "the base at another temperature": -0.2, "a hotter RL": 0.1}
     )
     (finding,) = better_remedies(run)
@@ -125,4 +126,4 @@ def test_baselines_are_read_at_the_late_blends_own_accuracy(tmp_path):
 def test_a_baseline_that_is_never_as_accurate_has_no_lead(tmp_path):
     gains = {("blend", "late", 0.5): np.full(30, 0.1), ("rl_hotter", "", 2.0): np.full(30, 0.3)}
     tables = calibration._arms([f"{n:02}" for n in range(30)], gains, [[0.05], [-0.01]])
-    assert baselines.leads(Run(tmp_path, {"study": {"unit": "family", "alpha": 0.5}}, tables))["a hotter RL"].n == 0
+    assert blend_results.leads(Run(tmp_path, {"study": {"unit": "family", "alpha": 0.5}}, tables))["a hotter RL"].n == 0

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from analysis_runs import EVEN, run_of, samples_of
 
-from entrance_lens.analysis.changes import timing
-from entrance_lens.analysis.changes.doses import Response
-from entrance_lens.analysis.statistics.intervals import mean, means_by, ratio
+from entrance_lens.analysis.arms import Response
+from entrance_lens.probes import timing
+from entrance_lens.stats.intervals import mean, means_by, ratio
 
 DOSES = [1.0, 2.0, 4.0]
 

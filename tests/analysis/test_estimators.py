@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 from entrance_lens import InputError
-from entrance_lens.analysis.measures.coverage import coverage_curves
-from entrance_lens.analysis.statistics.estimators import found_within, label_entropies, plug_in_entropy
-from entrance_lens.analysis.statistics.intervals import mean, ratio
+from entrance_lens.analysis.coverage import coverage_curves
+from entrance_lens.stats.estimators import found_within, label_entropies, plug_in_entropy
+from entrance_lens.stats.intervals import mean, ratio
 
 
 def test_one_correct_sample_in_four_gives_pass_at_4_of_one_and_k_above_n_is_refused():

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import entrance_lens as el
-from entrance_lens.analysis.claims.claims import verdicts
-from entrance_lens.analysis.measures import coverage, judgement, unknown
-from entrance_lens.analysis.statistics.contrasts import clear_leader
-from entrance_lens.analysis.statistics.intervals import mean, ratio, share
-from entrance_lens.report.findings.overview import other_units
+from entrance_lens.analysis import coverage, judgement, unknown
+from entrance_lens.probes.built_in import verdicts
+from entrance_lens.probes.samples.sample_findings import other_units
+from entrance_lens.stats.contrasts import clear_leader
+from entrance_lens.stats.intervals import mean, ratio, share
 
 UNITS = ["family", "canonical", "distinct"]
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from entrance_lens import InputError, coverage_at_k, mean_interval, paired_difference, pass_at_k
-from entrance_lens.analysis.measures.coverage import coverage_curves, pooled_solutions
+from entrance_lens.analysis.coverage import coverage_curves, pooled_solutions
 
 FOUND = ["a", "a", None, "b", None, "c"]
 

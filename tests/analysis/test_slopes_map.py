@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from entrance_lens.analysis.maps import slopes
-from entrance_lens.analysis.statistics.intervals import mean
+from entrance_lens.probes.layer_map import credit
+from entrance_lens.stats.intervals import mean
 
 LABELS, SAMPLES, PROBLEMS = np.array([*"abcd", ""]), 8, 40
 AT_RL, UPDATE = np.array([3.0, 0, -1, -2, 0.5]), np.array([-3.0, 0, 1, 2, 0])
 CAUSE, DECOY = 1, 3
 OUTCOMES = {
-    "coverage": (slopes.CreditForFinding(lambda _: set("abcd")), lambda p: (1 - (1 - p[:4]) ** SAMPLES).sum()),
-    "pool": (slopes.CreditForFinding(lambda _: None), lambda p: (1 - (1 - p[:4]) ** SAMPLES).sum()),
-    "pass_at_1": (slopes.credit_for_a_mean, lambda p: p[:4].sum()),
+    "coverage": (credit.CreditForFinding(lambda _: set("abcd")), lambda p: (1 - (1 - p[:4]) ** SAMPLES).sum()),
+    "pool": (credit.CreditForFinding(lambda _: None), lambda p: (1 - (1 - p[:4]) ** SAMPLES).sum()),
+    "pass_at_1": (credit.credit_for_a_mean, lambda p: p[:4].sum()),
 }
 
 
@@ -37,13 +37,13 @@ def drawn(rng, problems, t):
 
 def estimated(outcome, seed):
     rng, problems = np.random.default_rng(seed), np.arange(PROBLEMS)
-    path = pd.concat([drawn(rng, problems[at], t).assign(t=t) for t, at in slopes.points(slopes.FIRST_OFFSETS)])
+    path = pd.concat([drawn(rng, problems[at], t).assign(t=t) for t, at in credit.points(credit.FIRST_OFFSETS)])
     ends = pd.concat([drawn(rng, problems, t).assign(checkpoint=label) for label, t in (("base", 1), ("rl", 0))])
     is_mean = outcome == "pass_at_1"
     value = (lambda table: (table["label"] != "") * 1.0) if is_mean else (lambda table: table["label"])
     level = (lambda labels: (labels != "").mean()) if is_mean else (lambda labels: len(set(labels) - {""}))
     levels = ends.groupby(["problem", "checkpoint"])["label"].agg(level).unstack()
-    return slopes.slopes_of(path, ends, value, OUTCOMES[outcome][0]), levels["base"] - levels["rl"]
+    return credit.slopes_of(path, ends, value, OUTCOMES[outcome][0]), levels["base"] - levels["rl"]
 
 
 @pytest.mark.parametrize("outcome", OUTCOMES)

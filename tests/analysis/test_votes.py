@@ -9,10 +9,11 @@ import pandas as pd
 import pytest
 import scipy.stats
 
-from entrance_lens.analysis.measures import calibration, expansion, votes
-from entrance_lens.analysis.measures.coverage import coverage_curves
-from entrance_lens.analysis.statistics.estimators import found_within_strata
-from entrance_lens.analysis.statistics.intervals import crossed, crossed_ratio, crossed_share
+from entrance_lens.analysis.coverage import coverage_curves
+from entrance_lens.probes.samples import expansion
+from entrance_lens.probes.votes import vote_results
+from entrance_lens.stats.estimators import found_within_strata
+from entrance_lens.stats.intervals import crossed, crossed_ratio, crossed_share
 
 
 def samples_of(answers, members=None):
@@ -37,7 +38,7 @@ def vote(answers):
 def test_votes_and_pass_at_k_are_means_over_all_evenly_shared_subsets(answers, members):
     sizes, samples = range(1, len(answers) + 1), samples_of(answers, members)
     subsets = [[[answers[index] for index in subset] for subset in even_subsets(members, size)] for size in sizes]
-    assert votes.vote_curves(samples, sizes)["accuracy"].tolist() == pytest.approx(
+    assert vote_results.vote_curves(samples, sizes)["accuracy"].tolist() == pytest.approx(
         [np.mean(list(map(vote, s))) for s in subsets]
     )
     passes = [np.mean(["a" in subset for subset in own]) for own in subsets]
@@ -50,7 +51,9 @@ def test_a_thicket_whose_members_split_the_solutions_beats_the_pooled_estimate()
 
 def test_random_ballots_come_near_the_exact_vote():
     exact = sum(scipy.stats.hypergeom.pmf(right, 40, 22, 9) for right in range(5, 10))
-    assert votes.vote_curves(samples_of("a" * 22 + "b" * 18), [9])["accuracy"].item() == pytest.approx(exact, abs=0.08)
+    assert vote_results.vote_curves(samples_of("a" * 22 + "b" * 18), [9])["accuracy"].item() == pytest.approx(
+        exact, abs=0.08
+    )
 
 
 def test_the_error_correlation_is_the_mean_of_pearsons_over_pairs_of_samples():
@@ -61,7 +64,7 @@ def test_the_error_correlation_is_the_mean_of_pearsons_over_pairs_of_samples():
     samples = pd.DataFrame(
         [{"problem": p, "member": str(n % 2), "correct": not wrong[n, p]} for n in range(6) for p in range(30)]
     )
-    terms, pearson = votes.error_terms(samples).mean(), np.corrcoef(wrong)
+    terms, pearson = vote_results.error_terms(samples).mean(), np.corrcoef(wrong)
     pairs = list(itertools.combinations(range(6), 2))
     for name, keep in {"all": (0, 1), "within": (0,), "between": (1,)}.items():
         assert terms[name] / terms["variance"] == pytest.approx(
@@ -100,11 +103,11 @@ def test_the_entropy_law_recovers_its_parameters():
 def test_the_brier_score_and_the_calibration_error():
     stated = {"confidence": [0.9, 0.9, 0.9, 0.3, math.nan, 1.0], "correct": [True, True, False, False, True, True]}
     table = pd.DataFrame(stated).assign(problem=list("pqpqpq"))
-    found = {name: value.estimate for name, value in calibration.scores(table).items()}
+    found = {name: value.estimate for name, value in vote_results.calibration_scores(table).items()}
     assert found == pytest.approx(
         {"brier_score": 0.92 / 5, "calibration_error": (0.7 + 0.3) / 5, "states_confidence": 5 / 6}
     )
-    assert calibration.reliability(table)[["confidence", "estimate"]].to_numpy() == pytest.approx(
+    assert vote_results.reliability(table)[["confidence", "estimate"]].to_numpy() == pytest.approx(
         np.array([[0.3, 0], [0.925, 0.75]])
     )
 

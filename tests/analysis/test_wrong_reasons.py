@@ -6,10 +6,11 @@ import pandas as pd
 import pytest
 from analysis_runs import EVEN, LABELS, NAMES, NARROW, SAMPLES, arms_of, around, run_of, samples_of
 
-from entrance_lens.analysis.claims.caveats import caveats
-from entrance_lens.analysis.claims.claims import CLAIMS, verdicts
-from entrance_lens.analysis.measures import coverage, entrances, equal_accuracy, families, judgement
-from entrance_lens.analysis.statistics.intervals import mean
+from entrance_lens.analysis import attempts, coverage, judgement
+from entrance_lens.analysis.conditions import caveats
+from entrance_lens.probes.built_in import CLAIMS, verdicts
+from entrance_lens.probes.entrance import entrance_results
+from entrance_lens.stats.intervals import mean
 
 
 def test_lost_accuracy_alone_is_no_fall_in_coverage():
@@ -17,7 +18,7 @@ def test_lost_accuracy_alone_is_no_fall_in_coverage():
     found = verdicts(run)["coverage_falls"]
     assert (found.verdict, found.effect.low > 0.3) == ("inconclusive", True)
     assert "damage" in found.reason
-    assert not mean(equal_accuracy.coverage_gap(run, "canonical")).excludes_zero
+    assert not mean(judgement.gap_at_equal_accuracy(run, "canonical")).excludes_zero
     assert verdicts(run_of(probes=()))["coverage_falls"].verdict == "supported"
 
 
@@ -35,7 +36,7 @@ def test_the_exact_gap_decides_where_it_accounts_for_the_correct_samples():
     assert judgement.loss(run_of(unlisted, unit_probabilities=exact)).status == "not_shown"
     weaker = run_of(alike, unit_probabilities=probabilities(EVEN, [0.1] * 4))
     assert judgement.loss(weaker).gap.low > 0 and judgement.loss(weaker).status == "not_shown"
-    assert equal_accuracy.coverage_gap(weaker, "canonical").abs().max() < 1e-12
+    assert judgement.gap_at_equal_accuracy(weaker, "canonical").abs().max() < 1e-12
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_samples_with_no_entrance_count_for_neither_access_nor_execution():
     samples.loc[silent, "correct"] = False
     crossed = samples.assign(checkpoint=samples["checkpoint"].map({"base": "rl", "rl": "base"}))
     run = run_of(samples, crossed_samples=crossed)
-    parts = families.loss_split(run)
+    parts = entrance_results.loss_split(run)
     assert parts.sum(axis=1).tolist() == pytest.approx(coverage.gap(coverage.judged(run, "canonical")).tolist())
     assert parts["no entrance"].mean() == pytest.approx(parts.sum(axis=1).mean(), abs=0.05)
     assert CLAIMS["access_not_execution"].judge(run).verdict == "not_applicable"
@@ -93,7 +94,9 @@ def test_samples_with_no_entrance_count_for_neither_access_nor_execution():
 
 def test_exact_access_that_leaks_to_other_text_is_no_part_of_access():
     access = np.stack([np.full((60, 4), 0.25), np.full((60, 4), 0.05)])
-    parts = families.loss_split(run_of(**calibration._access(NAMES, access, np.full((2, 60, 4), 0.5), leaks=True)))
+    parts = entrance_results.loss_split(
+        run_of(**calibration._access(NAMES, access, np.full((2, 60, 4), 0.5), leaks=True))
+    )
     assert parts.mean().tolist() == pytest.approx([0, 0, 0.975**16 - 0.875**16])
 
 
@@ -133,12 +136,12 @@ def test_families_can_be_counted_by_the_attempt_that_succeeds():
     samples = samples_of(EVEN, NARROW)
     run = run_of(samples.assign(solving_opening=samples["family"], family=None))
     assert not coverage.sampled(run, "family").any(axis=None)
-    assert entrances.solving_family_coverage(run).equals(coverage.sampled(run, "canonical"))
+    assert attempts.solving_family_coverage(run).equals(coverage.sampled(run, "canonical"))
 
 
 def test_labels_at_equal_numbers_of_correct_samples_are_counted_as_by_hand():
     """Two of the base's a, a, b, c are both `a` one time in six. RL has two correct samples, which are alike."""
     rows = [("base", label) for label in "aabc"] + [("rl", "a"), ("rl", "a"), ("rl", None), ("rl", None)]
     samples = pd.DataFrame(rows, columns=["checkpoint", "distinct"]).assign(problem="00")
-    found = equal_accuracy.labels_found(run_of(samples.assign(correct=samples["distinct"].notna())), "distinct")
+    found = judgement.labels_found(run_of(samples.assign(correct=samples["distinct"].notna())), "distinct")
     assert found.loc["00"].tolist() == pytest.approx([2 - 1 / 6, 1])

@@ -10,8 +10,7 @@ import pytest
 
 import entrance_lens
 from entrance_lens.cli import main
-from entrance_lens.studies.planning import forecast
-from entrance_lens.studies.planning.timing import Seconds
+from entrance_lens.studies import forecast
 
 ON_THE_HUB = ("smollm2", "real-pair")
 STUDIES = sorted((Path(__file__).parents[2] / "studies").glob("*.toml"))
@@ -38,21 +37,19 @@ def test_threads_spin_briefly_unless_the_user_has_a_policy(capsys, monkeypatch, 
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(capsys, tmp_path):
-    arguments = ["organism:base", "organism:rl", "--top-p", "0.8", "--problems", "5", "--probes", "Sweeps"]
+    arguments = ["organism:base", "organism:rl", "--top-p", "0.8", "--problems", "2", "--probes", "Sweeps"]
     code, out, _ = call(capsys, "compare", *arguments, "--dry-run", "--out", tmp_path / "out")
     assert code == 0
     assert "format: steps (the default" in out
     assert "top-p 0.8" in out
     assert "probes: samples, access, sweeps" in out
-    assert re.search(r"time by probe: \w+ [0-9.]+ min.*\nto save [0-9]+% of it, leave \w+", out)
-    assert re.search(r"forecast: about [0-9,]+ tokens and [0-9.]+ min; peak memory 0.[0-9]+ GB", out)
+    assert re.search(r"forecast: about [0-9,]+ tokens and [0-9.]+ min; peak memory at most 1.[0-9]+ GB", out)
     assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("study", [path for path in STUDIES if path.stem not in ON_THE_HUB], ids=lambda p: p.name)
 def test_the_shipped_study_files_resolve(capsys, study, monkeypatch):
-    monkeypatch.setattr(forecast, "time_a_token", lambda *_: Seconds(1e-3, 1e-3))
-    monkeypatch.setattr(forecast, "try_samples", lambda *_: None)
+    monkeypatch.setattr(forecast, "TRIAL_PARAMETERS", 0)
     assert call(capsys, "run", study, "--dry-run")[0] == 0
 
 

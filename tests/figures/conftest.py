@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import tiny
 
-from entrance_lens.figures import catalogue
 from entrance_lens.studies.api import rebuild_report
 
 STORED = Path(__file__).parents[1] / "fixtures" / "run-v1"
@@ -36,7 +36,5 @@ def hostile_run(tmp_path_factory):
     examples.to_parquet(folder / "tables" / "examples.parquet")
     wanted = ("attribution", "coverage", "trajectory")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            catalogue, "SECTIONS", {t: [p for p in own if p.name in wanted] for t, own in catalogue.SECTIONS.items()}
-        )
+        tiny.draw_only(patch, *wanted)
         return rebuild_report(folder)

@@ -16,11 +16,12 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from entrance_lens import InputError, open_run
-from entrance_lens.analysis.measures import coverage
-from entrance_lens.figures import figure_names, figure_table, plot
-from entrance_lens.report import latex
+from entrance_lens.analysis import coverage
+from entrance_lens.drawing.layout import plot
+from entrance_lens.figures import figure_names, figure_table
+from entrance_lens.report import export
 from entrance_lens.report.export import as_csv
-from entrance_lens.report.summaries.comparison import summarise
+from entrance_lens.report.telling import summarise
 from entrance_lens.runs.store import Run
 
 COLUMN = 3.3
@@ -183,14 +184,14 @@ def test_text_stays_text_in_plots_csv_and_latex(hostile_run, hostile):
 def test_numbers_stay_numbers_in_exports():
     table = pd.DataFrame({"x": ["-3", -2.5, "-3+4", " @a"], "estimate": -0.5, "low": -1, "high": 0, "n": 9})
     assert pd.read_csv(io.StringIO(as_csv(table)))["x"].tolist() == ["-3", "-2.5", "'-3+4", "' @a"]
-    tex = latex.figure_tables(table.assign(mark="row", n=[9, 9, 9, 4]))
+    tex = export.figure_tables(table.assign(mark="row", n=[9, 9, 9, 4]))
     assert r"-3 & $-0.500$ {\scriptsize $[-1.000, 0.000]$} \\" in tex
     assert tex.count("9 problems") == tex.count("$n = 4$") == 1
 
 
 def test_a_heatmap_is_a_grid_in_latex_with_its_sums(stored):
     table = figure_table(open_run(stored), "attribution")
-    lines = latex.figure_tables(table).splitlines()
+    lines = export.figure_tables(table).splitlines()
     rows = {cells[0]: cells for cells in (line.removesuffix(r" \\").split(" & ") for line in lines)}
     cell = table.set_index(["y", "x"])["estimate"]["block 5", "first operator"]
     assert f"${cell:.3f}$" in rows["block 5"][rows[""].index("first operator")]

@@ -10,16 +10,16 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import tiny
 from playwright.sync_api import expect, sync_playwright
 
 from entrance_lens import Run, compare, open_run, score_files
-from entrance_lens.analysis.maps import attribution
-from entrance_lens.analysis.measures import coverage
+from entrance_lens.analysis import coverage
 from entrance_lens.cli import main
-from entrance_lens.figures import catalogue
+from entrance_lens.probes.layer_map import map_checks
 from entrance_lens.report import explorer
-from entrance_lens.report.report import write_report
-from entrance_lens.report.terms import REASONS
+from entrance_lens.report.explorer import REASONS
+from entrance_lens.report.writing import write_report
 from entrance_lens.tasks.countdown.parser import Reason
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -81,7 +81,7 @@ def test_the_explorer_sorts_by_coverage_lost_and_shows_a_problem(page, hostile_r
 
 
 def test_a_heatmap_cell_shows_its_interval_and_a_figure_links_its_data(page, hostile_run):
-    cell = attribution.cell_means(hostile_run).query("layer == '5' and role == 'first_operator'").iloc[0]
+    cell = map_checks.cell_means(hostile_run).query("layer == '5' and role == 'first_operator'").iloc[0]
     page.locator("i[data-tip^='block 5, first operator']").hover()
     expect(page.get_by_role("tooltip")).to_contain_text(
         f"{cell.estimate:+.4f} [{cell.low:+.4f}, {cell.high:+.4f}], n = 6"
@@ -164,7 +164,7 @@ def test_long_samples_keep_their_start_and_their_answer_in_a_box_that_scrolls(br
 
 
 def test_a_scored_report_explains_each_reason_with_examples(browser, tmp_path, hostile, monkeypatch):
-    monkeypatch.setattr(catalogue, "SCORED_SECTIONS", {})
+    tiny.draw_only(monkeypatch)
     texts = {"wrong_numbers": "<answer>2 + 3</answer>", "wrong_value": f"{hostile}<answer>2 * 3 * 4</answer>"}
     rows = [{"numbers": [2, 3, 4], "target": 9, "completion": text} for text in (*texts.values(), "2 + 3 + 4")]
     (tmp_path / "c.jsonl").write_text("\n".join(map(json.dumps, rows)))

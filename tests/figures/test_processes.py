@@ -2,14 +2,13 @@ import shutil
 from pathlib import Path
 
 from entrance_lens import Run, open_run
-from entrance_lens.figures import catalogue
-from entrance_lens.report import report
+from entrance_lens.report import telling, writing
 
 
 def test_two_processes_draw_the_same_files_as_one(tmp_path, monkeypatch):
     stored = open_run(shutil.copytree(Path(__file__).parents[1] / "fixtures" / "run-v1", tmp_path / "run"))
-    plots = [plot for plots in catalogue.sections(stored).values() for plot in plots][:2]
-    monkeypatch.setattr(report, "FIGURES_FOR_A_PROCESS", 1)
-    monkeypatch.setattr(report.joblib, "cpu_count", lambda: 2)
-    two, one = (report._save_figures(Run(stored.folder, stored.manifest | {"threads": n}), plots) for n in (2, 1))
+    plots = list(telling.plots_of(stored).values())[:2]
+    monkeypatch.setattr(writing, "FIGURES_FOR_A_PROCESS", 1)
+    monkeypatch.setattr(writing.joblib, "cpu_count", lambda: 2)
+    two, one = (writing._save_figures(Run(stored.folder, stored.manifest | {"threads": n}), plots) for n in (2, 1))
     assert one == two and list(one) == [plot.name for plot in plots] and all(own.png for own in one.values())

@@ -27,7 +27,7 @@ from entrance_lens.hooks import (
     sample,
     score,
 )
-from entrance_lens.probes.layers import metrics
+from entrance_lens.measuring import metrics
 
 pytestmark = pytest.mark.unchecked
 HOT = Sampling(temperature=1.6, max_new_tokens=12)

@@ -8,7 +8,7 @@ from tiny import SAMPLING
 
 from entrance_lens import Countdown, compare, load_checkpoint, load_format
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, ModuleSwap, Site, Tree, WeightBlend, branches, sample, score
-from entrance_lens.probes.inputs.exact import Case
+from entrance_lens.measuring.cases import Case
 from entrance_lens.tasks.countdown.puzzles import held_out
 
 pytestmark = pytest.mark.gpu

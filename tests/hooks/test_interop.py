@@ -10,7 +10,6 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import entrance_lens as el
 from entrance_lens import InputError, hooks
-from entrance_lens.figures import catalogue
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, Hook, Record, Role, Site, Tree, sample, score
 from entrance_lens.models.sites import as_site
 
@@ -108,7 +107,7 @@ def test_a_loaded_model_gives_the_same_study_and_is_left_as_it_was(llama, tmp_pa
     def lora(checkpoint):
         return peft.get_peft_model(plain(checkpoint), peft.LoraConfig(r=2, target_modules=["q_proj"]))
 
-    monkeypatch.setattr(catalogue, "SECTIONS", {})
+    tiny.draw_only(monkeypatch)
     wrap = {"transformers": lambda c: plain(c).train(), "peft": lora, "bridge": bridge, "nnsight": envoy}[kind]
     given = [wrap(llama.base), wrap(llama.rl)]
     inner = [{"bridge": lambda: m.original_model, "nnsight": lambda: m._module}.get(kind, lambda: m)() for m in given]  # noqa: B023

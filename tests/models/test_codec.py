@@ -5,10 +5,10 @@ import tiny
 from tokenizers import processors
 
 from entrance_lens import Countdown, InputError, Puzzle, load_format
+from entrance_lens.measuring.cases import Case
+from entrance_lens.measuring.free_cases import FreeCase
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.source import Saved
-from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.probes.inputs.sampled import FreeCase
 from entrance_lens.tasks.format import Message, Turn
 
 PROBLEM = Puzzle((4, 45, 2), 51)

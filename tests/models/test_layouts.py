@@ -17,9 +17,9 @@ from entrance_lens.cli import main
 from entrance_lens.models import adapters
 from entrance_lens.models.layouts import expand
 from entrance_lens.models.source import Saved
+from entrance_lens.studies import check
 from entrance_lens.studies.resolve import find_sources, pair_notes
 from entrance_lens.studies.study import Study
-from entrance_lens.studies.validation import check
 
 IDS = torch.arange(3, 14)
 

@@ -11,9 +11,9 @@ from entrance_lens import InputError, resample_from
 from entrance_lens.hooks import Hook, Sampling, Site, sample
 from entrance_lens.models.checkpoint import find
 from entrance_lens.models.pair import training_steps
-from entrance_lens.probes.changes import entrance_readers
-from entrance_lens.probes.changes.decisive import Handover, divergence
-from entrance_lens.probes.changes.update import describe_change
+from entrance_lens.probes.internals import entrance_readers
+from entrance_lens.probes.tokens.decisive import Handover, divergence
+from entrance_lens.probes.weights.weight_measure import describe_change
 
 
 def test_the_divergence_is_scipys_and_is_zero_outside_top_p():

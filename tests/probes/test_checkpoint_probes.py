@@ -8,19 +8,18 @@ import torch
 from safetensors.torch import load_file
 from tiny import SAMPLING
 
-from entrance_lens.analysis.measures.coverage import coverage_curves
-from entrance_lens.analysis.statistics.estimators import plug_in_entropy
-from entrance_lens.analysis.statistics.intervals import mean
+from entrance_lens.analysis.coverage import coverage_curves
 from entrance_lens.hooks import ForcedPrefix, Sampling, Tree, sample
+from entrance_lens.measuring import metrics
+from entrance_lens.measuring.cases import solution_table
+from entrance_lens.measuring.completions import draw_samples, judge_samples
 from entrance_lens.models.architectures import ARCHITECTURES
-from entrance_lens.probes.behaviour.access import access_and_execution
-from entrance_lens.probes.behaviour.first_token import first_token
-from entrance_lens.probes.behaviour.likelihood import likelihood
-from entrance_lens.probes.behaviour.samples import draw_samples, judge_samples
-from entrance_lens.probes.inputs.exact import solution_table
-from entrance_lens.probes.layers import metrics
-from entrance_lens.probes.layers.lens import logit_lens
-from entrance_lens.probes.layers.residuals import compare_streams, save_streams
+from entrance_lens.probes.entrance.entrance_measure import access_and_execution
+from entrance_lens.probes.entrance.prefixes import first_token
+from entrance_lens.probes.internals.streams import compare_streams, logit_lens, save_streams
+from entrance_lens.probes.likelihood.likelihood_measure import likelihood
+from entrance_lens.stats.estimators import plug_in_entropy
+from entrance_lens.stats.intervals import mean
 
 CUT = Sampling(temperature=0.8, top_p=0.9, max_new_tokens=16)
 

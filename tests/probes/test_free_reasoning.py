@@ -7,21 +7,18 @@ import tiny
 import torch
 
 from entrance_lens import Countdown, Puzzle, load_checkpoint, load_format
-from entrance_lens.analysis.measures.coverage import at_all_samples
-from entrance_lens.analysis.statistics.intervals import mean
+from entrance_lens.analysis.coverage import at_all_samples
 from entrance_lens.engine.tree import Passage
 from entrance_lens.hooks import ENTRANCE, ROLES, Role, Sampling, Temperature, Tree, logit_mix, score
+from entrance_lens.measuring import metrics
+from entrance_lens.measuring.cases import Case, Trace, solution_table
+from entrance_lens.measuring.completions import draw_samples, judge_samples
+from entrance_lens.measuring.free_cases import FreeCase, free_cases
+from entrance_lens.measuring.interventions import Arm, rewind, scored_arms
 from entrance_lens.models.codec import Codec
-from entrance_lens.probes.behaviour.access import access_and_execution
-from entrance_lens.probes.behaviour.likelihood import likelihood
-from entrance_lens.probes.behaviour.sampled_access import free_access
-from entrance_lens.probes.behaviour.samples import draw_samples, judge_samples
-from entrance_lens.probes.inputs.exact import Case, solution_table
-from entrance_lens.probes.inputs.sampled import FreeCase, free_cases
-from entrance_lens.probes.inputs.traces import Trace
-from entrance_lens.probes.interventions.arms import Arm, scored_arms
-from entrance_lens.probes.interventions.rewind import rewind
-from entrance_lens.probes.layers import metrics
+from entrance_lens.probes.entrance.entrance_measure import access_and_execution, free_access
+from entrance_lens.probes.likelihood.likelihood_measure import likelihood
+from entrance_lens.stats.intervals import mean
 from entrance_lens.tasks.countdown.puzzles import held_out
 
 THINK, RAMBLE = Countdown(load_format("think-plain")), Countdown(load_format("ramble"))

@@ -8,20 +8,18 @@ import tiny
 import torch
 from tiny import SAMPLING
 
-from entrance_lens.analysis.statistics.estimators import plug_in_entropy, shapley_weights
 from entrance_lens.engine.plan import Plan
 from entrance_lens.engine.prompts import role_indices
 from entrance_lens.hooks import ENTRANCE, ActivationPatch, Role, Site, branches, logit_mix, score
-from entrance_lens.probes.behaviour.staircase import staircase
-from entrance_lens.probes.interventions import protocol
-from entrance_lens.probes.interventions.arms import Arm, sampled_arms, scored_arms
-from entrance_lens.probes.layers import metrics
-from entrance_lens.probes.layers.direct import direct_attribution
-from entrance_lens.probes.layers.metrics import exact as exact_metrics
-from entrance_lens.probes.layers.residuals import entrance_nodes
-from entrance_lens.probes.layers.shapley import shapley
-from entrance_lens.probes.layers.sweeps import sweep_heads
-from entrance_lens.probes.layers.weights import distance, weight_change
+from entrance_lens.measuring import metrics
+from entrance_lens.measuring.interventions import Arm, distance, sampled_arms, scored_arms
+from entrance_lens.measuring.metrics import exact as exact_metrics
+from entrance_lens.probes.blends import protocol
+from entrance_lens.probes.entrance.prefixes import staircase
+from entrance_lens.probes.internals.streams import direct_attribution, entrance_nodes
+from entrance_lens.probes.layer_map.sweeps import shapley, sweep_heads
+from entrance_lens.probes.weights.weight_measure import weight_change
+from entrance_lens.stats.estimators import plug_in_entropy, shapley_weights
 
 COVERAGE = metrics.coverage("family", 16)
 

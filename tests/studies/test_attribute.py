@@ -5,7 +5,7 @@ import pytest
 
 import entrance_lens as el
 from entrance_lens import hooks
-from entrance_lens.analysis.maps import outcomes
+from entrance_lens.probes.layer_map import credit
 
 THINK = ("organism:think-base", "organism:think-rl")
 SMALL = {"problems": 4, "samples": 6, "max_new_tokens": 80, "device": "cpu"}
@@ -52,7 +52,7 @@ def test_heads_and_tokens_divide_the_same_map(kept):
     heads, tokens = found.heads(), found.tokens()
     attention = found.by("block", "part").xs("attention", level="part")["estimate"]
     assert heads["estimate"].groupby("block").sum().tolist() == pytest.approx(attention.tolist(), abs=1e-6)
-    unpinned = outcomes.slopes_of(run, "distinct")
+    unpinned = credit.outcome_slopes(run, "distinct")
     by_position = pd.Series(unpinned.cells.sum(axis=(0, 1)), unpinned.positions)
     assert tokens.groupby("position")["part"].sum().to_dict() == pytest.approx(
         by_position[tokens["position"].unique()].to_dict(), abs=1e-4

@@ -1,11 +1,11 @@
 import datasets
 import pytest
+import tiny
 import torch
 import transformers
 import trl
 
 from entrance_lens import Countdown, EntranceCallback, compare, load_format
-from entrance_lens.figures import catalogue
 from entrance_lens.models.layouts import ORGANISM
 from entrance_lens.tasks.countdown.puzzles import held_out
 
@@ -40,7 +40,7 @@ def test_the_callback_logs_what_a_study_measures_and_does_not_change_the_trainin
     assert (first["step"], last["step"], last["eval_entrance/problems"]) == (1, 2, 4)
     assert first["eval_entrance/entropy"] != last["eval_entrance/entropy"]
 
-    monkeypatch.setattr(catalogue, "SECTIONS", {})
+    tiny.draw_only(monkeypatch)
     run = compare("organism:base", watched.model, out=tmp_path / "run", problems=4, probes="access")
     measures = run.summary["checkpoints"][-1]["measures"]
     names = {

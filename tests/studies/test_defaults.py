@@ -10,10 +10,10 @@ import pytest
 
 import entrance_lens as el
 from entrance_lens import figures
+from entrance_lens.measuring import completions as sampling
 from entrance_lens.models import layouts
 from entrance_lens.models.pair import FORMAT_FILE
-from entrance_lens.probes.behaviour import samples as sampling
-from entrance_lens.studies.length import PATIENCE, Length
+from entrance_lens.studies.resolve import PATIENCE, Length
 from entrance_lens.tasks.judging import verdict
 
 THINK = ("organism:think-base", "organism:think-rl")

@@ -9,12 +9,13 @@ import pytest
 import tiny
 
 from entrance_lens import Countdown, InputError, compare, load_format, run_study
-from entrance_lens.analysis.claims.claims import CLAIMS
-from entrance_lens.analysis.measures import arms, coverage, preambles
-from entrance_lens.figures import catalogue
+from entrance_lens.analysis import arms, coverage
 from entrance_lens.models.layouts import huggingface_hub
+from entrance_lens.probes import prompts
+from entrance_lens.probes.built_in import CLAIMS
+from entrance_lens.probes.entrance import entrance_results
 from entrance_lens.studies import api
-from entrance_lens.studies.repair.repair import repair
+from entrance_lens.studies.repair import repair
 from entrance_lens.studies.study import Study
 from entrance_lens.tasks.countdown.puzzles import held_out
 
@@ -40,7 +41,7 @@ def test_the_think_organism_gets_every_contrast_and_the_blend_that_the_map_propo
     blends = arms.measured(run, "family")
     ((proposed, _),) = set(arms.complete(run, blends)["blend"]) - at_alpha
     assert proposed.startswith("block") and len(set(blends["blend"])) == 6
-    assert list(arms.complete(run, blends)["prompt"]) == [arms.best_prompt(run)]
+    assert list(arms.complete(run, blends)["prompt"]) == [prompts.best_prompt(run)]
     assert arms.measured(run, "family")["rl", "", 0.0].tolist() == coverage.sampled(run, "family")["rl"].tolist()
 
     assert run.summary["attribution"] is None
@@ -97,7 +98,7 @@ def test_math_is_judged_on_pass_at_k_and_has_no_coverage(tmp_path, tables_of_fig
     by_entropy = compare(*THINK, out=tmp_path / "out", temperature=1.0, device="cpu", attribute="entropy", **settings)
     found = by_entropy.summary["attribution"]
     assert sum(found["blocks"]) + found["other"] == pytest.approx(found["total"], rel=0.03)
-    assert preambles.split(run)["entrance"].mean() == pytest.approx(found["total"], abs=1e-4)
+    assert entrance_results.preamble_split(run)["entrance"].mean() == pytest.approx(found["total"], abs=1e-4)
     assert "coverage" not in " ".join(run.summary["findings"])
     with pytest.raises(InputError, match="needs a task that lists its solutions"):
         compare(*THINK, out=tmp_path / "other", probes="staircase", **settings)
@@ -141,7 +142,7 @@ def stand_ins(monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(api, "execute", lambda study, **how: execute(study.model_copy(update=small), **how))
-    monkeypatch.setattr(catalogue, "SECTIONS", {})
+    tiny.draw_only(monkeypatch)
     return asked
 
 

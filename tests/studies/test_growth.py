@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from entrance_lens import InputError, Probe, compare, open_run
-from entrance_lens.probes.behaviour import samples
-from entrance_lens.studies.planning import sample_jobs
-from entrance_lens.studies.running.runner import Runner
+from entrance_lens.measuring import completions
+from entrance_lens.studies import comparison
+from entrance_lens.studies.runner import Runner
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMALL = {"problems": 4, "samples": 4, "probes": "access"}
@@ -27,7 +27,7 @@ def measured(monkeypatch):
     counts, work = Counter(), Runner.work
 
     def counted(runner, unit):
-        _, job = runner._job(unit.job)
+        job = runner._jobs[unit.job]
         counts[job.work.job, job.checkpoint] += len(unit.cases)
         return work(runner, unit)
 
@@ -70,13 +70,13 @@ def test_from_16_problems_and_one_probe_to_24_and_three(tmp_path, measured):
 
 
 def test_more_samples_are_drawn_after_those_that_are_stored(folder, tmp_path, measured, monkeypatch):
-    drawn, draw = [], samples.draw_samples
+    drawn, draw = [], completions.draw_samples
 
     def noted(*given, first=0):
         drawn.append((len(given[1]), first))
         return draw(*given, first=first)
 
-    monkeypatch.setattr(sample_jobs, "draw_samples", noted)
+    monkeypatch.setattr(comparison, "draw_samples", noted)
     larger = SMALL | {"samples": 7, "problems": 5}
     grown = study(folder, **larger)
     assert drawn == [(4, 4), (1, 0)] * 2 and measured["access", "rl"] == 1

@@ -9,10 +9,10 @@ import tiny
 
 from entrance_lens import InputError, Run, compare, open_run
 from entrance_lens.figures import figure_table
-from entrance_lens.report import methods_text, report
+from entrance_lens.probes.layer_map import map_steps
+from entrance_lens.report import methods_text, writing
 from entrance_lens.runs import store
 from entrance_lens.studies import api, resolve
-from entrance_lens.studies.planning import map_jobs
 from entrance_lens.studies.study import Study
 
 pytestmark = pytest.mark.usefixtures("few_strengths")
@@ -51,7 +51,7 @@ def test_a_gap_too_small_to_attribute_gets_a_message_and_no_sampling(tmp_path, n
 
 
 def test_checkpoints_that_write_no_entrance_get_a_message_and_no_integration(tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
+    monkeypatch.setattr(writing, "save_figure", tiny.unsaved)
     run = compare(
         *THINK, out=tmp_path, problems=2, samples=4, max_new_tokens=1, probes="attribution,shapley", groups="thirds"
     )
@@ -82,7 +82,7 @@ def test_a_study_file_that_asked_for_finer_groups_gets_the_map_by_block(tmp_path
 
 
 def test_a_finished_run_with_retired_tables_opens_whole_with_notes(tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
+    monkeypatch.setattr(writing, "save_figure", tiny.unsaved)
     folder = shutil.copytree(STORED, tmp_path / "run")
     store.finish(Run(folder, store.read_manifest(folder)))
     before = {path: path.read_bytes() for path in folder.glob("tables/*")}
@@ -103,7 +103,7 @@ def test_an_unfinished_run_keeps_its_samples_and_makes_its_maps_again(tmp_path, 
     for path in folder.glob("parts/*/samples.parquet"):  # As if an older grader had read them otherwise.
         pd.read_parquet(path).assign(correct=False).to_parquet(path)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(map_jobs, "path_samples", None)
+        patch.setattr(map_steps, "path_samples", None)
         compare(*THINK, out=folder, **AS_STORED)
     run, stored = compare(*THINK, out=folder, **AS_STORED), Run(STORED, store.read_manifest(STORED))
     for name in ("samples", "forced_samples"):

@@ -7,8 +7,8 @@ import pytest
 import tiny
 
 from entrance_lens import compare, progress
-from entrance_lens.analysis.measures import arms, coverage
-from entrance_lens.report import report
+from entrance_lens.analysis import arms, coverage
+from entrance_lens.report import writing
 
 pytestmark = pytest.mark.usefixtures("few_strengths")
 
@@ -46,7 +46,7 @@ def test_a_format_in_natural_language_gets_prompt_arms_and_every_figure(llama, t
         f'style = "{style}"\nprompt = "{tiny.FORMAT.prompt}"\nstop = "\\n"\n'
         f'diversity_prompts = ["Vary.", "Be odd."]\n{lead_in}'
     )
-    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
+    monkeypatch.setattr(writing, "save_figure", tiny.unsaved)
     settings = {"samples": 24, "max_new_tokens": 14, "probes": "controls,prompts", "device": "cpu"}
     files = {"problems": tmp_path / "p.jsonl", "format": tmp_path / "f.toml", "out": tmp_path / "out"}
     run = compare(llama.base.name, llama.rl.name, **files, **settings)

@@ -5,16 +5,12 @@ import pydoc
 
 import pandas as pd
 import pytest
-import torch
 
 import entrance_lens as el
 from entrance_lens import Claim, InputError, Metric, Plot, Probe
 from entrance_lens.cli.commands import app
 from entrance_lens.models.checkpoint import find
 from entrance_lens.models.pair import default_task
-from entrance_lens.studies.planning import timing
-from entrance_lens.studies.planning.built_in import BUILT_IN
-from entrance_lens.studies.planning.probe_choice import PROBES
 from entrance_lens.tasks.own.paths import Paths
 
 pytestmark = pytest.mark.usefixtures("few_strengths")
@@ -37,11 +33,6 @@ def study(out, base="organism:base", rl="organism:rl", **settings):
 
 def command(*words):
     app([str(word) for word in words], standalone_mode=False)
-
-
-def test_every_listed_name_is_a_probe_with_a_cost():
-    offered = [probe for probes in BUILT_IN.values() for probe in probes.values()]
-    assert {probe.name for probe in offered} == set(PROBES) and all(probe.cost for probe in offered)
 
 
 def test_a_probe_in_a_file_is_done_again_only_when_what_it_runs_changes(tmp_path):
@@ -198,19 +189,6 @@ def test_one_checkpoint_is_probed_alone_and_grows_into_a_comparison(tmp_path, ta
         study(tmp_path / "other", rl=[], probes="attribution")
 
 
-def test_a_forecast_tries_a_few_samples_and_does_not_take_them_to_reach_a_high_limit():
-    settings = {"problems": 8, "samples": 8, "probes": "samples", "min_solutions": 1}
-    low, high = (el.forecast("organism:think-base", max_new_tokens=limit, **settings) for limit in (112, 250))
-    assert not high.upper_bound
-    assert high.tokens == pytest.approx(low.tokens, rel=0.1)
-
-
-def test_a_forecast_grows_with_the_study_and_names_what_it_does_not_count():
-    small, large = (el.forecast("organism:base", "organism:rl", problems=n, probes="access") for n in (64, 640))
-    assert large.tokens == pytest.approx(10 * small.tokens)
-    assert str(el.forecast("organism:base", "organism:rl", probes=[Probe("mine", list)])).endswith("not counting mine")
-
-
 def test_two_runs_are_paired_by_problem(tmp_path, capsys):
     first = study(tmp_path / "first", rl="organism:rl-50", problems=6)
     second = study(tmp_path / "second", problems=4, temperature=0.5)
@@ -244,13 +222,3 @@ def test_a_recipe_trains_a_model_on_paths_from_scratch(tmp_path):
         study(tmp_path / "run", tmp_path / "pair" / "base", tmp_path / "pair" / "rl").manifest["study"]["task"]
         == "paths"
     )
-
-
-@pytest.mark.parametrize("family", ["olmo3", "gemma2", "gpt2"])
-def test_a_forecast_times_a_shallower_twin_of_any_family_and_leaves_the_random_state(pair_of, family, monkeypatch):
-    monkeypatch.setattr(timing, "BLOCK_PARAMETERS", 1)
-    monkeypatch.setattr(timing, "CPU_WORK", 2e6)
-    pair, state = pair_of(family), torch.get_rng_state()
-    found = el.forecast(pair.base.name, pair.rl.name, format="direct", problems=2, probes="samples", dtype="bfloat16")
-    assert list(found.by_probe) == ["samples"]
-    assert torch.equal(state, torch.get_rng_state())

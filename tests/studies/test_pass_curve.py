@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import pass_band
 import pytest
+import tiny
 
 from entrance_lens import InputError, compare, open_run, score_files
-from entrance_lens.analysis.statistics.bands import simultaneous_band
 from entrance_lens.cli import main
-from entrance_lens.figures import catalogue, figure_table
+from entrance_lens.figures import figure_table
+from entrance_lens.stats.bands import simultaneous_band
 
 SHARPENED = {"base": [4] * 100, "rl": [16] * 70 + [0] * 30}
 """Correct samples among 16."""
@@ -144,7 +145,7 @@ def test_a_bad_count_or_label_is_named(tmp_path, rows, message):
 
 
 def test_compare_gives_the_band_that_its_counts_do(tmp_path, monkeypatch):
-    monkeypatch.setattr(catalogue, "SECTIONS", {})
+    tiny.draw_only(monkeypatch)
     run = compare("organism:base", "organism:rl", out=tmp_path / "run", problems=20, samples=8, probes="samples")
     counts = run.table("samples").groupby(["checkpoint", "problem"])["correct"].agg(n="size", c="sum").reset_index()
     counts.rename(columns={"problem": "id"}).to_parquet(path := tmp_path / "counts.parquet")

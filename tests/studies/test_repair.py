@@ -6,10 +6,10 @@ import torch
 import transformers
 
 from entrance_lens import Countdown, InputError, Puzzle, load_format
-from entrance_lens.analysis.measures.coverage import coverage_curves
+from entrance_lens.analysis.coverage import coverage_curves
 from entrance_lens.models.layouts import ORGANISM
-from entrance_lens.studies.repair import search
-from entrance_lens.studies.repair.repair import repair
+from entrance_lens.studies import repair_search
+from entrance_lens.studies.repair import repair
 from entrance_lens.studies.study import Study
 
 pytestmark = pytest.mark.usefixtures("few_strengths")
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("few_strengths")
 
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
-    monkeypatch.setitem(search.STRENGTHS_TRIED, True, 2)
+    monkeypatch.setitem(repair_search.STRENGTHS_TRIED, True, 2)
 
 
 def study(out, base="organism:base", **settings):
@@ -55,7 +55,7 @@ def test_plain_generate_reproduces_a_saved_repair(tmp_path):
 
 def test_a_removal_that_beats_the_blend_is_the_repair(tmp_path, monkeypatch):
     little = classmethod(lambda cls, chosen, alpha: cls((0.01,) * len(chosen)))
-    monkeypatch.setattr(search.Blend, "of", little)
+    monkeypatch.setattr(repair_search.Blend, "of", little)
     result = repair(study(out := tmp_path / "repaired", problems=30, samples=16, margin=1.0))
     assert result.removal == (1, 1.0) and "top 1 singular direction removed" in result.card
     assert result.rows["the best blend"].repair_leads_by.low > 0

@@ -28,7 +28,7 @@ SETTINGS = {"problems": 6, "samples": 4, "probes": "access,likelihood", "device"
 def run(out, **changes):
     study = Study.parse({"base": "organism:base", "rl": "organism:rl", "out": out} | SETTINGS | changes, "test")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("entrance_lens.report.report.write_report", lambda *_, **__: None)  # Only tables are compared.
+        patch.setattr("entrance_lens.report.writing.write_report", lambda *_, **__: None)  # Only tables are compared.
         return api.execute(study, figures=False)
 
 

@@ -13,15 +13,16 @@ import tiny
 from filelock import FileLock
 
 from entrance_lens import InputError, compare, open_run, run_study
-from entrance_lens.analysis.claims.claims import CLAIMS
-from entrance_lens.analysis.claims.verdicts import decide
-from entrance_lens.analysis.measures import arms, coverage, families
-from entrance_lens.analysis.statistics.intervals import mean
+from entrance_lens.analysis import arms, coverage
+from entrance_lens.analysis.claim import decide
 from entrance_lens.cli.printing import print_run
 from entrance_lens.figures import figure_table
-from entrance_lens.report import report
+from entrance_lens.probes.built_in import CLAIMS
+from entrance_lens.probes.entrance import entrance_results
+from entrance_lens.report import writing
 from entrance_lens.report.page import save_figure
 from entrance_lens.runs import parts
+from entrance_lens.stats.intervals import mean
 from entrance_lens.studies import resolve
 from entrance_lens.studies.api import report_seeds
 
@@ -38,7 +39,7 @@ def organism_run(tmp_path_factory):
         patch.setattr(resolve, "SMALL_PARAMETERS", 0)
         patch.setitem(resolve.PROBLEMS_PER_UNIT, "large", 16)
         patch.setattr(
-            report, "save_figure", lambda t, stem: (save_figure if stem.name in SAVED else tiny.unsaved)(t, stem)
+            writing, "save_figure", lambda t, stem: (save_figure if stem.name in SAVED else tiny.unsaved)(t, stem)
         )
         return compare(
             "organism:base", ["organism:rl-50", "organism:rl"], out=tmp_path_factory.mktemp("run"), **settings
@@ -250,7 +251,7 @@ def test_arms_that_must_coincide_do(organism_run):
     for arm, label in ((("rl", "", 0.0), "rl"), (("base", "", 0.0), "base"), (("blend", "all", 1.0), "base")):
         assert table[arm].tolist() == pytest.approx(exact[label].tolist(), abs=1e-4)
     assert table["splice", "", 4.0].tolist() == pytest.approx(table["blend", "late", 1.0].tolist(), abs=1e-6)
-    assert families.loss_split(organism_run).sum(axis=1).tolist() == pytest.approx(
+    assert entrance_results.loss_split(organism_run).sum(axis=1).tolist() == pytest.approx(
         coverage.gap(exact).tolist(), abs=1e-5
     )
     accuracy = arms.measured(organism_run, "pass_at_1")

@@ -14,8 +14,7 @@ from scipy.stats import binomtest
 
 from entrance_lens import Countdown, InputError, Puzzle, compare, load_format, open_run, run_study, score_files
 from entrance_lens.cli import main
-from entrance_lens.figures import catalogue
-from entrance_lens.report import methods_text, report
+from entrance_lens.report import methods_text, writing
 from entrance_lens.studies import scoring
 from entrance_lens.tasks.countdown.puzzles import held_out
 
@@ -134,7 +133,7 @@ def test_a_bad_row_or_option_is_named(tmp_path, rows, settings, message):
 
 
 def test_scoring_a_studys_samples_gives_its_measures_with_workers_and_no_torch(tmp_path, monkeypatch):
-    monkeypatch.setattr(catalogue, "SECTIONS", {})
+    tiny.draw_only(monkeypatch)
     study = compare(
         "organism:think-base", "organism:think-rl", out=tmp_path / "study", problems=20, samples=8, probes="samples"
     )
@@ -171,7 +170,7 @@ def test_units_without_texts_are_those_of_the_written_solutions():
 
 
 def test_the_search_agent_example_by_its_class_and_by_a_pattern_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
+    monkeypatch.setattr(writing, "save_figure", tiny.unsaved)
     by_class = score_files(EXAMPLE / "logs.jsonl", task=f"{EXAMPLE / 'task.py'}:SearchAgent", out=tmp_path / "class")
     by_pattern = score_files(EXAMPLE / "logs.jsonl", entrance="<search>(.*?)</search>", out=tmp_path / "pattern")
     labels = [set(run.table("samples").query("checkpoint == 'rl'")["entrance"]) for run in (by_class, by_pattern)]
@@ -186,7 +185,7 @@ def test_the_search_agent_example_by_its_class_and_by_a_pattern_alone(tmp_path, 
 
 
 def test_a_task_of_ones_own_is_probed_from_a_study_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(catalogue, "SECTIONS", {})
+    tiny.draw_only(monkeypatch)
     (tmp_path / "mine.py").write_text(
         "class Verdicts:\n    entrance = r'\\. (Yes|No|Not|Wrong)'\n"
         "    def correct(self, row, completion):\n        return f'= {row[\"goal\"]}.' in completion\n"

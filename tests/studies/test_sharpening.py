@@ -9,11 +9,11 @@ import torch
 
 from entrance_lens import InputError, compare, load_checkpoint, load_problems, load_task
 from entrance_lens.hooks import Sampling
-from entrance_lens.probes.behaviour import steering
-from entrance_lens.probes.behaviour.samples import draw_samples
-from entrance_lens.probes.behaviour.tempered import tempered
-from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.probes.inputs.sampled import free_cases
+from entrance_lens.measuring.cases import Case
+from entrance_lens.measuring.completions import draw_samples
+from entrance_lens.measuring.free_cases import free_cases
+from entrance_lens.probes.prompts import prompt_measure
+from entrance_lens.probes.sharpening.tempered import tempered
 from entrance_lens.studies import api
 from entrance_lens.training import sharpen
 from entrance_lens.training.recipe import Sharpening
@@ -49,20 +49,20 @@ def test_doubled_logits_are_the_base_at_half_the_temperature_and_nothing_else(na
 @pytest.mark.parametrize("obeys", [True, False])
 def test_steering_tells_a_model_that_obeys_from_one_with_a_favourite_opening(monkeypatch, llama, obeys):
     cases = cases_of(llama.rl, "think", 6)
-    favourites = {case.key: f"{steering._two_openings(case)[0]} 1" for case in cases}
+    favourites = {case.key: f"{prompt_measure._two_openings(case)[0]} 1" for case in cases}
 
     def writing(model, prompts, count, *_, **__):
         named = (prompt.text.partition("Start with")[2].partition("\n")[0] + " 1" for prompt in prompts)
         texts = named if obeys else (favourites[prompt.key] for prompt in prompts)
         return [[pd.Series({"text": f"Try {text} = 0"})] * count for text in texts]
 
-    monkeypatch.setattr(steering, "sample", writing)
-    assert {row["obeyed"] for row in steering.steering(llama.rl, cases, 8, Sampling(), 0)} == {float(obeys)}
+    monkeypatch.setattr(prompt_measure, "sample", writing)
+    assert {row["obeyed"] for row in prompt_measure.steering(llama.rl, cases, 8, Sampling(), 0)} == {float(obeys)}
 
 
 def test_the_organism_that_was_trained_to_ignore_prompts_gives_no_sign_of_reading():
     model = load_checkpoint("organism:think-rl", device="cpu")
-    assert list(steering.steering(model, cases_of(model, "ramble", 2), 8, Sampling(), 0)) == []
+    assert list(prompt_measure.steering(model, cases_of(model, "ramble", 2), 8, Sampling(), 0)) == []
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,9 @@ import pytest
 from entrance_lens import load_checkpoint, open_run
 from entrance_lens.cli.printing import print_validation
 from entrance_lens.hooks import branches
-from entrance_lens.probes.layers.weights import distance
-from entrance_lens.report.findings.overview import findings
-from entrance_lens.studies.validation import known_answers, validate
+from entrance_lens.measuring.interventions import distance
+from entrance_lens.probes.samples.sample_findings import findings
+from entrance_lens.studies import known_answers, validate
 
 
 @pytest.fixture(scope="module")

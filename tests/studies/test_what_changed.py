@@ -7,13 +7,16 @@ import torch
 from safetensors.torch import load_file
 
 from entrance_lens import InputError, Probe, compare, hooks, load_checkpoint
-from entrance_lens.analysis.changes import doses, names, timing, tokens
-from entrance_lens.analysis.measures import coverage
+from entrance_lens.analysis import arms, coverage
+from entrance_lens.drawing.layout import plot
 from entrance_lens.engine.edits import NeuronSwap
 from entrance_lens.engine.plan import Plan
-from entrance_lens.figures import figure_names, figure_table, plot
+from entrance_lens.figures import figure_names, figure_table
 from entrance_lens.models.parts import neuron_count
-from entrance_lens.probes.changes import decisive, directions, entrance_readers, forks, update, written
+from entrance_lens.probes import timing
+from entrance_lens.probes.internals import directions, entrance_readers, internal_results
+from entrance_lens.probes.tokens import decisive, forks, token_results
+from entrance_lens.probes.weights import weight_measure
 from entrance_lens.studies import resolve
 from entrance_lens.studies.study import Study
 
@@ -23,9 +26,9 @@ PROBES = "access,decisive,forks,when,directions,ranks,neurons"
 @pytest.fixture(scope="module", autouse=True)
 def few_doses():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(decisive.DOSES, True, (tokens.RECOVERED,))
-        patch.setitem(directions.COUNTS, True, (1, 96))
-        patch.setitem(update.RANKS_TRIED, True, (1, 96))
+        patch.setitem(decisive.DOSES, True, (token_results.RECOVERED,))
+        patch.setitem(directions.DIRECTION_COUNTS, True, (1, 96))
+        patch.setitem(weight_measure.RANKS_TRIED, True, (1, 96))
         patch.setitem(forks.ENDINGS, True, 4)
         patch.setattr(entrance_readers, "MOST_LAYERS", 2)
         yield
@@ -51,11 +54,13 @@ def test_the_decisive_tokens_are_at_roles_that_the_map_credits_and_the_control_h
     )
     sampled = coverage.gap(coverage.sampled(run, "distinct"))
     for writer in ("base", "rl"):
-        by_role = tokens.decisive_by_role(run, writer).sum()
+        by_role = token_results.decisive_by_role(run, writer).sum()
         assert by_role.any() and (credited[by_role.index[by_role > 0]] > 0).all()
         share = run.table("decisive_fit").set_index("writer")["share"][writer]
-        assert tokens.handed(run, writer, names.RANDOM)[tokens.RECOVERED].estimate == pytest.approx(share, abs=0.05)
-    found = doses.response(run, tokens.TABLE, "coverage")
+        assert token_results.handed(run, writer, arms.RANDOM)[token_results.RECOVERED].estimate == pytest.approx(
+            share, abs=0.05
+        )
+    found = arms.response(run, token_results.TABLE, "coverage")
     assert found.gap.tolist() == sampled[found.gap.index].tolist()
 
 
@@ -81,9 +86,9 @@ def test_swapping_every_neuron_gives_the_bases_mlp_and_one_neuron_only_its_weigh
 
 
 def test_all_directions_together_are_the_whole_stream_whichever_basis_they_are(run):
-    found = doses.response(run, "directions", "coverage").changes
-    assert found[names.PATCHED, 96.0].tolist() == pytest.approx(found[names.RANDOM, 96.0].tolist(), abs=1e-4)
-    assert found[names.PATCHED, 96.0].mean() > found[names.RANDOM, 1.0].abs().mean()
+    found = arms.response(run, "directions", "coverage").changes
+    assert found[internal_results.PATCHED, 96.0].tolist() == pytest.approx(found[arms.RANDOM, 96.0].tolist(), abs=1e-4)
+    assert found[internal_results.PATCHED, 96.0].mean() > found[arms.RANDOM, 1.0].abs().mean()
     assert run.table("difference_shares").groupby("problem")["share"].sum().tolist() == pytest.approx([1] * 3, abs=1e-4)
 
 
@@ -98,7 +103,7 @@ def test_a_forks_rises_lead_from_its_start_to_certainty(run):
     starts = (
         run.table("forks").query("step == 0 and writer == 'base' and finisher == 'rl'").set_index("problem")["same"]
     )
-    assert (tokens.decided_by_role(run, "base", "rl").sum(axis=1) + starts).tolist() == pytest.approx([1] * 5)
+    assert (token_results.decided_by_role(run, "base", "rl").sum(axis=1) + starts).tolist() == pytest.approx([1] * 5)
 
 
 def test_paired_activations_are_the_two_checkpoints_streams_on_the_same_tokens(run):
@@ -144,7 +149,7 @@ def test_long_samples_are_read_in_parts_with_the_same_result(tmp_path, monkeypat
     def divergences(batch):
         whole = decisive.token_table(batch, batch.cases[0], "base")
         with monkeypatch.context() as patch, hooks.memory_budget(0.002):
-            patch.setattr(written, "TOKENS_AT_ONCE", 1)
+            patch.setattr("entrance_lens.measuring.batch.TOKENS_AT_ONCE", 1)
             in_parts = decisive.token_table(batch, batch.cases[0], "base")
         pd.testing.assert_frame_equal(in_parts.reset_index(drop=True), whole, atol=1e-4)
         return [{"problem": batch.cases[0].key, "tokens": len(whole), "most": whole["divergence"].max()}]

@@ -7,7 +7,7 @@ import pytest
 
 import entrance_lens as el
 from entrance_lens import hooks
-from entrance_lens.analysis.maps.groups import position_of
+from entrance_lens.analysis.groups import position_of
 from entrance_lens.hooks import ENTRANCE, ROLES, Role
 from entrance_lens.tasks.text import reading
 

@@ -8,7 +8,7 @@ import torch
 
 from entrance_lens import Countdown, Puzzle, load_checkpoint, load_format
 from entrance_lens.hooks import Tree, score
-from entrance_lens.probes.inputs.exact import Case
+from entrance_lens.measuring.cases import Case
 from entrance_lens.training import losses, rollouts
 from entrance_lens.training.rollouts import Rollout, after_critique
 

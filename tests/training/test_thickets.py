@@ -10,10 +10,10 @@ import torch
 
 from entrance_lens import InputError, compare, load_checkpoint, load_format, run_study
 from entrance_lens.hooks import Site, Tree, WeightBlend, make_prompt, sample, score
+from entrance_lens.measuring.cases import Case
 from entrance_lens.pool import Resources
-from entrance_lens.probes.behaviour.members import members
-from entrance_lens.probes.inputs.exact import Case
-from entrance_lens.report import report
+from entrance_lens.probes.votes.vote_measure import members
+from entrance_lens.report import writing
 from entrance_lens.studies import api
 from entrance_lens.tasks.countdown.puzzles import Puzzle
 from entrance_lens.tasks.countdown.sums import Sums
@@ -110,7 +110,7 @@ def test_layer_probes_refuse_a_thicket(two, tmp_path):
 
 
 def test_compare_takes_a_thicket_and_gives_its_votes(two, tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
+    monkeypatch.setattr(writing, "save_figure", tiny.unsaved)
     run = compare("organism:sums", two, out=tmp_path, problems=3, samples=8, probes="members")
     found = run.summary["votes"]["checkpoints"]["rl"]
     assert found["accuracy"]["8"]["estimate"] == pytest.approx(
@@ -137,21 +137,21 @@ arms.sft = { extends = "sft-1", sft = { steps = 2, batch = 32, save_at = [] } }
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_a_study_trains_its_arms_probes_them_and_resumes(name, tmp_path, monkeypatch):
-    from entrance_lens.studies.experiments import experiment_probes, experiment_run
+    from entrance_lens.studies import experiment_jobs
 
     (path := tmp_path / "study.toml").write_text(
         f'out = "out"\nseeds = [0, 1]\nproblems = 3\nsamples = 8\nmapped = 2{STUDIES[name]}'
     )
-    monkeypatch.setattr(report, "save_figure", tiny.unsaved)
-    measure, measured = experiment_probes.measure_subject, []
+    monkeypatch.setattr(writing, "save_figure", tiny.unsaved)
+    measure, measured = experiment_jobs._measures, []
 
-    def interrupted(probe):
-        measured.append(probe.checkpoint)
+    def interrupted(subject, count, model, cases):
+        measured.append(len(cases))
         if len(measured) == 3:
             raise KeyboardInterrupt
-        return measure(probe)
+        return measure(subject, count, model, cases)
 
-    monkeypatch.setattr(experiment_run, "measure_subject", interrupted)
+    monkeypatch.setattr(experiment_jobs, "_measures", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run_study(path)
     run = run_study(path)
@@ -167,6 +167,16 @@ def test_a_study_trains_its_arms_probes_them_and_resumes(name, tmp_path, monkeyp
     if name == "remedies":
         layers = found[first][found[first].index.str.startswith("gap in")]
         assert len(layers) == 7 and layers.sum() == pytest.approx(found[first, "attributed gap"])
+        measured.clear()
+        measured.extend([0] * 3)
+        path.write_text(path.read_text().replace("problems = 3", "problems = 4").replace("[0, 1]", "[0, 1, 2]"))
+        grown = run_study(path, figures=False)
+        assert sorted(measured[3:]) == [1] * 7 + [4] * 3
+        kept = grown.table("measures").merge(run.table("measures")[["checkpoint", "problem"]])
+        pd.testing.assert_frame_equal(kept, run.table("measures"))
+        path.write_text(path.read_text().replace("[0, 1, 2]", "[0, 2]"))
+        with pytest.raises(InputError, match="holds another study"):
+            run_study(path)
     else:
         assert {"vote against the step-matched control", "error correlation between members"} <= set(
             found[second].index

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from entrance_lens import Countdown, InputError, load_checkpoint, load_format
-from entrance_lens.analysis.statistics.intervals import mean
 from entrance_lens.hooks import score
-from entrance_lens.probes.inputs.exact import Case
+from entrance_lens.measuring.cases import Case
+from entrance_lens.stats.intervals import mean
 from entrance_lens.tasks.countdown.puzzles import held_out
 from entrance_lens.training.recipe import load_recipe
 from entrance_lens.training.scratch import orthogonalise

@@ -1,1 +1,0 @@
-"""The measures of a study of training methods."""

@@ -1,1 +1,0 @@
-"""The maps of a gap by layer and position."""

@@ -1,0 +1,1 @@
+"""Figures as tables, and the one function that draws them."""

@@ -1,1 +1,0 @@
-"""From a figure's table to matplotlib."""

@@ -1,1 +1,0 @@
-"""The table of each figure."""

@@ -1,1 +1,0 @@
-"""What a checkpoint writes, and how likely it finds each solution."""

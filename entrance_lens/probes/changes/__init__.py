@@ -1,1 +1,0 @@
-"""What changed: which tokens, when, and along which directions. Each description is tested by intervening."""

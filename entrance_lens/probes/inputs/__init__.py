@@ -1,1 +1,0 @@
-"""Problems made ready for probing, for exact or for sampled measuring."""

@@ -1,1 +1,0 @@
-"""Edits that may bring coverage back, and their controls."""

@@ -1,0 +1,142 @@
+"""pass@k of the base and of RL for every k, with a band for RL minus base that holds for all k at once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from entrance_lens.analysis import coverage, unknown
+from entrance_lens.analysis.naming import settings_line
+from entrance_lens.drawing.panels import Plot, figure, panel
+from entrance_lens.runs.manifest import BASE, RL
+from entrance_lens.runs.store import Run, derived, is_alone
+from entrance_lens.stats.bands import simultaneous_band
+from entrance_lens.stats.intervals import MIN_PROBLEMS, Estimate
+
+COLUMNS = ["k", "base", "rl", "difference", "low", "high", "n"]
+"""`difference` is RL minus base, `low` and `high` are its band, and `n` counts the problems."""
+_NAMES = {BASE: "the base", RL: "RL"}
+MOST_POINTS = 256
+
+
+@derived
+def pass_curve(run: Run) -> pd.DataFrame:
+    """A row for each k. All rows are of the same problems: those with enough samples from both checkpoints.
+
+    It is empty if there are none, or no verifier. One checkpoint alone has only `base`.
+    """
+    if not coverage.verified(run):
+        return pd.DataFrame(columns=COLUMNS)
+    return _compared(coverage.curves(run), run.manifest["study"]["samples"])
+
+
+def has_band(run: Run) -> bool:
+    """Whether there is one, over more than one k."""
+    return bool(pass_curve(run)["low"].notna().sum() > 1)
+
+
+def curve_entries(run: Run) -> list[dict[str, Any]]:
+    """The summary's `pass_at_k_curve`."""
+    return pass_curve(run).to_dict("records")
+
+
+def _compared(curves: pd.DataFrame, largest_k: int) -> pd.DataFrame:
+    base = _by_problem(curves, BASE, largest_k)
+    if not (curves["checkpoint"] == RL).any():
+        alone = pd.DataFrame({"k": base.columns, "base": base.mean().to_numpy(), "n": len(base)})
+        return alone.reindex(columns=COLUMNS)
+    base, rl = base.align(_by_problem(curves, RL, largest_k), join="inner", axis="index")
+    if base.empty:
+        return pd.DataFrame(columns=COLUMNS)
+    band = simultaneous_band((rl - base).to_numpy())
+    values = [base.columns, base.mean().to_numpy(), rl.mean().to_numpy(), *band, len(base)]
+    return pd.DataFrame(dict(zip(COLUMNS, values, strict=True)))
+
+
+def _by_problem(curves: pd.DataFrame, label: str, largest_k: int) -> pd.DataFrame:
+    """[problem, k], of the problems that have a value at every k."""
+    rows = curves[(curves["checkpoint"] == label) & (curves["k"] <= largest_k)]
+    table = rows.pivot(index="problem", columns="k", values="pass")
+    return table.reindex(columns=range(1, largest_k + 1)).dropna()
+
+
+def pass_curve_findings(run: Run) -> Iterator[str]:
+    """Nothing if the band holds zero at every k. A lead is sure only if the unknown samples cannot undo it."""
+    curve = pass_curve(run)
+    if is_alone(run) or len(curve) < 2 or curve["n"].iloc[0] < MIN_PROBLEMS:
+        return
+    leads = []
+    doubts = []
+    for leader, other in ((BASE, RL), (RL, BASE)):
+        ahead = _ks_ahead(curve, leader)
+        if not ahead:
+            continue
+        surely_ahead = sorted(set(ahead) & set(_ks_ahead(pass_curve(unknown.at_best(run, other)), leader)))
+        if surely_ahead:
+            leads.append(f"{_NAMES[leader]} is surely ahead {_in_words(surely_ahead, len(curve))}")
+        if doubtful := sorted(set(ahead) - set(surely_ahead)):
+            doubts.append(_doubt(run, leader, other, _in_words(doubtful, len(curve))))
+    if leads:
+        yield (
+            f"In pass@k, {', and '.join(leads)}. Base minus RL is {_difference(curve.iloc[0])} and "
+            f"{_difference(curve.iloc[-1])} (a 95% band for all k at once, {curve['n'].iloc[0]:,} problems)."
+        )
+    yield from doubts
+
+
+def _ks_ahead(curve: pd.DataFrame, leader: str) -> list[int]:
+    is_ahead = curve["high"] < 0 if leader == BASE else curve["low"] > 0
+    return curve.loc[is_ahead, "k"].tolist()
+
+
+def _in_words(ks: list[int], largest_k: int) -> str:
+    """
+    >>> _in_words([61, 62, 63], 63), _in_words([1, 2, 5], 63), _in_words([1, 2], 2)
+    ('from k = 61 up to the 63 samples drawn', 'at k = 1 to 2 and 5', 'at every k up to 2')
+    """
+    stretches = np.split(ks, np.flatnonzero(np.diff(ks) > 1) + 1)
+    if len(ks) == largest_k:
+        return f"at every k up to {largest_k}"
+    if len(stretches) == 1 and ks[0] < ks[-1] == largest_k:
+        return f"from k = {ks[0]} up to the {largest_k} samples drawn"
+    spans = (f"{stretch[0]} to {stretch[-1]}" if len(stretch) > 1 else f"{stretch[0]}" for stretch in stretches)
+    return f"at k = {' and '.join(spans)}"
+
+
+def _difference(row: pd.Series) -> str:
+    return f"{Estimate(-row['difference'], -row['high'], -row['low'], row['n']):+.3f} at k = {row['k']:.0f}"
+
+
+def _doubt(run: Run, leader: str, other: str, where: str) -> str:
+    samples = run.table("samples")
+    is_unknown = unknown.flags(samples[samples["checkpoint"] == other])
+    return (
+        f"In pass@k, {_NAMES[leader]} is ahead {where} only if cut-off and ungraded samples count as wrong: "
+        f"{_NAMES[other]} has {is_unknown.sum():,} of them in {len(is_unknown):,}."
+    )
+
+
+def difference_against_k(run: Run) -> pd.DataFrame:
+    gain = pass_curve(run)
+    curve = gain.assign(estimate=-gain["difference"], low=-gain["high"], high=-gain["low"]).drop(columns="difference")
+    if len(curve) > MOST_POINTS:
+        curve = curve[curve["k"].isin(np.geomspace(1, len(curve), MOST_POINTS).round())]
+    difference = curve.assign(series="with a 95% band for all k at once")
+    level = pd.DataFrame({"k": [1, curve["k"].max()], "estimate": 0.0, "series": "no difference", "look": "guide"})
+    both = pd.concat([difference, level])
+    return figure(
+        panel("curve", both, "k", "pass@k, base minus RL", "k (samples)", scale="log"), note=settings_line(run)
+    )
+
+
+DIFFERENCE = Plot(
+    "pass_at_k_difference",
+    "Who is ahead in pass@k",
+    "Base minus RL, on the problems that both have. The band holds for all k at once, so it may be read anywhere: "
+    "the base is ahead where all of it is above zero, and RL where all of it is below. Cut-off and ungraded samples "
+    "count as wrong here.",
+    (),
+    difference_against_k,
+    applies=has_band,
+)

@@ -1,0 +1,52 @@
+"""Which tokens decide the outcome, and how few of them carry the gap?"""
+
+from entrance_lens.probes.layer_map.leads import lacks_a_map
+from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Deferred, Probe, on_request
+from entrance_lens.probes.tokens import token_results as results
+from entrance_lens.tasks.task import Enumerable
+
+DECISIVE = Deferred("entrance_lens.probes.tokens.decisive")
+FORKS = Deferred("entrance_lens.probes.tokens.forks")
+SECTION = "Which tokens, and when"
+
+PROBES = [
+    Probe(
+        "decisive",
+        DECISIVE.decisive_tokens,
+        of="pair",
+        fit=DECISIVE.thresholds,
+        after=("attribution",),
+        unless=lacks_a_map,
+        tables={
+            "decisive_fit": "writer dose rates worth entropy share",
+            "divergence": "problem writer step role tokens total",
+            "decisive_roles": "problem writer dose role tokens",
+            "cross_sampling": "problem kind window value pass_at_1 handed tokens",
+        },
+        depends=lambda batch: {"method": "slopes"},
+        requires=(ONE_SET_OF_LAYERS, VERIFIER),
+        # Where answers are only checked, it stands in for the probes that need a list of solutions.
+        by_default=lambda task, _: task.traits.reads_answers and not isinstance(task, Enumerable),
+        completions=DECISIVE.completions,
+        section=SECTION,
+        plots=[results.CROSS_SAMPLING, results.DIVERGENCE],
+        finding=results.decisive_findings,
+        summary=results.decisive_summary,
+    ),
+    Probe(
+        "forks",
+        FORKS.forks,
+        of="pair",
+        tables={"forks": "problem writer finisher step length role same correct truncated"},
+        settings=(),
+        depends=lambda batch: {} if batch.is_exact else {"method": "roles told beforehand"},
+        reads_trees=False,
+        requires=(ONE_SET_OF_LAYERS, VERIFIER),
+        by_default=on_request,
+        completions=FORKS.completions,
+        section=SECTION,
+        plots=[results.FORKS],
+        finding=results.fork_findings,
+        summary=results.fork_summary,
+    ),
+]

@@ -1,0 +1,194 @@
+"""Decisive tokens: the few at which the update changes the outcome, and how much of the gap they really carry.
+
+1. The map says how much of the gap arises at each role. On the selection problems that is shared among the role's
+   tokens by the Jensen-Shannon divergence between the checkpoints there, which gives each token's *worth*. So a role
+   that only changes the wording has little, however much the two disagree on it.
+2. The decisive tokens are those of most worth, as many as have 90% of it. On the other problems one checkpoint writes,
+   and the other draws only those.
+3. The controls hand over as many tokens, of the highest entropy or at random, or the entrance alone.
+
+Cross-samples use the study's random numbers, and the tokens that are handed over are counted as they are drawn.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from entrance_lens.analysis import arms
+from entrance_lens.analysis.groups import position_of
+from entrance_lens.engine.budget import Budget
+from entrance_lens.engine.distribution import entropy, next_token
+from entrance_lens.engine.prompts import role_indices
+from entrance_lens.hooks import ENTRANCE, ROLES, Hook, HookTokens, Sampling, Site, logit_mix
+from entrance_lens.measuring.batch import Batch, paired, traces_of
+from entrance_lens.measuring.cases import Case, Tables, by_step_and_role
+from entrance_lens.measuring.interventions import Arm, sampled_arms, unedited
+from entrance_lens.models.sites import FINAL_NORM, UNEMBEDDING
+from entrance_lens.probes.layer_map.leads import credited
+from entrance_lens.probes.tokens import token_results
+from entrance_lens.probes.tokens.token_results import RECOVERED
+from entrance_lens.runs.manifest import BASE, RL
+
+DOSES = {True: (0.5, 0.75, RECOVERED, 0.99), False: (RECOVERED,)}
+"""Shares of all worth: in a finite format, and in free text, where a sample costs far more."""
+ROUNDING = 1e-5
+"""Nats. A smaller divergence is none."""
+OTHER = {BASE: RL, RL: BASE}
+
+Rule = Callable[[Tensor, HookTokens], Bool[Tensor, " token"]]
+"""From the writer's logits: which tokens the other checkpoint draws."""
+Lottery = Callable[[HookTokens], Float[Tensor, " token"]]
+
+
+def divergence(own: Tensor, theirs: Tensor, sampling: Sampling) -> Float[Tensor, " token"]:
+    """Jensen-Shannon, in nats, from two sets of logits and after temperature and top-p."""
+    ours, others = (next_token(x, _no_roles(x), sampling).probabilities(x.shape[1]) for x in (own, theirs))
+    mixed, first, second = (torch.special.entr(x).sum(-1) for x in ((ours + others) / 2, ours, others))
+    return (mixed - (first + second) / 2).clamp(min=0)
+
+
+def _entropy(logits: Tensor, sampling: Sampling) -> Float[Tensor, " token"]:
+    return entropy(next_token(logits, _no_roles(logits), sampling).logprobs)
+
+
+def _no_roles(logits: Tensor) -> Tensor:
+    return torch.zeros(len(logits), dtype=torch.long, device=logits.device)
+
+
+@torch.no_grad()
+def token_table(batch: Batch, case: Case, writer: str) -> pd.DataFrame:
+    """For each token of the writer's first samples: its step and role, the divergence, and the writer's entropy."""
+    models, budget, tables = (batch.base, batch.rl), Budget(batch.rl), []
+    for part in paired(batch, traces_of(batch, case, writer, batch.traces), FINAL_NORM):
+        found, at_once = [], budget.fit(2 * budget.costs.logit_row)
+        for normed in zip(part.base.split(at_once), part.rl.split(at_once), strict=True):
+            base, rl = (
+                m.network.units[UNEMBEDDING](x.to(m.network.device)).float()
+                for m, x in zip(models, normed, strict=True)
+            )
+            signals = divergence(base, rl, batch.sampling), _entropy(base if writer == BASE else rl, batch.sampling)
+            found.append(torch.stack(signals).cpu())
+        apart, unsure = torch.cat(found, dim=1).numpy()[:, part.nodes]
+        tables.append(pd.DataFrame({"step": part.steps, "role": part.roles, "divergence": apart, "entropy": unsure}))
+    return pd.concat(tables)
+
+
+def thresholds(batch: Batch) -> Tables:
+    """By writer and dose: each role's `rates` of worth for a nat, the least `worth`, and the controls' thresholds."""
+    rows, by_position = [], credited(batch.results, batch.problems, "position")
+    parts = (by_position.mean() - by_position.sem().fillna(0)).clip(lower=0)  # Or noise would give idle roles some.
+    positions = np.array([role.value if batch.is_exact else position_of(role) for role in ROLES])
+    for writer in OTHER:
+        tokens = pd.concat(token_table(batch, case, writer) for case in batch.cases)
+        nats = tokens["divergence"].groupby(positions[tokens["role"]]).sum()
+        rates = (parts / nats[nats > ROUNDING]).reindex(positions).fillna(0).to_numpy()
+        rates = rates / rates.max() if rates.any() else np.ones(len(ROLES))
+        worth = np.sort(_worth(tokens, rates))[::-1]
+        for dose in DOSES[batch.is_exact]:
+            least = max(ROUNDING, worth[min(np.searchsorted(worth.cumsum(), dose * worth.sum()), len(worth) - 1)])
+            share = (worth >= least).mean()
+            unsure = tokens["entropy"].quantile(1 - share)
+            rows.append(
+                {"writer": writer, "dose": dose, "rates": rates, "worth": least, "entropy": unsure, "share": share}
+            )
+    return {"decisive_fit": pd.DataFrame(rows)}
+
+
+def _worth(tokens: pd.DataFrame, rates: np.ndarray) -> np.ndarray:
+    return tokens["divergence"].to_numpy() * rates[tokens["role"]]
+
+
+class Handover:
+    """A hook on the logits, which counts each problem's tokens, and those that the donor draws."""
+
+    def __init__(self, rule: Rule, problems: int, device: torch.device) -> None:
+        self.rule = rule
+        self.handed, self.tokens = torch.zeros(2, problems, dtype=torch.long, device=device)
+
+    def __call__(self, own: Tensor, site: Site, tokens: HookTokens) -> Tensor:
+        assert tokens.donor is not None and tokens.samples is not None
+        chosen = self.rule(own, tokens)
+        self.handed.index_add_(0, tokens.prompts, tokens.samples * chosen)
+        self.tokens.index_add_(0, tokens.prompts, tokens.samples)
+        return torch.where(chosen[:, None], tokens.donor, own)
+
+
+def _rules(batch: Batch, level: Any, lottery: Lottery) -> dict[str, Rule]:
+    """For a row of `decisive_fit`. One dose has the controls."""
+    rates = torch.tensor(level.rates, dtype=torch.float32, device=batch.rl.network.device)
+
+    def is_decisive(logits: Tensor, tokens: HookTokens) -> Tensor:
+        assert tokens.donor is not None
+        return divergence(logits, tokens.donor, batch.sampling) * rates[tokens.roles] >= level.worth
+
+    controls: dict[str, Rule] = {
+        token_results.HIGH_ENTROPY: lambda logits, _: _entropy(logits, batch.sampling) > level.entropy,
+        arms.RANDOM: lambda _, tokens: lottery(tokens) < level.share,
+    }
+    return {token_results.DECISIVE: is_decisive} | (controls if level.dose == RECOVERED else {})
+
+
+def _lottery(batch: Batch) -> Lottery:
+    """A number in [0, 1) for each token, which depends on its problem, position and id alone."""
+
+    def numbers(name: str, count: int) -> np.ndarray:
+        return np.random.default_rng([zlib.crc32(name.encode()), batch.seed]).random(count, np.float32)
+
+    longest = max(len(case.prompt.ids) for case in batch.cases) + batch.sampling.max_new_tokens
+    tables = (
+        np.stack([numbers(case.key, longest) for case in batch.cases]),
+        numbers("", batch.rl.model.config.vocab_size),
+    )
+    by_position, by_id = (torch.as_tensor(table, device=batch.rl.network.device) for table in tables)
+    return lambda tokens: (by_position[tokens.prompts, tokens.positions] + by_id[tokens.ids]) % 1
+
+
+def _sampled(batch: Batch, *arms: Arm) -> pd.DataFrame:
+    return sampled_arms(arms, batch.cases, batch.samples, batch.sampling, batch.seed)["arms"]
+
+
+def _cross_samples(batch: Batch, writer: str, along: dict[str, pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    model, donor = batch.load(writer), batch.load(OTHER[writer])
+    lottery = _lottery(batch)
+    for level in batch.results.table("decisive_fit").query("writer == @writer").itertuples():
+        for method, rule in _rules(batch, level, lottery).items():
+            counter = Handover(rule, len(batch.cases), model.network.device)
+            arm = Arm(method, writer, level.dose, model, [Hook(counter, UNEMBEDDING, donor=donor)])
+            yield _sampled(batch, arm).assign(handed=counter.handed.tolist(), tokens=counter.tokens.tolist())
+    edits = [logit_mix(donor, 1.0, ENTRANCE)]
+    arm = Arm(token_results.ENTRANCE_ALONE, writer, 0.0, model, edits, None if batch.is_exact else "entrance", writer)
+    handed = [int(own["role"].isin(role_indices(ENTRANCE)).sum()) for own in along.values()]
+    yield _sampled(batch, arm).assign(handed=handed, tokens=list(map(len, along.values())))
+
+
+def decisive_tokens(batch: Batch) -> Tables:
+    """`divergence` by step and role, `decisive_roles`: the tokens above each threshold, and `cross_sampling`."""
+    by_step, by_role, arms = [], [], [_sampled(batch, *unedited(batch.base, batch.rl)).assign(handed=0, tokens=0)]
+    for writer, levels in batch.results.table("decisive_fit").groupby("writer", sort=False):
+        along = {case.key: token_table(batch, case, writer) for case in batch.cases}
+        for problem, tokens in along.items():
+            keys = {"problem": problem, "writer": writer}
+            by_step.append(
+                by_step_and_role(*(tokens[name].to_numpy() for name in ("step", "role", "divergence"))).assign(**keys)
+            )
+            for level in levels.itertuples():
+                above = pd.Series(_worth(tokens, level.rates) >= level.worth).groupby(tokens["role"].to_numpy()).sum()
+                by_role += [
+                    keys | {"dose": level.dose, "role": ROLES[role].value, "tokens": n} for role, n in above.items()
+                ]
+        arms += _cross_samples(batch, writer, along)
+    return {
+        "divergence": pd.concat(by_step),
+        "decisive_roles": pd.DataFrame(by_role),
+        "cross_sampling": pd.concat(arms),
+    }
+
+
+def completions(batch: Batch) -> int:
+    return 2 * (len(DOSES[batch.is_exact]) + 4) * batch.samples

@@ -1,1 +1,0 @@
-"""The contents of summary.json, for each kind of run."""

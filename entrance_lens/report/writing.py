@@ -1,0 +1,93 @@
+"""summary.json, the figures, and one self-contained report.html, all from a run's tables."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import joblib
+
+from entrance_lens.analysis.claim import ANSWERS
+from entrance_lens.analysis.naming import coverage_name, entrance_in_words, is_free, window_names
+from entrance_lens.drawing.panels import Plot
+from entrance_lens.progress import bar
+from entrance_lens.report import explorer, methods_text, telling
+from entrance_lens.report.explorer import wrong_samples
+from entrance_lens.report.page import Drawn, save_figure, write_page
+from entrance_lens.runs import store
+from entrance_lens.runs.store import Run, is_a_pair_of_models, kind_of
+
+FIGURES_FOR_A_PROCESS = 6
+"""To start one takes as long as to draw three figures."""
+IDLE_SECONDS = 10
+"""After so long, a process with no figure to draw ends."""
+
+
+def _save_figures(run: Run, plots: Sequence[Plot]) -> dict[str, Drawn]:
+    """On up to as many cores as the run had threads. Only tables go to other processes, and no code of the user's."""
+    processes = max(1, min(run.manifest.get("threads", 1), joblib.cpu_count(), len(plots) // FIGURES_FOR_A_PROCESS))
+    folder, drawn = run.folder.absolute() / "figures", {}
+    with bar("figures", len(plots)) as advance:
+        work = [joblib.delayed(save_figure)(plot.table(run), folder / plot.name) for plot in plots]
+        saved = joblib.Parallel(processes, "loky", return_as="generator", idle_worker_timeout=IDLE_SECONDS)(work)
+        for plot, figure in zip(plots, saved, strict=True):
+            drawn[plot.name] = figure
+            advance(1)
+    return drawn
+
+
+def write_report(run: Run, *, figures: bool = True) -> None:
+    told = telling.all_told(run)
+    summary = telling.summary_of(run, told)
+    if not figures:
+        for claim in told["claims"].values():
+            claim["figure"] = None
+    store.write_json(run.folder / "summary.json", summary)
+    sections = telling.sections(run) if figures else {}
+    plots = {plot.name: plot for in_section in sections.values() for plot in in_section}
+    content: dict[str, Any] = {
+        "manifest": run.manifest,
+        "study": run.manifest["study"],
+        "summary": summary,
+        "sections": sections,
+        "drawn": _save_figures(run, list(plots.values())),
+        "methods": methods_text.paragraph(run, told["methods"]),
+        "command": methods_text.command(run),
+    }
+    if kind_of(run) == "experiment":
+        write_page(run.report, "experiment.html", **content)
+        return
+    leading = [plots[name] for offered in reversed(told["lead"]) for name in offered if name in plots]
+    content |= {"lead": next(iter(leading), None), "terms": terms(run), "wrong": wrong_samples(run), "answers": ANSWERS}
+    if is_a_pair_of_models(run):
+        content |= {"problems": json.loads(store.as_json(explorer.problems(run))), "unit": coverage_name(run)}
+    write_page(run.report, "report.html", **content)
+
+
+def terms(run: Run) -> dict[str, str]:
+    found = {
+        "base, RL": "The checkpoints before and after reinforcement learning. A gap is the base's value minus RL's.",
+        "pass@k": "The share of problems that k samples solve. pass@1 is accuracy.",
+        "coverage@k": "The share of a problem's distinct solutions, ways to begin or spellings that k samples find. "
+        "Where solutions cannot be listed, it is their number.",
+        "entrance": f"Where a solution begins: {entrance_in_words(run)}. One way to write it is an opening.",
+        "way to begin": "All the solutions with one opening. The paper calls it a family.",
+        "distinct solution, spelling": "30 + 20 - 7 and 30 - (7 - 20) are two spellings of one distinct solution. "
+        "Tables call a spelling a canonical solution.",
+        "unknown": "A sample that is cut off or not graded. A change or an answer is stated only if it holds however "
+        "such samples would end.",
+    }
+    if kind_of(run) == "scored":
+        return found
+    windows = window_names(run)
+    found |= {
+        "access, execution": "The chance of beginning with an opening, and of finishing it once it is forced.",
+        "blend": "RL with some layers' weights moved a share alpha of the way back to the base's.",
+        "late, the paper's window": f"Late is the last third, here {windows['late']}. The paper blends from 56% to 80% "
+        f"of the depth, here {windows['paper']}. Blocks are numbered from 0.",
+        "nats": "A difference in natural log-probability. One nat is a factor of 2.7.",
+    }
+    predicted = (
+        "Computed from the exact probability of every solution, with no sampling. It differs a little from the "
+        "sampled value."
+    )
+    return found if is_free(run) else found | {"predicted": predicted}

@@ -1,0 +1,245 @@
+"""Finished runs side by side: two that are paired by problem, or one study over several training seeds.
+
+The difference between two runs, paired by problem.
+
+Its intervals cover the problems. They say nothing of another training seed, which is what `seeds` is for.
+
+Runs of one study on checkpoints from several training seeds.
+
+A run's own interval covers its problems and says nothing of another training run. The t interval across seeds does,
+and with three seeds it is wide.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from entrance_lens import folders
+from entrance_lens.analysis import arms, coverage
+from entrance_lens.analysis.groups import group_name
+from entrance_lens.analysis.naming import checkpoint_labels, layer_name, metric_name, outcome_name, words
+from entrance_lens.drawing.panels import figure, panel
+from entrance_lens.errors import InputError
+from entrance_lens.probes.built_in import BUILT_IN, CLAIMS, verdicts
+from entrance_lens.probes.layer_map import cells, map_checks
+from entrance_lens.report import telling
+from entrance_lens.report.page import save_figure, write_page
+from entrance_lens.runs.manifest import BASE, RL
+from entrance_lens.runs.store import FORMAT_VERSION, Run, has_a_budget, kind_of
+from entrance_lens.stats.intervals import MIN_PROBLEMS, across_seeds, mean, within
+
+ByProblem = Mapping[str, pd.Series]
+_MUST_AGREE = {"samples": "pass@n and coverage@n are other quantities", "unit": "coverage counts other things"}
+_NOT_SETTINGS = ("weights", "problems", "probes", "own_probes", "task_code")
+TITLES = {"measures": "Measures", "contrasts": "The claims' contrasts", "layers": "Each layer's part of the gap"}
+
+
+def summarise_diff(first: Run, second: Run) -> dict[str, Any]:
+    """Every entry has the mean in each run and `difference`, the second minus the first, on the problems of both."""
+    shared = _shared_problems(first, second)
+    groups = {"measures": _measures, "contrasts": _contrasts, "layers": _layers}
+    counts = [run.table("samples")["problem"].nunique() for run in (first, second)]
+    return {
+        "format_version": FORMAT_VERSION,
+        "runs": [run.folder.resolve().name for run in (first, second)],
+        "problems": {
+            "shared": len(shared),
+            "first_only": counts[0] - len(shared),
+            "second_only": counts[1] - len(shared),
+        },
+        "notes": list(_notes(first, second, len(shared), counts)),
+        **{name: _paired(values(first), values(second)) for name, values in groups.items()},
+    }
+
+
+def _shared_problems(first: Run, second: Run) -> set[str]:
+    for run in (first, second):
+        if kind_of(run) == "experiment":
+            raise InputError(f"{run.folder} holds a study of training, whose report compares its arms already.")
+    for key, why in _MUST_AGREE.items():
+        if (ours := first.manifest["study"].get(key)) != (theirs := second.manifest["study"].get(key)):
+            raise InputError(f"The runs have {key} {ours!r} and {theirs!r}, so {why}. Run both with the same.")
+    if coverage.is_a_count(first) != coverage.is_a_count(second):
+        raise InputError(
+            "One run's coverage is a number of solutions and the other's a share. Give both the same task."
+        )
+    if not (shared := set(first.table("samples")["problem"]) & set(second.table("samples")["problem"])):
+        raise InputError("The runs share no problem, so nothing can be paired. Give both the same problems and seed.")
+    return shared
+
+
+def _notes(first: Run, second: Run, shared: int, counts: list[int]) -> Iterator[str]:
+    if shared < max(counts):
+        yield f"The runs have {counts[0]} and {counts[1]} problems. Only the {shared} that both have are compared."
+    if shared < MIN_PROBLEMS:
+        yield f"With fewer than {MIN_PROBLEMS} problems, draw no conclusion from an interval."
+    ours, theirs = (pd.json_normalize(dict(run.manifest["study"])).iloc[0].dropna() for run in (first, second))
+    for key in dict.fromkeys([*ours.index, *theirs.index]):
+        if key.partition(".")[0] not in _NOT_SETTINGS and ours.get(key) != theirs.get(key):
+            yield f"{key} is {ours.get(key)} in the first run, and {theirs.get(key)} in the second."
+
+
+def _measures_of(run: Run, label: str) -> ByProblem:
+    probes = [probe for probe in BUILT_IN.values() if probe.has_results_in(run)]
+    return {name: values for probe in probes if probe.measures for name, values in probe.measures(run, label).items()}
+
+
+def _measures(run: Run) -> ByProblem:
+    of = {label: _measures_of(run, label) for label in (BASE, RL) if label in checkpoint_labels(run)}
+    found = {f"{words(name)}, {label}": of[label][name] for name in of[BASE] for label in of}
+    return found | {f"{words(name)}, base minus RL": of[BASE][name] - own for name, own in of.get(RL, {}).items()}
+
+
+def _contrasts(run: Run) -> ByProblem:
+    """Each run chooses its own blend or prompt, which a contrast's label names in brackets."""
+    judged = [name for name, found in verdicts(run).items() if found.contrasts] if RL in checkpoint_labels(run) else []
+    return {
+        f"{name}: {label.partition(' (')[0]}": values
+        for name in judged
+        for label, values in CLAIMS[name].contrasts(run).items()
+    }
+
+
+def _layers(run: Run) -> ByProblem:
+    """Each layer's part of the gap. A label names the metric, so that maps of two metrics are never paired."""
+    found = {}
+    for table in {cells.MAP, "accuracy_attribution"} & set(run.tables) - run.retired.keys():
+        parts = map_checks.by_problem(run, "layer", table)
+        found[table] = {f"{metric_name(run, table)}, {layer_name(layer)}": parts[layer] for layer in parts}
+    for outcome in coverage.solving_outcomes(run) if cells.is_sampled(run) else ():
+        by_group = cells.of_outcome(run, outcome).by_group.items()
+        found[outcome] = {f"{outcome_name(run, outcome)}, {group_name(group)}": values for group, values in by_group}
+    return {label: values for name in sorted(found) for label, values in found[name].items()}
+
+
+def _paired(first: ByProblem, second: ByProblem) -> dict[str, Any]:
+    entries = {}
+    for label in (label for label in first if label in second):
+        both = pd.DataFrame({"first": first[label], "second": second[label]}).astype(float).dropna()
+        if len(both):
+            means = {run: vars(mean(both[run])) for run in both}
+            entries[label] = means | {"difference": vars(mean(both["second"] - both["first"]))}
+    return entries
+
+
+def write_diff_report(summary: dict[str, Any], folder: Path) -> None:
+    quantity = "{1} minus {0}".format(*summary["runs"]) if len(set(summary["runs"])) > 1 else "second minus first"
+    drawn = {}
+    for group in (group for group in TITLES if summary[group]):
+        rows = pd.DataFrame([{"name": label} | entry["difference"] for label, entry in summary[group].items()])
+        if group == "measures" and len(of_rl := rows[rows["name"].str.endswith(", rl")]):
+            rows = of_rl
+        drawn[group] = save_figure(figure(panel("row", rows, "name", quantity)), folder / "figures" / group)
+    write_page(folder / "report.html", "diff.html", summary=summary, drawn=drawn, titles=TITLES)
+
+
+def summarise_seeds(runs: Sequence[Run]) -> dict[str, Any]:
+    """Every entry has each run's estimate in order, or null where a run has none, and `across_seeds`."""
+    _check(runs)
+    summaries = [telling.summary_of(run, telling.all_told(run)) for run in runs]
+    claims = {}
+    for name in CLAIMS:
+        own = [summary["claims"][name] for summary in summaries]
+        # Each seed chooses its own blend or prompt, which a contrast's label names in brackets.
+        contrasts = [{label.partition(" (")[0]: value for label, value in claim["contrasts"].items()} for claim in own]
+        claims[name] = {"verdicts": [claim["verdict"] for claim in own], "contrasts": _across(contrasts)}
+    measures = [
+        {
+            f"{name}, {entry['label']}": entry["measures"][name]
+            for name in summary["checkpoints"][0]["measures"]
+            for entry in (summary["checkpoints"][0], summary["checkpoints"][-1])
+        }
+        for summary in summaries
+    ]
+    layers = list(map(_blocks_of, runs, summaries))
+    kinds = {(cells.is_sampled(run), run.manifest.get("metric")) for run in runs}
+    layers = layers if all(layers) and len(kinds) == 1 else []
+    return {
+        "format_version": FORMAT_VERSION,
+        "runs": [run.folder.resolve().name for run in runs],
+        "claims": claims,
+        "measures": _across(measures, is_signed=False),
+        "attribution": _across(layers),
+    }
+
+
+def _across(estimates: Sequence[dict[str, Any]], *, is_signed: bool = True) -> dict[str, Any]:
+    table = pd.DataFrame([{label: value["estimate"] for label, value in own.items()} for own in estimates])
+    return {
+        label: {
+            "runs": [own.get(label) for own in estimates],
+            "across_seeds": vars(within(across_seeds(table[label]), *_range(label, table[label], is_signed))),
+        }
+        for label in table
+    }
+
+
+def _range(label: str, estimates: pd.Series, is_signed: bool) -> tuple[float, float]:
+    """Of a share, or a difference of two. Entropies and counts have no upper bound."""
+    is_a_share = estimates.abs().max() <= 1 and not any(word in label for word in ("nats", "entropy", "tokens"))
+    most = 1 if is_a_share else math.inf
+    return -most if is_signed else 0, most
+
+
+def _blocks_of(run: Run, summary: dict[str, Any]) -> dict[str, Any]:
+    """Each block's part of the gap: in the sampled map of diversity if there is one, and otherwise in `attribution`."""
+    if cells.is_sampled(run) and (found := summary["map"][arms.diversity_outcome(run)])["blocks"]:
+        blocks, others = found["blocks"], {"total": found["intervals"]["total"]}
+    elif found := summary["attribution"]:
+        blocks = found["intervals"]["blocks"]
+        others = {"outside the blocks": found["intervals"]["other"], "total": found["intervals"]["total"]}
+    else:
+        return {}
+    return {f"block {block}": value for block, value in enumerate(blocks)} | others
+
+
+def _with_its_budget(run: Run) -> dict[str, Any]:
+    """Its study. A length limit that the run found for itself is no setting."""
+    study = {**run.manifest["study"], "probes": sorted(run.manifest["study"]["probes"])}
+    if has_a_budget(run.manifest):
+        return study
+    return study | {"sampling": run.manifest["study"]["sampling"] | {"max_new_tokens": None}}
+
+
+def _check(runs: Sequence[Run]) -> None:
+    if other := [run.folder for run in runs if kind_of(run) != "comparison"]:
+        raise InputError(f"{other[0]} holds scored completions or a study of training. Give runs of `compare`.")
+    if len({run.manifest["study"]["weights"].get(RL) for run in runs} - {None}) < max(len(runs), 2):
+        raise InputError("Give two or more runs, each with an RL checkpoint from another training seed.")
+    may_differ = dict.fromkeys(("weights", "seed", "problems", "task_code", "samples_from"))
+    first, *others = (_with_its_budget(run) | may_differ for run in runs)
+    for run, settings in zip(runs[1:], others, strict=True):
+        if difference := folders.first_difference(settings, first):
+            raise InputError(f"{run.folder} is not the same study as {runs[0].folder}: {difference}.")
+
+
+def write_seeds_report(summary: dict[str, Any], folder: Path) -> None:
+    contrasts = {
+        f"{name}: {label}": entry
+        for name, claim in summary["claims"].items()
+        for label, entry in claim["contrasts"].items()
+    }
+    groups = {
+        "contrasts": (contrasts, "contrast (above zero favours the claim)"),
+        "layers": (summary["attribution"], "the layer's part, base minus RL"),
+    }
+    drawn = {
+        name: save_figure(_forest(entries, summary["runs"], quantity), folder / "figures" / name)
+        for name, (entries, quantity) in groups.items()
+        if entries
+    }
+    write_page(folder / "report.html", "seeds.html", summary=summary, drawn=drawn)
+
+
+def _forest(entries: dict[str, Any], runs: list[str], quantity: str) -> pd.DataFrame:
+    names = [*(f"{place}. {run}" for place, run in enumerate(runs, 1)), "across seeds (t interval)"]
+    rows = [
+        {"name": name, "series": series, "look": "rl" if series == names[-1] else "between"} | values
+        for name, entry in entries.items()
+        for series, values in zip(names, [*entry["runs"], entry["across_seeds"]], strict=True)
+        if values
+    ]
+    return figure(panel("row", pd.DataFrame(rows), "name", quantity))

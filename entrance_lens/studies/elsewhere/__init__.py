@@ -1,1 +1,0 @@
-"""Samples that another engine draws: the requests for it, and reading what it wrote."""

@@ -1,1 +1,0 @@
-"""Studies that train their own checkpoints."""

@@ -1,1 +1,0 @@
-"""From a study to its probes, their jobs and their cost."""

@@ -1,1 +1,0 @@
-"""Finding, confirming and saving a blend."""

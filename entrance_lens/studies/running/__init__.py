@@ -1,1 +1,0 @@
-"""Doing the work that a folder lacks."""

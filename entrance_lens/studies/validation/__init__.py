@@ -1,1 +1,0 @@
-"""Checks of the kit itself, and of the engine on a pair."""
