@@ -16,7 +16,7 @@ import torch
 
 from entrance_lens.analysis.groups import THIRDS, group_name, layer_groups
 from entrance_lens.hooks import memory_budget
-from entrance_lens.probes.layer_map.path_slopes import sampled_maps, with_samples
+from entrance_lens.probes.layer_map.integration import sampled_maps, with_samples
 from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.stats.intervals import mean
 from entrance_lens.studies.resolve import resolve

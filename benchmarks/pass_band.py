@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import stats
 
-from entrance_lens.stats.bands import simultaneous_band
+from entrance_lens.probes.samples.pass_curve import simultaneous_band
 from entrance_lens.stats.estimators import found_within
 
 DIFFICULTIES = {"mixed": (0.5, 0.5), "hard": (0.3, 3), "easy": (4, 2)}

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from entrance_lens.models.checkpoint import load_checkpoint
     from entrance_lens.probes.layer_map.map import Map
     from entrance_lens.probes.probe import Probe
-    from entrance_lens.probes.tokens.forks import resample_from
+    from entrance_lens.probes.tokens.token_measure import resample_from
     from entrance_lens.runs.store import Run, open_run
     from entrance_lens.stats import coverage_at_k, mean_interval, paired_difference, pass_at_k
     from entrance_lens.stats.intervals import Estimate
@@ -101,7 +101,7 @@ _HOMES = {
     "paired_difference": "stats",
     "pass_at_k": "stats",
     "resample": "measuring.interventions",
-    "resample_from": "probes.tokens.forks",
+    "resample_from": "probes.tokens.token_measure",
     "run_study": "studies.api",
     "score_files": "studies.scoring",
     "solve": "tasks.countdown.solver",

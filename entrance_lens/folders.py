@@ -60,7 +60,8 @@ def require_same(folder: Path, kind: str, stored: Mapping[str, Any], wanted: Map
 
 def first_difference(stored: Mapping[str, Any], wanted: Mapping[str, Any], prefix: str = "") -> str | None:
     for key in {**wanted, **stored}:
-        there, here = stored.get(key), wanted.get(key)
+        there = stored.get(key)
+        here = wanted.get(key)
         if isinstance(there, Mapping) and isinstance(here, Mapping):
             if inner := first_difference(there, here, f"{prefix}{key}."):
                 return inner

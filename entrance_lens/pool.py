@@ -58,11 +58,13 @@ class Pool:
         self.actors = self.actors or self._start()
         import ray
 
-        waiting, idle = list(reversed(items)), list(self.actors)
+        waiting = list(reversed(items))
+        idle = list(self.actors)
         running: dict[Any, tuple[Any, T]] = {}
         while waiting or running:
             while waiting and idle:
-                actor, item = idle.pop(0), waiting.pop()
+                actor = idle.pop(0)
+                item = waiting.pop()
                 running[actor.call.remote(function, item, self.tally)] = actor, item
             finished, _ = ray.wait(list(running), timeout=progress.RELAY_SECONDS)
             progress.sampled(*ray.get(self.tally.take.remote()))
@@ -81,16 +83,17 @@ class Pool:
                 ) from None
 
     def _start(self) -> list[Any]:
-        address, workers = self.resources.ray_address, self.resources.workers
+        address = self.resources.ray_address
+        workers = self.resources.workers
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         if not address:  # Despite its name, this keeps Ray on the loopback interface on every system.
             os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         import ray
 
         if not ray.is_initialized():
-            own = {} if address else {"num_cpus": (workers or 1) * self.threads, "include_dashboard": False}
+            local = {} if address else {"num_cpus": (workers or 1) * self.threads, "include_dashboard": False}
             try:
-                ray.init(address or "local", logging_level="ERROR", log_to_driver=False, **own)
+                ray.init(address or "local", logging_level="ERROR", log_to_driver=False, **local)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise InputError(f"Ray did not start at '{address or 'local'}': {str(error).strip()[:200]}") from None
             self.cleanup.callback(ray.shutdown)
@@ -111,7 +114,8 @@ class Pool:
 
 class _Worker:
     def __init__(self, threads: int, folder: Path) -> None:
-        self.threads, self.folder = threads, folder
+        self.threads = threads
+        self.folder = folder
 
     def call(self, function: Callable[[T], R], item: T, tally: Any) -> R:
         """The tally comes with each call, since Ray logs an error if an actor that restarts is made with a handle."""

@@ -31,15 +31,21 @@ class Stage:
     """
 
     def __init__(self, title: str, total: int | None, done: int, samples_each: int | None) -> None:
-        self.title, self.total, self.done, self.samples_each = title, total, done, samples_each
-        self._start, self._done_before = monotonic(), done
-        self._tokens, self._samples = 0, 0.0
+        self.title = title
+        self.total = total
+        self.done = done
+        self.samples_each = samples_each
+        self._start = monotonic()
+        self._done_before = done
+        self._tokens = 0
+        self._samples = 0.0
         self._readings = deque([(self._start, 0)])
         self._pace = (0.0, 0.0)
         """The seconds that had passed, and the items that they had brought, when either was last known."""
 
     def advance(self, count: int) -> None:
-        self.done, self._samples = self.done + count, 0.0
+        self.done = self.done + count
+        self._samples = 0.0
         self._note_pace()
 
     def sampled(self, tokens: int, samples: float) -> None:
@@ -107,13 +113,16 @@ class Tally:
     """The sampling that is done where no bar shows, until it is taken to one."""
 
     def __init__(self) -> None:
-        self.tokens, self.samples = 0, 0.0
+        self.tokens = 0
+        self.samples = 0.0
 
     def sampled(self, tokens: int, samples: float) -> None:
         self.tokens, self.samples = self.tokens + tokens, self.samples + samples
 
     def take(self) -> tuple[int, float]:
-        taken, self.tokens, self.samples = (self.tokens, self.samples), 0, 0.0
+        taken = (self.tokens, self.samples)
+        self.tokens = 0
+        self.samples = 0.0
         return taken
 
 

@@ -79,13 +79,13 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
 
 
-def merged(inherited: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+def merged(inherited: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Tables are merged key by key, and any other value is replaced."""
     return dict(inherited) | {
         key: merged(inherited[key], value)
         if isinstance(value, dict) and isinstance(inherited.get(key), dict)
         else value
-        for key, value in own.items()
+        for key, value in given.items()
     }
 
 

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from entrance_lens.errors import InputError
 
-_LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
+_LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parent)
 LONGEST_FILE_NAME = 1024
 T = TypeVar("T")
 _added_to_the_path: list[str] = []

@@ -13,7 +13,7 @@ from hypothesis import settings
 from entrance_lens.models.checkpoint import load_checkpoint
 from entrance_lens.probes.blends import protocol
 from entrance_lens.probes.internals import directions, entrance_readers
-from entrance_lens.probes.layer_map import map_steps
+from entrance_lens.probes.layer_map import integration, map_steps
 from entrance_lens.probes.weights import weight_measure
 from entrance_lens.studies import repair_search
 
@@ -96,7 +96,7 @@ def no_figures(monkeypatch):
 def coverage_map_alone():
     """Without the exact map of pass@1, which takes as long again and has tests of its own."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(map_steps, "_with_the_accuracy_map", map_steps.attribute)
+        patch.setattr(map_steps, "_with_the_accuracy_map", integration.attribute)
         patch.setattr(map_steps, "_block_swap_steps", lambda batch: ())
         yield
 

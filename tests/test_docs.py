@@ -10,8 +10,7 @@ from entrance_lens.probes.built_in import PROBE_NAMES
 from entrance_lens.report import writing
 from entrance_lens.report.page import Drawn
 from entrance_lens.studies.api import study_from_file
-from entrance_lens.studies.experiment import Experiment
-from entrance_lens.studies.study import Study
+from entrance_lens.studies.study import Experiment, Study
 from entrance_lens.tasks.format import Format
 from entrance_lens.training import recipe
 from entrance_lens.training.recipe import Dpo, Rl, Sft

@@ -21,7 +21,7 @@ SCRIPT = """
 import json, sys
 sys.modules.update(dict.fromkeys(["trl", "ray", "nnsight", "transformer_lens"]))
 import entrance_lens.cli
-from entrance_lens.studies.repair import search
+from entrance_lens.studies import repair_search as search
 search.STRENGTHS_TRIED[True], search.RANKS = 1, (1,)
 assert entrance_lens.__file__.startswith(sys.argv[1])
 for command in json.loads(sys.argv[2]):

@@ -21,7 +21,7 @@ from entrance_lens.studies.api import rebuild_report
 
 PACKAGE = Path(el.__file__).parent
 FIXTURES = Path(__file__).parent / "fixtures"
-BUILT_ON = {"samples", "entrance", "layer_map", "weights", "votes"}
+BUILT_ON = {"samples", "entrance", "layer_map", "tokens", "weights", "votes"}
 """The questions whose code another question or a command uses."""
 
 

@@ -11,7 +11,7 @@ from entrance_lens.analysis.groups import layers_of
 from entrance_lens.hooks import ROLES, Role
 from entrance_lens.measuring import metrics
 from entrance_lens.measuring.cases import Case
-from entrance_lens.probes.layer_map.exact_slopes import attribute
+from entrance_lens.probes.layer_map.integration import attribute
 from entrance_lens.probes.layer_map.sweeps import Cell, swap_cells
 from entrance_lens.stats.estimators import found_within
 from entrance_lens.tasks.countdown.puzzles import held_out

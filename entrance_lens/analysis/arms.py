@@ -158,9 +158,11 @@ def dose_levels(run: Run, table: str, column: str) -> pd.DataFrame:
 
 def response(run: Run, table: str, outcome: str, edited: str = RL) -> Response:
     found = dose_levels(run, table, outcome_columns(run)[outcome])
-    own, other = (found["", label, 0.0] for label in (edited, BASE if edited == RL else RL))
+    unedited, other = (found["", label, 0.0] for label in (edited, BASE if edited == RL else RL))
     return Response(
-        found[edited].sub(own, axis=0), other - own, not judgement.is_established(run, outcome_columns(run)[outcome])
+        found[edited].sub(unedited, axis=0),
+        other - unedited,
+        not judgement.is_established(run, outcome_columns(run)[outcome]),
     )
 
 
@@ -174,11 +176,14 @@ def unsettled(found: Response, name: str) -> str:
 def restoring_in_words(run: Run, table: str, method: str, doing: str, control: str = RANDOM) -> str:
     """A middling dose beside its control, and the dose that closes 80% of the gap. `doing` has a slot for the dose."""
     outcome = diversity_outcome(run)
-    found, name = response(run, table, outcome), as_measured(run, outcome_name(run, outcome))
+    found = response(run, table, outcome)
+    name = as_measured(run, outcome_name(run, outcome))
     if not found.is_established:
         return unsettled(found, name)
-    tried, most = found.doses(control), max(found.doses(method))
-    middle, needed = tried[len(tried) // 2], found.dose_for(method, RESTORED)
+    tried = found.doses(control)
+    most = max(found.doses(method))
+    middle = tried[len(tried) // 2]
+    needed = found.dose_for(method, RESTORED)
     clearly = "clearly" if found.beats(method, middle, control) else "not clearly"
     enough = f"The least number tried that closes 80% is {as_bounded(needed, most, '.0f')}."
     if math.isinf(needed.estimate):

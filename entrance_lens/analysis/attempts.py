@@ -29,7 +29,8 @@ def exact_entropy(run: Run) -> pd.DataFrame:
 @derived
 def label_entropy(run: Run) -> pd.DataFrame:
     """Keyed by checkpoint and problem: entropy of the first calculations of all samples, and of the correct ones."""
-    samples, keys = run.table("samples"), ["checkpoint", "problem"]
+    samples = run.table("samples")
+    keys = ["checkpoint", "problem"]
     among_correct = label_entropies(samples[samples["correct"]], keys, "first_calculation")["corrected"]
     return label_entropies(samples, keys, "first_calculation").assign(among_correct=among_correct).reset_index()
 
@@ -43,7 +44,8 @@ def share_without(run: Run) -> pd.Series:
 def note_on_missing(run: Run) -> str:
     """For a figure of the entrance, which leaves out the samples that have none."""
     shares = share_without(run)
-    least, most = f"{shares.min():.0%}", f"{shares.max():.0%}"
+    least = f"{shares.min():.0%}"
+    most = f"{shares.max():.0%}"
     return f"; no entrance in {least if least == most else f'{least} to {most}'} of a checkpoint's samples"
 
 

@@ -187,4 +187,4 @@ def _if_unknown_samples_decide(run: Run, claim: Claim, found: Verdict) -> str | 
 
 
 def means_of(values: Mapping[str, pd.Series]) -> Effects:
-    return {name: mean(own) for name, own in values.items()}
+    return {name: mean(by_problem) for name, by_problem in values.items()}

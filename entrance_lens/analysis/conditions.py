@@ -25,7 +25,8 @@ MOST_EXCESS = 0.01
 
 
 def wording(run: Run) -> dict[str, object]:
-    study, measure = run.manifest["study"], arms.diversity_measure(run)
+    study = run.manifest["study"]
+    measure = arms.diversity_measure(run)
     unit = unit_name(run, study["unit"]) if coverage.enumerated(run) else "solutions"
     return {
         "source": "exact" if coverage.has_exact_sums(run) else "sampled",

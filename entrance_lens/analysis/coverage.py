@@ -42,25 +42,30 @@ def coverage_curves(samples: pd.DataFrame, solutions: pd.DataFrame, by: str = "c
     correct = samples["correct"].to_numpy()
     labels = {unit: pd.factorize(samples[unit].fillna("")) for unit in UNITS}
     names = {unit: labels[unit][1].to_numpy(object) for unit in UNITS}
-    groups, curves = samples.groupby([by, "problem"], sort=False).indices, []
+    groups = samples.groupby([by, "problem"], sort=False).indices
+    curves = []
     by_member = strata(samples)
 
     def hits(rows: np.ndarray, units: set[tuple[str, str, str]]) -> list[list[int]]:
         right = rows[correct[rows]]
         found = {unit: Counter(names[unit][labels[unit][0][right]]) for unit in UNITS}
-        each = [[found[u][label] for label in sorted({own[i] for own in units} - {""})] for i, u in enumerate(UNITS)]
+        each = [
+            [found[u][label] for label in sorted({labels_of_one[i] for labels_of_one in units} - {""})]
+            for i, u in enumerate(UNITS)
+        ]
         any_order: Counter[str] = Counter()
         for family, distinct in sorted({(family, distinct) for family, _, distinct in units if family}):
             any_order[family] += found["distinct"][distinct]
         return [[len(right)], *each, list(any_order.values())]
 
     for (_, problem), rows in groups.items():
-        members, pool = by_member(rows), listed.get(problem, set())
+        members = by_member(rows)
+        pool = listed.get(problem, set())
         units = pool
         if pool and POOLED in solutions:
             units = pool | set(zip(*(names[unit][labels[unit][0][rows[correct[rows]]]] for unit in UNITS), strict=True))
-        measures = zip(*(hits(own, units) for own in members), strict=True)
-        found = np.stack([_mean_found(own, members.shape[1]) for own in measures], 1)
+        measures = zip(*(hits(of_member, units) for of_member in members), strict=True)
+        found = np.stack([_mean_found(hits_by_member, members.shape[1]) for hits_by_member in measures], 1)
         if units is not pool:
             found *= [1, *(_count(units, place) / (_count(pool, place) or np.nan) for place in (0, 1, 2, 0))]
         curves.append(np.column_stack([np.arange(len(rows)) + 1, found]))

@@ -54,7 +54,8 @@ def layer_groups(setting: str, blocks: int) -> list[Group]:
 def _read_range(text: str, blocks: int) -> Group:
     if not (ends := _RANGE.fullmatch(text)):
         raise InputError(f"'{text}' is no group of blocks. Give `thirds`, `blocks`, or ranges such as 0-9,10-19.")
-    first, last = int(ends[1]), int(ends[2] or ends[1])
+    first = int(ends[1])
+    last = int(ends[2] or ends[1])
     if not first <= last < blocks:
         raise InputError(f"The group '{text}' is no range of this model's blocks, which are 0 to {blocks - 1}.")
     return tuple(range(first, last + 1))

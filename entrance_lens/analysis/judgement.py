@@ -150,7 +150,8 @@ def labels_found(run: Run, column: str) -> pd.DataFrame:
     samples = run.table("samples").query("checkpoint in (@BASE, @RL)")
     right = samples.groupby(["problem", "checkpoint"])["correct"].sum().unstack().dropna().astype(int)
     hits = samples[samples["correct"]].groupby(["problem", "checkpoint", column]).size()
-    found, fewer = 0.0 * right, right.min(axis=1)
+    found = 0.0 * right
+    fewer = right.min(axis=1)
     for (problem, label), counts in hits.groupby(["problem", "checkpoint"]):
         if fewer.get(problem):
             found.at[problem, label] = found_within(counts, right.at[problem, label], fewer[problem])[:, -1].sum()

@@ -47,7 +47,8 @@ def ending_correctly(run: Run, samples: pd.DataFrame, chosen: pd.Series, *, rare
         return samples
     models = [column for column in ("checkpoint", "kind", "window", "value") if column in samples]
     groups = [rows for rows in samples.groupby([*models, "problem"]).indices.values() if ends_well[rows].any()]
-    problems, is_open_ended = samples["problem"].to_numpy(), coverage.is_a_count(run)
+    problems = samples["problem"].to_numpy()
+    is_open_ended = coverage.is_a_count(run)
     for unit in UNITS:
         listed = run.table("solutions").query(f"{unit} != ''").groupby("problem")[unit].unique()
         labels = samples[unit].fillna("").to_numpy(object, copy=True)

@@ -15,8 +15,7 @@ from typer import Argument, Option
 from entrance_lens.errors import InputError
 
 if TYPE_CHECKING:
-    from entrance_lens.studies.experiment import Experiment
-    from entrance_lens.studies.study import Study
+    from entrance_lens.studies.study import Experiment, Study
 
 app = typer.Typer(
     add_completion=False,

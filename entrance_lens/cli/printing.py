@@ -26,7 +26,8 @@ def print_run(run: "Run") -> None:
     from entrance_lens.runs.store import kind_of
 
     summary = run.summary
-    answer, verdicts = _answer_lines(summary), _verdict_lines(summary.get("claims", {}))
+    answer = _answer_lines(summary)
+    verdicts = _verdict_lines(summary.get("claims", {}))
     roles = role_shares(run) if kind_of(run) == "comparison" else None
     lines = [*answer, *(["", *_fill(roles, "", "  ")] if roles else []), *verdicts]
     findings = stored_additions(run).get("findings", []) if summary.get("claims") else summary["findings"]
@@ -75,7 +76,8 @@ def _verdict_lines(claims: dict[str, Any]) -> list[str]:
 
 def print_scored(summary: dict[str, Any]) -> None:
     """What was read and left out is always printed, since there may be no report."""
-    entries, count = summary["checkpoints"], summary["samples"]
+    entries = summary["checkpoints"]
+    count = summary["samples"]
     names = {"pass_at_1": "pass@1", "pass_at_n": f"pass@{count}"} | {
         f"{u}_coverage": f"coverage@{count} of {name}" for u, name in UNIT_NAMES.items()
     }
@@ -135,7 +137,8 @@ def print_diff(summary: dict[str, Any]) -> None:
     for group in ("measures", "contrasts", "layers"):
         rows += [[group, "", "", "", ""]] if summary[group] else []
         for label, entry in summary[group].items():
-            means, difference = (f"{entry[run]['estimate']:.3f}" for run in ("first", "second")), entry["difference"]
+            means = (f"{entry[run]['estimate']:.3f}" for run in ("first", "second"))
+            difference = entry["difference"]
             rows.append([f"  {label}", *means, f"{Estimate.of(difference):+.3f}", f"n = {difference['n']}"])
     _columns(rows)
 
@@ -150,7 +153,8 @@ def print_validation(outcomes: Sequence["Outcome"]) -> None:
         if "decoy" not in found.shares:
             on_trial += [f"{name} {share:.0%}" for name, share in found.shares.items()]
         else:
-            cause, decoy = found.shares["cause"], found.shares["decoy"]
+            cause = found.shares["cause"]
+            decoy = found.shares["decoy"]
             on_trial.append(f"the cause gets {cause:.0%}, a decoy of {found.decoy_nats.estimate:.1f} nats {decoy:.0%}")
         rows.append(
             [

@@ -41,29 +41,32 @@ def grid_of(table: pd.DataFrame) -> tuple[pd.DataFrame, list[Any], list[Any]]:
 
     On a scale of steps, a column ends at its `x`, and the first begins at `x_low`.
     """
-    own = table[~table["series"].isin([COLUMN_SUM, ROW_SUM])]
-    rows, columns = list(own["y"].unique()), list(own["x"].unique())
-    own = own.assign(row=own["y"].map(rows.index), column=own["x"].map(columns.index))
+    grid = table[~table["series"].isin([COLUMN_SUM, ROW_SUM])]
+    rows = list(grid["y"].unique())
+    columns = list(grid["x"].unique())
+    grid = grid.assign(row=grid["y"].map(rows.index), column=grid["x"].map(columns.index))
     edges = np.arange(len(columns) + 1) - 0.5
     if table["scale"].iloc[0] == "steps":
-        edges = np.array([own["x_low"].iloc[0], *columns], dtype=float)
-    return own.assign(left=edges[own["column"]], right=edges[own["column"] + 1]), rows, columns
+        edges = np.array([grid["x_low"].iloc[0], *columns], dtype=float)
+    return grid.assign(left=edges[grid["column"]], right=edges[grid["column"] + 1]), rows, columns
 
 
 def cells(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     """Centred on zero. A cell shows its value if there is room, and it does not round to zero."""
-    (own, rows, columns), scale = grid_of(table), table["scale"].iloc[0]
+    (grid, rows, columns) = grid_of(table)
+    scale = table["scale"].iloc[0]
     values = np.full((len(rows), len(columns)), np.nan)
-    values[own["row"], own["column"]] = own["estimate"]
-    limit, (width, height) = float(np.nan_to_num(own["estimate"].abs().max())) or 1.0, marks.room_for_text(ax)
-    edges = np.unique(own[["left", "right"]]), np.arange(len(rows) + 1) - 0.5
+    values[grid["row"], grid["column"]] = grid["estimate"]
+    limit = float(np.nan_to_num(grid["estimate"].abs().max())) or 1.0
+    (width, height) = marks.room_for_text(ax)
+    edges = np.unique(grid[["left", "right"]]), np.arange(len(rows) + 1) - 0.5
     lines = 0.5 * (min(width / len(columns) / 2, height / len(rows)) > 0.6)
     colours: dict[str, Any] = (
         {"cmap": "cividis", "vmin": 0} if scale == "positive" else {"cmap": "PuOr_r", "vmin": -limit}
     )
     mesh = ax.pcolormesh(*edges, values, vmax=limit, edgecolor="white" if lines else "face", linewidth=lines, **colours)
-    _numbers(ax, own, limit, width / np.ptp(edges[0]), height / len(rows))
-    for cell in own[own["look"] == "stress"].itertuples():
+    _numbers(ax, grid, limit, width / np.ptp(edges[0]), height / len(rows))
+    for cell in grid[grid["look"] == "stress"].itertuples():
         ax.add_patch(Rectangle((cell.column - 0.46, cell.row - 0.46), 0.92, 0.92, fill=False, linewidth=1.5))
     if scale == "steps":
         ax.set_xticks(edges[0][:: -(-len(edges[0]) * 6 // max(int(width), 1))])
@@ -93,7 +96,8 @@ def _numbers(ax: Axes, cells: pd.DataFrame, limit: float, characters: float, lin
             number = 0
         if includes_zero and (number or abs(cell.estimate) > VISIBLE * limit):
             corner = min(0.3 * (cell.right - cell.left), 1.6 / characters), min(0.4, 0.7 / lines)
-            left, top = cell.right - corner[0], cell.row + 0.5
+            left = cell.right - corner[0]
+            top = cell.row + 0.5
             ax.add_patch(
                 Polygon([(left, top), (cell.right, top), (cell.right, top - corner[1])], color="0.45", linewidth=0)
             )

@@ -33,10 +33,10 @@ def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width:
     panels = panels_of(table)
     if ax is not None:
         _draw_all(axes := _given_axes(ax, len(panels)), panels)
-        if any((own["series"] == ROW_SUM).any() for own in panels):
+        if any((panel["series"] == ROW_SUM).any() for panel in panels):
             _draw_again(axes, panels)
         if entries := _legend_entries(axes):
-            fullest = max(axes, key=lambda own: len(_legend_entries([own])))
+            fullest = max(axes, key=lambda one_axes: len(_legend_entries([one_axes])))
             fullest.legend(list(entries.values()), list(entries), **_LEGEND)
         return axes[0] if len(axes) == 1 else axes
 
@@ -50,10 +50,12 @@ def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width:
         figure.set_figheight(figure.get_figheight() + 0.17 * (math.ceil(len(entries) / columns) - 1))
     if title:
         figure.suptitle(marks.lettered(title, int(13 * width)), fontsize=marks.SMALL)
-    has_corners = any(isinstance(patch, Polygon) for own in axes for patch in own.patches)
+    has_corners = any(isinstance(patch, Polygon) for one_axes in axes for patch in one_axes.patches)
     if note := "; ".join(filter(None, [table.attrs.get("note"), heatmaps.KEY * has_corners])):
         figure.supxlabel(marks.lettered(note, int(15 * width)), fontsize="x-small", color=marks.GREY)
-    if width < WIDTH or any((own["look"] == "numbered").any() or (own["scale"] == "steps").any() for own in panels):
+    if width < WIDTH or any(
+        (panel["look"] == "numbered").any() or (panel["scale"] == "steps").any() for panel in panels
+    ):
         _draw_again(axes, panels)
     return axes[0] if len(axes) == 1 else axes
 
@@ -63,18 +65,18 @@ def _draw_again(axes: Sequence[Axes], panels: Sequence[pd.DataFrame]) -> None:
     figure: Any = axes[0].get_figure(root=True)
     if engine := figure.get_layout_engine():
         engine.execute(figure)
-        for own in axes:
-            own.clear()
+        for one_axes in axes:
+            one_axes.clear()
         _draw_all(axes, panels)
 
 
 def _draw_all(axes: Sequence[Axes], panels: Sequence[pd.DataFrame]) -> None:
     whole = pd.concat(panels)
     order = list(whole.loc[whole["look"].isin(["", "between", "apart", "stress"]), "series"].unique())
-    for place, (own, panel) in enumerate(zip(axes, panels, strict=True)):
-        _draw(own, panel, order)
-        if place and math.isclose(own.get_position().y0, axes[place - 1].get_position().y0):
-            _share(own, panel, axes[place - 1], panels[place - 1])
+    for place, (one_axes, panel) in enumerate(zip(axes, panels, strict=True)):
+        _draw(one_axes, panel, order)
+        if place and math.isclose(one_axes.get_position().y0, axes[place - 1].get_position().y0):
+            _share(one_axes, panel, axes[place - 1], panels[place - 1])
 
 
 def panels_of(table: pd.DataFrame) -> list[pd.DataFrame]:
@@ -82,17 +84,19 @@ def panels_of(table: pd.DataFrame) -> list[pd.DataFrame]:
         raise InputError("This is no figure's table, or it has no rows. Get one with figure_table(run, name).")
     table = table.reindex(columns=COLUMNS).reset_index(drop=True)
     table[_TEXT] = table[_TEXT].astype(object).fillna("").astype(str)
-    return [own for _, own in table.groupby(["panel", "mark", "quantity", "over"], sort=False)]
+    return [rows for _, rows in table.groupby(["panel", "mark", "quantity", "over"], sort=False)]
 
 
 def _new_axes(panels: Sequence[pd.DataFrame], width: float) -> list[Axes]:
     most = max(1, min(int(width / NARROWEST_PANEL), 3 if len(panels) > 4 else 4))
     rows = math.ceil(len(panels) / most)
     columns = math.ceil(len(panels) / rows)
-    heights = [max(_height(own, width, columns) for own in panels[row * columns :][:columns]) for row in range(rows)]
+    heights = [
+        max(_height(panel, width, columns) for panel in panels[row * columns :][:columns]) for row in range(rows)
+    ]
     figure = Figure(figsize=(width, sum(heights) + 0.6), layout="constrained")
-    margins = any((own["series"] == ROW_SUM).any() for own in panels)
-    named = any(own["mark"].iloc[0] in ("row", "cell") for own in panels)
+    margins = any((panel["series"] == ROW_SUM).any() for panel in panels)
+    named = any(panel["mark"].iloc[0] in ("row", "cell") for panel in panels)
     first_guess = {
         "left": (0.9 if named else 0.6) / width,
         "right": 0.68 if margins else 0.96,
@@ -136,7 +140,8 @@ def _given_axes(ax: Axes | Sequence[Axes], count: int) -> list[Axes]:
 
 
 def _draw(ax: Axes, panel: pd.DataFrame, order: Sequence[str]) -> None:
-    first, (width, height) = panel.iloc[0], marks.room_for_text(ax)
+    first = panel.iloc[0]
+    (width, height) = marks.room_for_text(ax)
     ax.spines[["top", "right"]].set_visible(False)
     ax.tick_params(labelsize=marks.SMALL)
     _DRAW[first["mark"]](ax, panel, order)
@@ -155,7 +160,8 @@ def _draw(ax: Axes, panel: pd.DataFrame, order: Sequence[str]) -> None:
 
 def _share(ax: Axes, panel: pd.DataFrame, left: Axes, before: pd.DataFrame) -> None:
     """Neighbours of one quantity get one scale, and neighbours of the same rows one set of names."""
-    mine, theirs = panel.iloc[0], before.iloc[0]
+    mine = panel.iloc[0]
+    theirs = before.iloc[0]
     if mine["mark"] == theirs["mark"] == "row":
         if list(panel["x"].unique()) == list(before["x"].unique()):
             ax.tick_params(labelleft=False)

@@ -49,29 +49,34 @@ def name_length(inches: float) -> int:
 
 def room_for_text(ax: Axes) -> tuple[float, float]:
     """The width in characters and the height in lines of small text, before any layout."""
-    points, box = FontProperties(size=SMALL).get_size_in_points() * ax.figure.dpi / 72, ax.get_window_extent()
+    points = FontProperties(size=SMALL).get_size_in_points() * ax.figure.dpi / 72
+    box = ax.get_window_extent()
     return box.width / (0.56 * points), box.height / (1.25 * points)
 
 
 def name_ticks(ax: Axes, axis: str, names: Sequence[object]) -> None:
     """Names are wrapped, slanted or thinned out until they fit. The first and the last always stand."""
     width, height = room_for_text(ax)
-    labels, count, options = [str(name) for name in names], len(names), dict[str, Any]()
-    each, longest = width / count, max(len(word) for label in labels for word in label.split() or [""])
+    labels = [str(name) for name in names]
+    count = len(names)
+    options = dict[str, Any]()
+    each = width / count
+    longest = max(len(word) for label in labels for word in label.split() or [""])
     if axis == "y":
-        labels, step = (
-            [lettered(label, 34) if height > 2.2 * count else lettered(label) for label in labels],
-            count / height,
-        )
+        labels = [lettered(label, 34) if height > 2.2 * count else lettered(label) for label in labels]
+        step = count / height
         if 1 < step <= 1.5:
             step, options = 1, {"fontsize": "x-small" if step < 1.2 else "xx-small"}
     elif longest < 1.15 * each:
-        labels, step = [lettered(label, max(int(each) - 1, longest)) for label in labels], 1
+        labels = [lettered(label, max(int(each) - 1, longest)) for label in labels]
+        step = 1
         options = {"fontsize": "x-small"} if longest > each - 1 else {}
     elif longest <= 3:
-        labels, step = list(map(lettered, labels)), (longest + 1) / each
+        labels = list(map(lettered, labels))
+        step = (longest + 1) / each
     else:
-        labels, step = list(map(lettered, labels)), 2.6 / each
+        labels = list(map(lettered, labels))
+        step = 2.6 / each
         options = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
     step = int(np.ceil(step))
     shown = [*(place for place in range(0, count - 1, step) if count - 1 - place >= step), count - 1]
@@ -80,12 +85,13 @@ def name_ticks(ax: Axes, axis: str, names: Sequence[object]) -> None:
 
 def series_of(table: pd.DataFrame, order: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame, dict[str, Any]]]:
     """`order` has the series of the whole figure that have no colour of their own, so that panels agree."""
-    for name, own in table.groupby("series", sort=False):
-        place, look = order.index(name) if name in order else 0, own["look"].iloc[0]
+    for name, of_series in table.groupby("series", sort=False):
+        place = order.index(name) if name in order else 0
+        look = of_series["look"].iloc[0]
         style = {"color": COLOURS[place % len(COLOURS)], "marker": MARKERS[place % len(MARKERS)], "markersize": 4}
         if look == "between":
             style["color"] = f"{0.65 - 0.4 * place / max(len(order) - 1, 1):.2f}"
-        yield name, own, style | LOOKS.get(look, {})
+        yield name, of_series, style | LOOKS.get(look, {})
 
 
 def errors(table: pd.DataFrame, middle: str = "estimate", ends: Sequence[str] = ("low", "high")) -> np.ndarray:
@@ -103,16 +109,17 @@ def zero_line(ax: Axes, *, vertical: bool = False) -> None:
 
 def curves(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     """Over numbers, or over names at even steps."""
-    numbers, names = pd.to_numeric(table["x"], errors="coerce"), list(table["x"].unique())
+    numbers = pd.to_numeric(table["x"], errors="coerce")
+    names = list(table["x"].unique())
     named = table["scale"].iloc[0] == "names"
     table = table.assign(x=table["x"].map(names.index) if named else numbers)
-    for name, own, style in series_of(table, order):
-        own = own.sort_values("x")
-        style["marker"] = style["marker"] if len(own) <= MOST_MARKERS else ""
-        ax.plot(own["x"], own["estimate"], label=lettered(name), **style)
-        if len(own) == 1:
-            ax.errorbar(own["x"], own["estimate"], errors(own), color=style["color"], linewidth=1)
-        ax.fill_between(own["x"], own["low"], own["high"], color=style["color"], alpha=0.16, linewidth=0)
+    for name, curve, style in series_of(table, order):
+        curve = curve.sort_values("x")
+        style["marker"] = style["marker"] if len(curve) <= MOST_MARKERS else ""
+        ax.plot(curve["x"], curve["estimate"], label=lettered(name), **style)
+        if len(curve) == 1:
+            ax.errorbar(curve["x"], curve["estimate"], errors(curve), color=style["color"], linewidth=1)
+        ax.fill_between(curve["x"], curve["low"], curve["high"], color=style["color"], alpha=0.16, linewidth=0)
     if named:
         name_ticks(ax, "x", names)
     elif (numbers % 1 == 0).all():
@@ -122,29 +129,43 @@ def curves(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
 
 
 def bars(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
-    names, width = list(table["x"].unique()), 0.8 / table["series"].nunique()
-    for place, (name, own, style) in enumerate(series_of(table, order)):
-        x = own["x"].map(names.index) + (place + 0.5) * width - 0.4
+    names = list(table["x"].unique())
+    width = 0.8 / table["series"].nunique()
+    for place, (name, of_series, style) in enumerate(series_of(table, order)):
+        x = of_series["x"].map(names.index) + (place + 0.5) * width - 0.4
         colour = "0.6" if style["color"] == BLACK else style["color"]
         ax.bar(
-            x, own["estimate"], width, yerr=errors(own), color=colour, label=lettered(name), error_kw={"linewidth": 1}
+            x,
+            of_series["estimate"],
+            width,
+            yerr=errors(of_series),
+            color=colour,
+            label=lettered(name),
+            error_kw={"linewidth": 1},
         )
-        ax.plot(x, own["estimate"], ".", color=BLACK, markersize=3)  # A bar of zero still shows.
+        ax.plot(x, of_series["estimate"], ".", color=BLACK, markersize=3)  # A bar of zero still shows.
     name_ticks(ax, "x", names)
     zero_line(ax)
 
 
 def rows(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     """One name a line, from the top down."""
-    names, count = list(table["x"].unique()), table["series"].nunique()
+    names = list(table["x"].unique())
+    count = table["series"].nunique()
     unstressed = table.assign(look=table["look"].replace("stress", ""))
-    for place, (name, own, style) in enumerate(series_of(unstressed, order)):
-        y = own["x"].map(names.index) + 0.6 * ((place + 0.5) / count - 0.5)
-        stressed = table.loc[own.index, "look"] == "stress"
-        ax.hlines(y, own["low"], own["high"], np.where(stressed, VERMILION, style["color"]).tolist(), linewidth=1.3)
+    for place, (name, of_series, style) in enumerate(series_of(unstressed, order)):
+        y = of_series["x"].map(names.index) + 0.6 * ((place + 0.5) / count - 0.5)
+        stressed = table.loc[of_series.index, "look"] == "stress"
+        ax.hlines(
+            y,
+            of_series["low"],
+            of_series["high"],
+            np.where(stressed, VERMILION, style["color"]).tolist(),
+            linewidth=1.3,
+        )
         style["linestyle"] = ""
-        ax.plot(own["estimate"], y, label=lettered(name), **style)
-        ax.plot(own["estimate"][stressed], y[stressed], "o", color=VERMILION, markersize=4)
+        ax.plot(of_series["estimate"], y, label=lettered(name), **style)
+        ax.plot(of_series["estimate"][stressed], y[stressed], "o", color=VERMILION, markersize=4)
     ax.set_yticks(
         range(len(names)), [lettered(name, name_length(ax.figure.bbox.width / ax.figure.dpi)) for name in names]
     )
@@ -157,18 +178,18 @@ def rows(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
 def points(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     """A numbered series ends in the first word of its name, and has no entry in the legend."""
     ends = []
-    for name, own, style in series_of(table.assign(x=pd.to_numeric(table["x"])), order):
-        look = own["look"].iloc[0]
+    for name, of_series, style in series_of(table.assign(x=pd.to_numeric(table["x"])), order):
+        look = of_series["look"].iloc[0]
         numbered = look == "numbered"
         style.setdefault("linewidth", 0.8)
-        if look in ("base", "rl") and len(own) == 1:
+        if look in ("base", "rl") and len(of_series) == 1:
             style["markersize"] = 8
-        ax.plot(own["x"], own["estimate"], label="" if numbered else lettered(name), **style)
-        sure = with_drawn_interval(own)
+        ax.plot(of_series["x"], of_series["estimate"], label="" if numbered else lettered(name), **style)
+        sure = with_drawn_interval(of_series)
         across = errors(sure, "x", ("x_low", "x_high"))
         ax.errorbar(sure["x"], sure["estimate"], errors(sure), across, "none", ecolor=style["color"], elinewidth=0.8)
         if numbered:
-            ends.append((name.split()[0], own["x"].iloc[-1], own["estimate"].iloc[-1]))
+            ends.append((name.split()[0], of_series["x"].iloc[-1], of_series["estimate"].iloc[-1]))
     _label_ends(ax, ends)
 
 
@@ -178,16 +199,19 @@ def _label_ends(ax: Axes, ends: Sequence[tuple[str, float, float]]) -> None:
     If it can, that line also avoids other points and lines.
     """
     ax.autoscale_view()
-    scale, turns = 72 / ax.figure.dpi, np.exp(1j * np.pi * np.arange(16) / 8)
+    scale = 72 / ax.figure.dpi
+    turns = np.exp(1j * np.pi * np.arange(16) / 8)
     at = np.array([complex(*ax.transData.transform(end[1:])) * scale for end in ends])
     offsets = np.concatenate([radius * turns for radius in (9, 18, 28, 40)])
     labels = lines = np.empty(0, complex)
     for (label, *point), here in zip(ends, at, strict=True):
         ways = here + offsets[:, None] * np.linspace(0.15, 1, 12)
-        places, others = ways[:, -1:], np.append(at[at != here], labels)
+        places = ways[:, -1:]
+        others = np.append(at[at != here], labels)
         free = _apart(places, others, 13) & _apart(places, lines, 7) & _apart(ways, labels, 7)
         offset = offsets[chosen := (2 * free + _apart(ways, np.append(others, lines), 2)).argmax()]
-        labels, lines = np.append(labels, places[chosen]), np.append(lines, ways[chosen])
+        labels = np.append(labels, places[chosen])
+        lines = np.append(lines, ways[chosen])
         ax.plot(*point, "o", color=BLACK, markersize=3.5)
         line = {"arrowstyle": "-", "linewidth": 0.4, "shrinkA": 0, "shrinkB": 1} if abs(offset) > 10 else None
         where: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "center", "arrowprops": line}
@@ -200,7 +224,8 @@ def _apart(rows: np.ndarray, others: np.ndarray, distance: float) -> np.ndarray:
 
 
 def set_scale(ax: Axes, table: pd.DataFrame) -> None:
-    plain, scale = FuncFormatter(lambda value, _: f"{value:g}"), table["scale"].iloc[0]
+    plain = FuncFormatter(lambda value, _: f"{value:g}")
+    scale = table["scale"].iloc[0]
     if scale == "log":
         least, most = map(int, pd.to_numeric(table["x"]).agg(["min", "max"]))
         ax.set_xscale("log")

@@ -97,8 +97,10 @@ def panel(mark: Mark, table: pd.DataFrame, x: str, quantity: str, over: str = ""
 
 def estimates(values: Mapping[str, ArrayLike | Estimate], by: Callable[[ArrayLike], Estimate] = mean) -> pd.DataFrame:
     """A row for each `name`, with the mean over problems of its values."""
-    found = {name: own if isinstance(own, Estimate) else by(own) for name, own in values.items()}
-    return pd.DataFrame([{"name": name} | vars(own) for name, own in found.items()], columns=["name", *VALUES])
+    found = {name: given if isinstance(given, Estimate) else by(given) for name, given in values.items()}
+    return pd.DataFrame(
+        [{"name": name} | vars(estimate) for name, estimate in found.items()], columns=["name", *VALUES]
+    )
 
 
 def figure(*panels: pd.DataFrame, note: str = "") -> pd.DataFrame:
@@ -160,7 +162,8 @@ def dose_curves(
     run: Run, table: str, over: str, series: Legend, edited: str = RL, title: str = "{}"
 ) -> Iterator[pd.DataFrame]:
     for outcome in arms.outcome_columns(run):
-        found, name = arms.response(run, table, outcome, edited), as_measured(run, outcome_name(run, outcome))
+        found = arms.response(run, table, outcome, edited)
+        name = as_measured(run, outcome_name(run, outcome))
         rows = [
             {"x": dose, "series": label, "look": look} | vars(found.closed(method, dose))
             for method, (label, look) in series.items()
@@ -174,7 +177,8 @@ def by_branch(table: pd.DataFrame, quantity: str, note: str) -> pd.DataFrame:
     sums = table.groupby(["part", "block", "problem"], sort=False, as_index=False)["value"].sum()
     means = means_by(sums, ["part", "block"], "value")
     means["part"] = means["part"].map(words).replace("mlp", "MLP")
-    inside, outside = means[means["block"] >= 0], means[means["block"] < 0]
+    inside = means[means["block"] >= 0]
+    outside = means[means["block"] < 0]
     return figure(
         panel("curve", inside, "block", quantity, "block", series=inside["part"]),
         panel("bar", outside, "part", quantity, "outside the blocks", look="muted"),

@@ -39,20 +39,22 @@ def decompose(difference: Float[Tensor, "row column"]) -> Directions:
     return Directions(left, values, right.T)
 
 
-def top_directions(own: Tensor, theirs: Tensor, rank: int) -> Directions:
+def top_directions(weight: Tensor, theirs: Tensor, rank: int) -> Directions:
     """Those of `theirs` minus `own`."""
-    by_other, versions = _known.setdefault(own, WeakIdKeyDictionary()), (own._version, theirs._version)
+    by_other = _known.setdefault(weight, WeakIdKeyDictionary())
+    versions = (weight._version, theirs._version)
     then, kept, found = by_other.get(theirs, (None, 0, None))
     if then != versions or kept < rank:
         kept = max(rank, KEPT)
-        found = decompose(theirs.detach().float() - own.detach().float()).top(kept)
+        found = decompose(theirs.detach().float() - weight.detach().float()).top(kept)
         by_other[theirs] = versions, kept, found
     return found.top(rank)
 
 
 def exact_factors(weight: Tensor, donor: Tensor) -> tuple[Tensor, Tensor] | None:
     """Two thin matrices whose product is `donor` minus `weight`, if there are such, as after merging an adapter."""
-    by_donor, versions = _factors.setdefault(weight, WeakIdKeyDictionary()), (weight._version, donor._version)
+    by_donor = _factors.setdefault(weight, WeakIdKeyDictionary())
+    versions = (weight._version, donor._version)
     if by_donor.get(donor, (None,))[0] != versions:
         by_donor[donor] = versions, _factorised((donor - weight).detach())
     return by_donor[donor][1]
@@ -61,10 +63,12 @@ def exact_factors(weight: Tensor, donor: Tensor) -> tuple[Tensor, Tensor] | None
 def _factorised(difference: Tensor) -> tuple[Tensor, Tensor] | None:
     """Its product with a few random vectors spans its columns, if its rank is less than their number."""
     rows, columns = difference.shape
-    exact, most = difference.float(), max(1, min(2 * KEPT, rows // 4, columns // 4))
+    exact = difference.float()
+    most = max(1, min(2 * KEPT, rows // 4, columns // 4))
     vectors = torch.randn(columns, most, generator=torch.Generator().manual_seed(0)).to(exact.device)
     span = torch.linalg.qr(exact @ vectors).Q
-    within, allowed = span.T @ exact, ROUNDING * exact.norm()
+    within = span.T @ exact
+    allowed = ROUNDING * exact.norm()
     if (exact - span @ within).norm() > allowed:
         return None
     left, values, right = torch.linalg.svd(within, full_matrices=False)
@@ -73,15 +77,15 @@ def _factorised(difference: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def blend(network: Network, donor: Network, sites: Sequence[Site], alpha: float) -> Network:
-    return move(network, donor, sites, lambda own, theirs: torch.lerp(own.float(), theirs.float(), alpha))
+    return move(network, donor, sites, lambda weight, theirs: torch.lerp(weight.float(), theirs.float(), alpha))
 
 
 def shift_at_random(network: Network, donor: Network, sites: Sequence[Site], alpha: float, seed: int) -> Network:
     generator = torch.Generator().manual_seed(seed)  # On the CPU, so that every device gets the same direction.
 
-    def shifted(own: Tensor, theirs: Tensor) -> Tensor:
-        direction = torch.randn(own.shape, generator=generator).to(own.device)
-        return own.float() + direction * (alpha * (theirs.float() - own.float()).norm() / direction.norm())
+    def shifted(weight: Tensor, theirs: Tensor) -> Tensor:
+        direction = torch.randn(weight.shape, generator=generator).to(weight.device)
+        return weight.float() + direction * (alpha * (theirs.float() - weight.float()).norm() / direction.norm())
 
     return move(network, donor, sites, shifted)
 
@@ -91,13 +95,13 @@ def blend_low_rank(
 ) -> Network:
     generator = None if seed is None else torch.Generator().manual_seed(seed)
 
-    def moved(own: Tensor, theirs: Tensor) -> Tensor:
-        if own.ndim != 2:
-            return own.float()
-        left, values, right = top_directions(own, theirs, rank)
+    def moved(weight: Tensor, theirs: Tensor) -> Tensor:
+        if weight.ndim != 2:
+            return weight.float()
+        left, values, right = top_directions(weight, theirs, rank)
         if generator:
             left, right = (torch.linalg.qr(torch.randn(side.shape, generator=generator)).Q for side in (left, right))
-        return own.float() + alpha * (left * values).to(own.device) @ right.to(own.device).T
+        return weight.float() + alpha * (left * values).to(weight.device) @ right.to(weight.device).T
 
     return move(network, donor, sites, moved)
 
@@ -135,11 +139,11 @@ def move(network: Network, donor: Network, sites: Sequence[Site], rule: Callable
     moved: dict[tuple[int, int], Tensor] = {}
     for site in dict.fromkeys(sites):
         pairs = _pairs(network.units[site], donor.units[site]).values()
-        fresh = {(id(own), id(theirs)): (own, theirs) for own, theirs in pairs}
+        fresh = {(id(weight), id(theirs)): (weight, theirs) for weight, theirs in pairs}
         fresh = {key: pair for key, pair in fresh.items() if key not in moved}
-        exact = {key: rule(own, theirs) for key, (own, theirs) in fresh.items()}
+        exact = {key: rule(weight, theirs) for key, (weight, theirs) in fresh.items()}
         if network.dtype != torch.float32:
-            distance = sum((exact[key] - own).square().sum() for key, (own, _) in fresh.items())
+            distance = sum((exact[key] - weight).square().sum() for key, (weight, _) in fresh.items())
             rounding = sum((weight.to(network.dtype) - weight).square().sum() for weight in exact.values())
             if rounding <= MAX_ROUNDING**2 * distance:
                 exact = {key: weight.to(network.dtype) for key, weight in exact.items()}
@@ -149,8 +153,10 @@ def move(network: Network, donor: Network, sites: Sequence[Site], rule: Callable
     for site, unit in network.units.items():
         if site.block is None or site in sites:
             named = _pairs(unit, donor.units[site])
-            if any((id(own), id(theirs)) in moved for own, theirs in named.values()):
-                weights = {name: moved.get((id(own), id(theirs)), own) for name, (own, theirs) in named.items()}
+            if any((id(weight), id(theirs)) in moved for weight, theirs in named.values()):
+                weights = {
+                    name: moved.get((id(weight), id(theirs)), weight) for name, (weight, theirs) in named.items()
+                }
                 dtype = max((weight.dtype for weight in weights.values()), key=lambda dtype: dtype.itemsize)
                 twins[site] = unit.with_weights({name: weight.to(dtype) for name, weight in weights.items()})
     return network.replacing(twins)

@@ -125,7 +125,8 @@ class Budget:
         """The work on consecutive items whose sizes fit the limit. An item over the limit goes alone."""
         start = 0
         while start < len(sizes):
-            stop, room = start + 1, limit() - sizes[start]
+            stop = start + 1
+            room = limit() - sizes[start]
             while stop < len(sizes) and (room := room - sizes[stop]) >= 0:
                 stop += 1
             try:

@@ -76,9 +76,13 @@ class PageTable:
         pages = sources.copy()
         pages[~stays] = np.flatnonzero(is_free)
 
-        self.lengths, self.by_prefix, self.offsets = had + 1, pages, offsets
-        self.readers, self.starts = np.empty_like(pages), np.empty_like(pages)
-        self.readers[pages], self.starts[pages] = readers, ranks * PAGE
+        self.lengths = had + 1
+        self.by_prefix = pages
+        self.offsets = offsets
+        self.readers = np.empty_like(pages)
+        self.starts = np.empty_like(pages)
+        self.readers[pages] = readers
+        self.starts[pages] = ranks * PAGE
         return Copies(sources[inherited & ~stays], pages[inherited & ~stays])
 
     @property
@@ -90,7 +94,8 @@ class PromptCache:
     """Runs attention over the prompts, and keeps each module's keys and values, one padded row a prompt."""
 
     def __init__(self, forest: Forest, places: Sequence[np.ndarray]) -> None:
-        self.forest, self.lengths = forest, np.array(list(map(len, places)))
+        self.forest = forest
+        self.lengths = np.array(list(map(len, places)))
         padded = [np.pad(place, (0, self.lengths.max() - len(place))) for place in places]
         self._nodes = torch.as_tensor(np.stack(padded), device=forest.device)
         self.stored: dict[Hashable, list[Float[Tensor, "prompt kv_head position d_head"]]] = {}
@@ -108,7 +113,9 @@ class PagedCache:
     """
 
     def __init__(self, prompts: PromptCache, most_pages: int) -> None:
-        self.prompts, self.most_pages, self.table = prompts, most_pages, PageTable()
+        self.prompts = prompts
+        self.most_pages = most_pages
+        self.table = PageTable()
         self.stored: dict[Hashable, Float[Tensor, "2 page kv_head token d_head"]] = {}
 
     def advance(self, parents: np.ndarray, prompts: np.ndarray) -> None:
@@ -121,11 +128,13 @@ class PagedCache:
         for owner, held in self.stored.items():
             keys, values = self._pages(owner, held)  # This also grows the pool of a donor that sits out.
             if len(sources):
-                keys[destinations], values[destinations] = keys[sources], values[sources]
+                keys[destinations] = keys[sources]
+                values[destinations] = values[sources]
 
         # Prefixes of one prompt sit together, so that they read its keys in one product.
         self._active = slice(int(prompts.min()), int(prompts.max()) + 1)
-        order, seats = np.argsort(prompts, kind="stable"), np.empty_like(prompts)
+        order = np.argsort(prompts, kind="stable")
+        seats = np.empty_like(prompts)
         seats[order] = np.arange(len(prompts)) - np.searchsorted(prompts[order], prompts[order])
         self._seats = int(seats.max()) + 1
         self._prompt, self._seat, self._prompt_length = self._tensors(
@@ -163,7 +172,8 @@ class PagedCache:
 
     def _pool(self, owner: Hashable, like: Tensor) -> Tensor:
         """With room for this step's pages. A donor that sat out some steps finds other prefixes' values there."""
-        held, needed = self.stored.get(owner), len(self.table.readers)
+        held = self.stored.get(owner)
+        needed = len(self.table.readers)
         if held is None or held.shape[1] < needed:
             size = max(needed, min(self.most_pages, int(GROWTH * needed)))
             _, kv_heads, _, width = self.prompts.stored[owner][0].shape
@@ -205,7 +215,8 @@ class PagedCache:
 
     def _visible(self, heads: Heads) -> tuple[Bool[Tensor, "prefix 1 1 position"], Bool[Tensor, "page 1 1 token"]]:
         if heads.window not in self._masks:
-            device, newest = self._length.device, self._length - 1
+            device = self._length.device
+            newest = self._length - 1
             ahead = self._prompt_length[:, None] - torch.arange(int(self.prompts.lengths.max()), device=device)
             in_prompt = (ahead > 0) & heads.within_window(newest[:, None] + ahead)
             distance = (newest[self._reader] - self._start)[:, None] - torch.arange(self._width, device=device)
@@ -274,7 +285,8 @@ class Feed(NamedTuple):
 
 class PlainStep:
     def __init__(self, prefill: Pass, prompts: PromptCache, most_pages: int) -> None:
-        self.prefill, self.cache = prefill, PagedCache(prompts, most_pages)
+        self.prefill = prefill
+        self.cache = PagedCache(prompts, most_pages)
         self.has_hooks = any(isinstance(edit, Hook) for edit in prefill.plan.edits)
 
     def __call__(self, feed: Feed) -> Pass:

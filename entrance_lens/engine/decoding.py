@@ -2,10 +2,14 @@
 
 When memory runs out, the youngest rows give up their pages and wait again. Their tokens are kept, and are fed through
 the model once more before they draw another, so nothing that they draw changes.
+
+The fixed step is on trial beside the plain one at first, and gives way if it ever fails.
 """
 
 import hashlib
-from collections.abc import Sequence
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -16,20 +20,101 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from entrance_lens import progress
-from entrance_lens.engine.cache import Feed, PromptCache, Room
+from entrance_lens.engine.budget import is_out_of_memory
+from entrance_lens.engine.cache import PAGE, Feed, PlainStep, PromptCache, Room
 from entrance_lens.engine.distribution import entropy, next_token
-from entrance_lens.engine.edits import Record, at_positions
+from entrance_lens.engine.edits import ActivationPatch, Edit, Hook, OtherPrompt, Record, at_positions
+from entrance_lens.engine.fixed_step import FixedStep
 from entrance_lens.engine.forward import Pass
 from entrance_lens.engine.plan import Plan
 from entrance_lens.engine.prompts import ROLE_INDEX, role_indices
-from entrance_lens.engine.step_choice import GaveWay, choose_step
-from entrance_lens.models.sites import UNEMBEDDING, Site
+from entrance_lens.errors import InputError
+from entrance_lens.models.sites import FINAL_NORM, UNEMBEDDING, Site
+from entrance_lens.progress import say
 from entrance_lens.tasks.format import Sampling
 from entrance_lens.tasks.roles import EARLY_ROLES, ROLES, Reading
 
+VARIABLE = "ENTRANCE_LENS_STEP"
+LEAST_TOKENS = 64
+"""Under a lower length limit, compiling takes longer than it saves."""
+TRIAL_STEPS = PAGE + 8
+TOLERANCES = {2: 0.1, 4: 1e-3, 8: 1e-3}
+"""By the bytes of the dtype: how far a row's last stream may be from the plain one, over that one's norm."""
+_agreed: Counter[tuple[object, ...]] = Counter()
+"""The steps on which the two have agreed in this process, for each kind of model and edits."""
+_failed: set[tuple[object, ...]] = set()
 FIRST_STEPS = 128
 """The tables of steps begin this wide and double, so that a high length limit costs nothing by itself."""
 _AFTER_THE_ENTRANCE = frozenset(ROLES) - EARLY_ROLES
+
+
+class GaveWay(Exception):
+    """The cache went with the fixed step, so the rows must be computed again."""
+
+
+def choose_step(prefill: Pass, prompts: PromptCache, room: Room) -> Callable[[Feed], Pass]:
+    plain = PlainStep(prefill, prompts, room.most_pages)
+    if not _wants_fixed(prefill, room.max_new_tokens) or _kind(prefill) in _failed:
+        return plain
+    return _OnTrial(FixedStep(prefill, prompts, room.most_pages), plain)
+
+
+def _wants_fixed(prefill: Pass, max_new_tokens: int) -> bool:
+    asked = os.environ.get(VARIABLE, "").strip().lower()
+    network = prefill.network
+    if asked not in ("", "plain", "compiled"):
+        raise InputError(f"{VARIABLE} may be 'plain' or 'compiled', not '{asked}'.")
+    if any(map(_needs_the_host, prefill.plan.edits)) or any(unit.away for unit in network.units.values()):
+        return False
+    return asked == "compiled" if asked else network.device.type == "cuda" and max_new_tokens >= LEAST_TOKENS
+
+
+def _needs_the_host(edit: Edit) -> bool:
+    """The readout comes after the step, so a hook there does not."""
+    if isinstance(edit, ActivationPatch):
+        return edit.subspace is not None or isinstance(edit.donor, OtherPrompt)
+    if isinstance(edit, Hook):
+        return isinstance(edit.donor, OtherPrompt) or not set(edit.sites) <= {FINAL_NORM, UNEMBEDDING}
+    return False
+
+
+def _kind(prefill: Pass) -> tuple[object, ...]:
+    plan = prefill.plan
+    network = prefill.network
+    config = plan.checkpoint.model.config
+    return config.model_type, config.hidden_size, network.dtype, network.device, frozenset(map(type, plan.edits))
+
+
+class _OnTrial:
+    """Tokens are always drawn from the fixed step, so a result does not depend on when the trial ended."""
+
+    def __init__(self, fixed: FixedStep, plain: PlainStep) -> None:
+        self.fixed = fixed
+        self.kind = _kind(fixed.prefill)
+        self.plain: PlainStep | None = plain
+
+    def __call__(self, feed: Feed) -> Pass:
+        try:
+            done = self.fixed(feed)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            first_line = str(error).strip().partition("\n")[0][:200]
+            raise self._gave_way(f"failed ({type(error).__name__}: {first_line})") from error
+        if self.plain is None or _agreed[self.kind] >= TRIAL_STEPS:
+            self.plain = None
+            return done
+        expected = self.plain(feed).stream.float()
+        off = float(((done.stream[: len(expected)] - expected).norm(dim=1) / expected.norm(dim=1)).max())
+        if not off <= TOLERANCES[done.network.dtype.itemsize]:
+            raise self._gave_way(f"differs from the plain one by {off:.2g} of the stream's norm")
+        _agreed[self.kind] += 1
+        return done
+
+    def _gave_way(self, reason: str) -> GaveWay:
+        _failed.add(self.kind)
+        say(f"note: the compiled decoding step {reason}. The plain step takes over, and is slower on a GPU.")
+        return GaveWay()
 
 
 @dataclass(frozen=True)
@@ -60,7 +145,11 @@ class Row(NamedTuple):
 
 class Draws:
     def __init__(self, rows: Sequence[Row], plan: Plan, sampling: Sampling, seed: int, record: Record) -> None:
-        self.rows, self.plan, self.sampling, self.seed, self.record = rows, plan, sampling, seed, record
+        self.rows = rows
+        self.plan = plan
+        self.sampling = sampling
+        self.seed = seed
+        self.record = record
         self.prompts = [plan.prompts[row.place] for row in rows]
         self.prompt_lengths = np.array([len(prompt.ids) for prompt in self.prompts])
         self.lengths = np.zeros(len(rows), dtype=np.int64)
@@ -78,12 +167,18 @@ class Draws:
             self._widen()
         nodes, node_of = np.unique(nodes, return_inverse=True)
         given = (nodes, node_of, self.uniforms[rows, steps], self.ids[rows, steps].astype(np.int64))
-        chosen, own, uniforms, forced = (torch.as_tensor(x, device=done.stream.device) for x in given)
+        chosen, row_nodes, uniforms, forced = (torch.as_tensor(x, device=done.stream.device) for x in given)
         sharing = torch.as_tensor(np.bincount(node_of), device=chosen.device)
-        outputs, roles = done.read(chosen, samples=sharing), done.tokens.roles[chosen]
+        outputs = done.read(chosen, samples=sharing)
+        roles = done.tokens.roles[chosen]
         table = next_token(outputs[UNEMBEDDING], roles, self.sampling, done.plan.temperatures)
-        tokens = table.draw(own, uniforms).where(forced < 0, forced)
-        columns = (tokens, table.of(own, tokens).where(forced < 0, 0), entropy(table.logprobs)[own], roles[own])
+        tokens = table.draw(row_nodes, uniforms).where(forced < 0, forced)
+        columns = (
+            tokens,
+            table.of(row_nodes, tokens).where(forced < 0, 0),
+            entropy(table.logprobs)[row_nodes],
+            roles[row_nodes],
+        )
         drawn = torch.stack([column.float() for column in columns]).cpu().numpy()  # Exact for ids under 2 ** 24.
         at = rows, steps
         self.ids[at], self.logprobs[at], self.entropies[at], self.roles[at] = drawn
@@ -124,7 +219,8 @@ class Draws:
             np.pad(table, more) for table in (self.logprobs, self.entropies, self.uniforms)
         )
         for index in np.flatnonzero(~self.ended).tolist():
-            row, key = self.rows[index], hashlib.sha256(self.prompts[index].key.encode()).digest()[:16]
+            row = self.rows[index]
+            key = hashlib.sha256(self.prompts[index].key.encode()).digest()[:16]
             generator = np.random.default_rng([int.from_bytes(key), row.sample, self.seed])
             self.uniforms[index] = generator.random(width, np.float32)
             forced = self.plan.forced[row.place][:width]
@@ -172,8 +268,12 @@ class _Live:
 class Decoding:
     def __init__(self, draws: Draws, prefill: Pass, prompts: PromptCache, roots: np.ndarray, room: Room) -> None:
         """`roots` has each prompt's last node in the prefill."""
-        self.draws, self.prefill, self.roots, self.room = draws, prefill, roots, room
-        self.prompts, self.step = prompts, choose_step(prefill, prompts, room)
+        self.draws = draws
+        self.prefill = prefill
+        self.roots = roots
+        self.room = room
+        self.prompts = prompts
+        self.step = choose_step(prefill, prompts, room)
         self.only_at = cache(prefill.plan.only_at)
         self.trees, self.places, _ = np.array(draws.rows).T
         self.waiting = np.arange(len(draws.rows))
@@ -200,7 +300,8 @@ class Decoding:
 
     def _report(self) -> None:
         """Until rows end, their tokens count as a share of the length limit."""
-        tokens, (tokens_before, samples_before) = int(self.draws.lengths.sum()), self._reported
+        tokens = int(self.draws.lengths.sum())
+        (tokens_before, samples_before) = self._reported
         samples = max(float(self.draws.ended.sum()), tokens / self.room.max_new_tokens)
         progress.sampled(tokens - tokens_before, samples - samples_before)
         self._reported = tokens, samples
@@ -226,7 +327,8 @@ class Decoding:
         return live.oldest(count)
 
     def _feed(self, live: _Live) -> Feed:
-        leaders, steps = live.leaders, self.fed[live.leaders] - 1
+        leaders = live.leaders
+        steps = self.fed[live.leaders] - 1
         roles = np.array([ROLE_INDEX[text.reading.role] for text in live.texts])
         all_are_past = all(text.reading.is_past_entrance for text in live.texts)
         plan = self.only_at(_AFTER_THE_ENTRANCE) if all_are_past else self.prefill.plan
@@ -245,12 +347,15 @@ class Decoding:
         tokens = self.draws.ids[rows, self.fed[rows]]
         self.fed[rows] += 1
         _, first, child_of = np.unique(prefixes << 32 | tokens, return_index=True, return_inverse=True)
-        leaders, parents = rows[first], prefixes[first]
+        leaders = rows[first]
+        parents = prefixes[first]
         grown = list(map(self._extended, [texts[p] for p in parents], leaders.tolist(), tokens[first].tolist()))
         stopped = np.array([text is None for text in grown])
         goes_on = ~stopped & (self.fed[leaders] < self.room.max_new_tokens)
-        self.draws.ended[rows], self.draws.truncated[rows] = ~goes_on[child_of], (~goes_on & ~stopped)[child_of]
-        kept, renumbered = goes_on[child_of], goes_on.cumsum() - 1
+        self.draws.ended[rows] = ~goes_on[child_of]
+        self.draws.truncated[rows] = (~goes_on & ~stopped)[child_of]
+        kept = goes_on[child_of]
+        renumbered = goes_on.cumsum() - 1
         texts = [text for text, is_live in zip(grown, goes_on, strict=True) if text and is_live]
         return _Live(rows[kept], renumbered[child_of[kept]], texts, parents[goes_on], leaders[goes_on])
 

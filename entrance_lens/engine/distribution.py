@@ -144,8 +144,10 @@ def _among_likeliest(
     wider = _among_likeliest(logprobs[~is_settled], nucleus, 8 * count)
     assert wider.ids is not None
     extra = (0, wider.ids.shape[1] - count)
-    kept, ids = pad(kept, extra, value=-torch.inf), pad(ids, extra, value=size)
-    kept[~is_settled], ids[~is_settled] = wider.logprobs, wider.ids
+    kept = pad(kept, extra, value=-torch.inf)
+    ids = pad(ids, extra, value=size)
+    kept[~is_settled] = wider.logprobs
+    ids[~is_settled] = wider.ids
     return Distribution(kept, ids)
 
 

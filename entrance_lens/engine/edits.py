@@ -291,6 +291,6 @@ def differs_by_prompt(edit: Edit) -> bool:
 
 def on_device(edit: Edit, device: torch.device) -> Edit:
     """With its tensors there, so that no step has to copy them."""
-    away = {name: own for name, own in vars(edit).items() if isinstance(own, Tensor) and own.device != device}
-    moved: dict[str, Any] = {name: own.to(device) for name, own in away.items()}
+    away = {name: value for name, value in vars(edit).items() if isinstance(value, Tensor) and value.device != device}
+    moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in away.items()}
     return replace(edit, **moved) if moved else edit

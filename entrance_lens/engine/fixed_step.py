@@ -48,7 +48,9 @@ class Replayed(Generic[T]):
     """`work` must read its inputs from the same tensors each time. Its result lasts until any such work runs again."""
 
     def __init__(self, work: Callable[[], T], device: torch.device) -> None:
-        self.work, self.device, self.runs = work, device, 0
+        self.work = work
+        self.device = device
+        self.runs = 0
         self.recorded: tuple[torch.cuda.CUDAGraph, T] | None = None
 
     def __call__(self) -> T:
@@ -122,7 +124,9 @@ class Layout(NamedTuple):
 
 class FlexCache:
     def __init__(self, prompts: PromptCache, most_pages: int) -> None:
-        self.prompts, self.most_pages, self.table = prompts, most_pages, PageTable()
+        self.prompts = prompts
+        self.most_pages = most_pages
+        self.table = PageTable()
         self.each = int(pages_for(prompts.lengths).max())
         """The pages set aside for a prompt."""
         self.start = 1 + self.each * len(prompts.lengths)
@@ -132,7 +136,8 @@ class FlexCache:
 
     def advance(self, parents: Int[np.ndarray, " prefix"], trees: Int[np.ndarray, " prefix"], rows: int) -> Layout:
         """Begin a step of `rows` rows, of which the first are the prefixes. If `size` grows, the pools have moved."""
-        table, copies = self.table, self.table.advance(parents)
+        table = self.table
+        copies = self.table.advance(parents)
         self._make_room(len(table.readers))
         if len(copies.sources):
             sources, destinations = torch.as_tensor(np.stack(copies) + self.start, device=self.prompts.forest.device)
@@ -140,7 +145,8 @@ class FlexCache:
                 held[:, :, destinations] = held[:, :, sources]
 
         prompt_lengths = self.prompts.lengths[trees]
-        in_prompt, count = pages_for(prompt_lengths), len(parents)
+        in_prompt = pages_for(prompt_lengths)
+        count = len(parents)
         pages = np.zeros((rows, self.each + pages_for(table.lengths).max()), np.int32)
         first = 1 + (trees + 1) * self.each - in_prompt
         pages[:count, : self.each] = (first[:, None] + np.arange(self.each)).clip(max=self.start - 1)
@@ -178,7 +184,10 @@ def attend_to_pages(
     for held, new in zip(pool, (heads.key, heads.value), strict=True):
         # Compiled, a write through a view such as `held[0]` would copy the whole pool.
         held.index_copy_(2, layout.slots.long(), new.transpose(0, 1)[None].to(held.dtype))
-    firsts, newest, window, cap = layout.firsts, layout.newest, heads.window, heads.softcap
+    firsts = layout.firsts
+    newest = layout.newest
+    window = heads.window
+    cap = heads.softcap
 
     def visible(row: Tensor, _head: Tensor, _query: Tensor, slot: Tensor) -> Tensor:
         position = firsts[slot // PAGE] + slot % PAGE
@@ -216,13 +225,15 @@ class _Recorded:
 
 class FixedStep:
     def __init__(self, prefill: Pass, prompts: PromptCache, most_pages: int) -> None:
-        self.prefill, self.cache = prefill, FlexCache(prompts, most_pages)
+        self.prefill = prefill
+        self.cache = FlexCache(prompts, most_pages)
         self.recorded: dict[tuple[Plan, int], _Recorded] = {}
         self.least_rows = LEAST_GPU_ROWS if prefill.network.device.type == "cuda" else LEAST_ROWS
 
     def __call__(self, feed: Feed) -> Pass:
         """Its tensors have some rows to spare at the end, and the next step writes over them."""
-        rows, pages = batch_size(len(feed.parents), self.least_rows), self.cache.size
+        rows = batch_size(len(feed.parents), self.least_rows)
+        pages = self.cache.size
         layout = self.cache.advance(feed.parents, feed.trees, rows)
         tokens = np.pad(feed.tokens, ((0, 0), (0, rows - len(feed.parents))))
         if self.cache.size != pages:
@@ -235,8 +246,11 @@ class FixedStep:
         return step.replay()
 
     def _record(self, plan: Plan, columns: np.ndarray, layout: Layout) -> _Recorded:
-        prefill, pools, device = self.prefill, self.cache.pools, self.prefill.network.device
-        tokens, layout = torch.tensor(columns, device=device), layout.as_buffers(device)
+        prefill = self.prefill
+        pools = self.cache.pools
+        device = self.prefill.network.device
+        tokens = torch.tensor(columns, device=device)
+        layout = layout.as_buffers(device)
 
         for buffer in (layout.pages, layout.counts, layout.slots):
             maybe_mark_dynamic(buffer, list(range(buffer.ndim)))
@@ -252,7 +266,8 @@ class FixedStep:
 
 class _FusedPass(Pass):
     def __init__(self, plan: Plan, prefill: Pass, tokens: Tokens, pools: dict[Hashable, Pool], layout: Layout) -> None:
-        self.pools, self.layout = pools, layout
+        self.pools = pools
+        self.layout = layout
 
         def attend(owner: Hashable, heads: Heads) -> Tensor:
             return attend_to_pages(heads, pools[owner], layout, _compiled(flex_attention))

@@ -75,7 +75,8 @@ class Tiles:
         self, heads: Heads, keys: Float[Tensor, "known kv_head d_head"], values: Float[Tensor, "known kv_head d_head"]
     ) -> Float[Tensor, "token head d_head"]:
         """The queries may be the first ones only, and so may the keys, if they are all that those can see."""
-        count, size = len(heads.query), self.visible.shape[1]
+        count = len(heads.query)
+        size = self.visible.shape[1]
         used = -(-count // size)
         places = self.keys[:used].clamp(max=len(keys) - 1)
         padded = torch.nn.functional.pad(heads.query, (0, 0, 0, 0, 0, used * size - count))
@@ -107,7 +108,8 @@ class Tiles:
         weights = heads.logits(query @ key.mT, visible[:, None]).softmax(-1)
         places = self.positions[: len(query), None, None].expand_as(weights)
         by_position = weights.new_zeros(*weights.shape[:3], self.depth).scatter_add(3, places, weights)
-        rows, count = rearrange(by_position, "tile head node key -> (tile node) head key"), len(heads.query)
+        rows = rearrange(by_position, "tile head node key -> (tile node) head key")
+        count = len(heads.query)
         rows = torch.cat([heads.at_pattern(rows[:count]), rows[count:]])
         weights = rearrange(rows, "(tile node) head key -> tile head node key", tile=len(query)).gather(3, places)
         return (weights * visible[:, None]).to(value.dtype) @ value
@@ -184,8 +186,10 @@ class Forest:
             generations.append(np.where(generations[-1] < 0, -1, self.parents[generations[-1]]))
         keys = np.concatenate([np.stack(generations, axis=1)[:, :-1], queries], axis=1)
         real = (keys >= 0) & (keys < len(self))
-        queries, keys = queries.clip(max=len(self) - 1), keys.clip(0, len(self) - 1)
-        query, key = queries[:, :, None], keys[:, None, :]
+        queries = queries.clip(max=len(self) - 1)
+        keys = keys.clip(0, len(self) - 1)
+        query = queries[:, :, None]
+        key = keys[:, None, :]
         visible = real[:, None, :] & (key <= query) & (query < self.ends[key])
         return Tiles.of(keys, visible, self.positions[queries], self.positions[keys], self.depth, self.device)
 

@@ -41,7 +41,10 @@ class Pass:
     ) -> None:
         """`donors` holds their passes, if these are made already. With `recompute`, the backward pass runs each block
         again, and only the streams between blocks are kept for it."""
-        self.plan, self.network, self.tokens, self.keep = plan, network, tokens, keep
+        self.plan = plan
+        self.network = network
+        self.tokens = tokens
+        self.keep = keep
         self.positions = Positions(tokens.positions)
         self.kept: dict[Site, Tensor] = {}
         if donors is None:
@@ -70,8 +73,10 @@ class Pass:
     ) -> dict[Site, Tensor]:
         """The final norm's output for these tokens, and their logits. `samples` says how many will draw from each."""
         reader = copy.copy(self)
-        reader.tokens, reader.kept = replace(self.tokens.take(rows), nodes=None, samples=samples), {}
-        reader.keep, reader.donors = (FINAL_NORM, UNEMBEDDING), {}
+        reader.tokens = replace(self.tokens.take(rows), nodes=None, samples=samples)
+        reader.kept = {}
+        reader.keep = (FINAL_NORM, UNEMBEDDING)
+        reader.donors = {}
         for donor, sites in self.plan.donors.items():
             if FINAL_NORM in sites or UNEMBEDDING in sites:
                 reader.donors[donor] = copy.copy(self.donors[donor])
@@ -212,13 +217,14 @@ def donor_passes(plans: Sequence[Plan], forest: Forest) -> dict[Donor, Pass]:
         passes[donor] = done = donor_pass(donor, part.tokens, part.attend, {s for p in patches for s in p.sites})
         if part is not forest:  # Any other node gets a neighbour's value, which no patch takes.
             nearest = torch.as_tensor(needed.cumsum() - 1, device=forest.device)
-            done.tokens, done.stream = forest.tokens, done.stream[nearest]
+            done.tokens = forest.tokens
+            done.stream = done.stream[nearest]
             done.kept = {site: value[nearest] for site, value in done.kept.items()}
     return passes
 
 
-def _patched(patch: ActivationPatch, site: Site, own: Tensor, value: Tensor) -> Tensor:
-    width = own.shape[-1]
+def _patched(patch: ActivationPatch, site: Site, output: Tensor, value: Tensor) -> Tensor:
+    width = output.shape[-1]
     if (isinstance(patch.donor, Tensor) and value.shape != (width,)) or (
         patch.subspace is not None and patch.subspace.shape[1:] != (width,)
     ):
@@ -226,6 +232,8 @@ def _patched(patch: ActivationPatch, site: Site, own: Tensor, value: Tensor) -> 
     if isinstance(patch.strength, Tensor) and patch.strength.shape not in ((), (width,)):
         raise InputError(f"A patch at {site} takes one strength, or one for each of its {width} features.")
     if patch.subspace is None:
-        return torch.lerp(own, value, patch.strength.to(own) if isinstance(patch.strength, Tensor) else patch.strength)
-    basis = torch.linalg.qr(patch.subspace.to(own).T).Q
-    return own + patch.strength * ((value - own) @ basis) @ basis.T
+        return torch.lerp(
+            output, value, patch.strength.to(output) if isinstance(patch.strength, Tensor) else patch.strength
+        )
+    basis = torch.linalg.qr(patch.subspace.to(output).T).Q
+    return output + patch.strength * ((value - output) @ basis) @ basis.T

@@ -31,7 +31,8 @@ class Update:
     on the difference of the weights."""
 
     def __init__(self, module: nn.Module, donor: nn.Module) -> None:
-        self.module, self.donor = module, donor
+        self.module = module
+        self.donor = donor
 
     def change(self, given: Tensor) -> Tensor:
         update = {name: self.donor.get_parameter(name) - weight for name, weight in self.module.named_parameters()}
@@ -116,7 +117,10 @@ class Gated(Unit):
     def __init__(self, unit: Unit, updates: dict[str, Update], parts: int = 0) -> None:
         """`parts` is the number of heads or neurons that get gates of their own."""
         super().__init__()
-        self.unit, self.updates, self.parts, self.away = unit, updates, parts, unit.away
+        self.unit = unit
+        self.updates = updates
+        self.parts = parts
+        self.away = unit.away
 
     def open(self, tokens: int, device: torch.device) -> Float[Tensor, "token gate"]:
         """New gates, for the next pass."""
@@ -138,7 +142,8 @@ class Gated(Unit):
             yield
 
     def _gate(self, name: str, given: Tensor, output: Tensor) -> Tensor:
-        update, slope = self.updates[name], self._as_a_whole
+        update = self.updates[name]
+        slope = self._as_a_whole
         if self.parts and isinstance(update, MatrixUpdate):
             slope = self._by_input if self._reads_the_parts(name) else self._by_output
         return _ZeroGate.apply(output, given, self.gates, partial(slope, update))
@@ -211,7 +216,8 @@ class GatedExperts(Gated):
 
     def __init__(self, unit: Unit, donor: Unit, t: float) -> None:
         super().__init__(unit, {})
-        self.donor, self.t = donor, t
+        self.donor = donor
+        self.t = t
 
     def forward(self, given: Tensor, positions: Positions | None = None, attend: Any = None) -> Tensor:
         of_recipient, of_donor = (unit(given, positions, attend).float() for unit in (self.unit, self.donor))
@@ -224,7 +230,9 @@ class _ZeroGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, given: Tensor, gates: Tensor, slope: Slope) -> Tensor:
         ctx.save_for_backward(given)
-        ctx.slope, ctx.shape, ctx.device = slope, gates.shape, gates.device
+        ctx.slope = slope
+        ctx.shape = gates.shape
+        ctx.device = gates.device
         return output.view_as(output)
 
     @staticmethod

@@ -113,7 +113,9 @@ def check_length(checkpoint: Checkpoint, positions: int) -> None:
 
 class Plan:
     def __init__(self, checkpoint: Checkpoint, edits: Sequence[Edit], prompts: Sequence[Prompt]) -> None:
-        self.checkpoint, self.edits, self.prompts = checkpoint, edits, prompts
+        self.checkpoint = checkpoint
+        self.edits = edits
+        self.prompts = prompts
         self.swaps: dict[Site, list[ModuleSwap | Gates]] = {}
         self.replaced: dict[Site, Unit] = {}
         """Where a swap covers every role, the recipient's module need not run at all."""
@@ -147,7 +149,8 @@ class Plan:
                 edited.append(EMBEDDING)  # They may be tied.
         if any(edit.value < MIN_TEMPERATURE for edit in self.temperatures):
             raise InputError(f"A temperature must be above 0, and at least {MIN_TEMPERATURE:g}.")
-        depth, patched = checkpoint.network.depth, self.patches.keys() - self.swaps.keys()
+        depth = checkpoint.network.depth
+        patched = self.patches.keys() - self.swaps.keys()
         self.changes_weights = bool(self.replaced) or any(isinstance(e, WeightBlend | RandomShift) for e in edits)
         at_stream = {
             site for site in patched if site.part == "residual" or (site == EMBEDDING and not self.changes_weights)
@@ -161,7 +164,8 @@ class Plan:
         if len(plans) == 1:
             return plans[0]
         joint = copy.copy(plans[0])
-        joint.patches, joint.donors = {}, {}
+        joint.patches = {}
+        joint.donors = {}
         for variant, plan in enumerate(plans):
             for site, patches in plan.patches.items():
                 joint.patches.setdefault(site, []).extend((patch, variant) for patch, _ in patches)
@@ -226,7 +230,8 @@ class Plan:
         """
         reached = np.ones((len(step_roles), len(self.at_roles)), dtype=bool)
         for index, edit in enumerate(self.at_roles):
-            wanted, ends = getattr(edit, "positions", None), lengths[:, None]
+            wanted = getattr(edit, "positions", None)
+            ends = lengths[:, None]
             if wanted is None and Role.PROMPT in edit.roles:
                 continue
             at_steps = at_positions(wanted, firsts[:, None] + np.arange(step_roles.shape[1]), ends)

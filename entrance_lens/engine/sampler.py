@@ -65,7 +65,8 @@ def sample(
     """
     if isinstance(prompts, str | Prompt) or any(isinstance(prompt, Mapping) for prompt in prompts):
         raise InputError("`sample` takes a list of prompts. Put a single one in brackets.")
-    checkpoint, record = as_checkpoint(checkpoint), record or Record()
+    checkpoint = as_checkpoint(checkpoint)
+    record = record or Record()
     asked = [as_prompt(prompt, checkpoint) for prompt in prompts]
     check_use(checkpoint, edits, record)
     check_draw(asked, count, first, edits, record)
@@ -82,7 +83,8 @@ def continue_samples(
     seed: int,
 ) -> list[Sample]:
     """Go on with each (prompt, sample's index, tokens so far), as a draw of `count` with this length limit would."""
-    prompts, numbers = [prompt for prompt, _, _ in starts], [[number] for _, number, _ in starts]
+    prompts = [prompt for prompt, _, _ in starts]
+    numbers = [[number] for _, number, _ in starts]
     check_length(checkpoint, max(len(prompt.ids) for prompt in prompts) + sampling.max_new_tokens - 1)
     written = ForcedPrefix([ids for _, _, ids in starts])
     return [one for (one,) in _in_turns(checkpoint, prompts, numbers, count, sampling, seed, [written], Record())]
@@ -101,7 +103,8 @@ def _in_turns(
     """For each prompt, the samples with these indices among `count`. A thicket's members take turns."""
     if not isinstance(checkpoint, Thicket):
         return _sample(checkpoint, prompts, numbers, sampling, seed, edits, record)
-    size, drawn = checkpoint.size, [dict[int, Sample]() for _ in prompts]
+    size = checkpoint.size
+    drawn = [dict[int, Sample]() for _ in prompts]
     offsets = [zlib.crc32(prompt.key.encode()) if count % size else 0 for prompt in prompts]
     for turn, member in enumerate(checkpoint.members()):
         of_member = [
@@ -125,8 +128,10 @@ def _sample(
     record: Record,
 ) -> list[list[Sample]]:
     edits = [on_device(edit, checkpoint.network.device) for edit in edits]
-    plan, budget = Plan(checkpoint, edits, prompts), Budget(checkpoint)
-    network, costs = plan.network(), budget.costs
+    plan = Plan(checkpoint, edits, prompts)
+    budget = Budget(checkpoint)
+    network = plan.network()
+    costs = budget.costs
     per_token = plan.attention_modules * costs.keys_and_values
 
     by_place = any(map(differs_by_prompt, edits))
@@ -140,8 +145,10 @@ def _sample(
         return budget.fit(4 * (per_token + costs.block))
 
     def work(batch: range) -> tuple[list[Row], list[Sample], np.ndarray]:
-        own = [trees[index] for index in batch]
-        forest, nodes = pack(own, [groups[i][0] for i in batch], network.device, 0 if by_place else common_start(own))
+        batch_trees = [trees[index] for index in batch]
+        forest, nodes = pack(
+            batch_trees, [groups[i][0] for i in batch], network.device, 0 if by_place else common_start(batch_trees)
+        )
         cache = PromptCache(forest, nodes)
         prefill = Pass(plan, network, forest.tokens, cache.attend, record.sites)
         rows = [

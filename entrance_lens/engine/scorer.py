@@ -95,7 +95,7 @@ def score_variants(
     if isinstance(checkpoint, Thicket):
         members = [sweep(member, trees, sampling, variants) for member in checkpoint.members()]
         for variant, index in itertools.product(range(len(variants)), range(len(trees))):
-            yield variant, index, mixed([own[variant][index] for own in members])
+            yield variant, index, mixed([of_member[variant][index] for of_member in members])
     elif variants:
         check_length(checkpoint, max((int(tree.positions.max()) + 1 for tree in trees), default=0))
         yield from _Scoring(checkpoint, trees, sampling, variants, record).results()
@@ -118,12 +118,17 @@ class _Scoring:
         variants: Sequence[Sequence[Edit]],
         record: Record,
     ) -> None:
-        self.trees, self.sampling, self.sites, self.budget = trees, sampling, record.sites, Budget(checkpoint)
+        self.trees = trees
+        self.sampling = sampling
+        self.sites = record.sites
+        self.budget = Budget(checkpoint)
         self.plans = [Plan(checkpoint, edits, [tree.prompt for tree in trees]) for edits in variants]
         self.reached = [[plan.reached(tree.step_roles, *_starts(tree)) for tree in trees] for plan in self.plans]
         for plan, rows in zip(self.plans, self.reached, strict=True):
             plan.require_fired([tree_rows for tree_rows in rows if len(tree_rows)])
-        given = [own for edits in variants for edit in edits for own in vars(edit).values() if isinstance(own, Tensor)]
+        given = [
+            value for edits in variants for edit in edits for value in vars(edit).values() if isinstance(value, Tensor)
+        ]
         inputs = (*given, *checkpoint.model.parameters())
         self.gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         self.shared = 0 if any(differs_by_prompt(edit) for edits in variants for edit in edits) else common_start(trees)
@@ -152,9 +157,11 @@ class _Scoring:
         return max(1, self.budget.fit(self.budget.costs.scored_token) - self.shared)
 
     def _read(self, batch: range) -> tuple[range, Edges, list[_Read]]:
-        budget, trees = self.budget, [self.trees[index] for index in batch]
+        budget = self.budget
+        trees = [self.trees[index] for index in batch]
         forest, places = pack(trees, batch, budget.network.device, self.shared)
-        edges, recompute = Edges(trees, places), self.gradients and budget.recomputes(sum(map(len, self.trees)))
+        edges = Edges(trees, places)
+        recompute = self.gradients and budget.recomputes(sum(map(len, self.trees)))
         reader = Reader(self.sampling, budget.fit(budget.costs.logit_row), recompute)
         if not (self.network or self.sites or self.gradients):
             return batch, edges, list(map(_Read, swept_scores(self.plans, forest, edges, reader, self._limit())))
@@ -175,7 +182,8 @@ def as_scored(
     tree: Tree, scores: Float[Tensor, "2 continuation step"], sampling: Sampling, forced: tuple[int, ...] = ()
 ) -> Scored:
     """From each token's log-probability and entropy, with nothing recorded."""
-    logprobs, written = _constrain(scores[0], tree, forced, sampling), torch.as_tensor(tree.written)
+    logprobs = _constrain(scores[0], tree, forced, sampling)
+    written = torch.as_tensor(tree.written)
     unreached = np.zeros(len(written), dtype=bool)
     return Scored(tree, logprobs.where(written, 0), scores[1].detach().where(written, 0), unreached, {}, np.arange(0))
 

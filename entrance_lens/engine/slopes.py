@@ -59,7 +59,10 @@ class PointOnPath:
     """The model at t. `neurons_of` names the blocks whose neurons get slopes of their own."""
 
     def __init__(self, recipient: Checkpoint, donor: Checkpoint, t: float, neurons_of: Sequence[int] = ()) -> None:
-        self.recipient, self.donor, self.t, self.neurons_of = recipient, donor, t, neurons_of
+        self.recipient = recipient
+        self.donor = donor
+        self.t = t
+        self.neurons_of = neurons_of
         self.sites = list(recipient.network.units)
         self.experts = [site for site in self.sites if has_experts(recipient.network.units[site])]
         self.blend = WeightBlend(donor, [site for site in self.sites if site not in self.experts], t)
@@ -110,7 +113,8 @@ class PointOnPath:
         return list(self._in_batches(trees, of_batch))
 
     def _in_batches(self, trees: Sequence[Tree], work: Callable[[range, "_Backward"], list[T]]) -> Iterator[T]:
-        plan, budget = Plan(self.recipient, [self.blend], ()), Budget(self.recipient)
+        plan = Plan(self.recipient, [self.blend], ())
+        budget = Budget(self.recipient)
         blended = plan.network()
         gated = {site: unit for site in self.sites if (unit := self._gated(site, blended.units[site]))}
         network = blended.replacing(dict(gated))
@@ -128,7 +132,8 @@ class PointOnPath:
 
     def _gated(self, site: Site, blended: Unit) -> Gated | None:
         """None where the two checkpoints agree."""
-        unit, donor = self.recipient.network.units[site], self.donor.network.units[site]
+        unit = self.recipient.network.units[site]
+        donor = self.donor.network.units[site]
         if site in self.experts:
             return GatedExperts(unit, donor, self.t)
         if not (changed := updates(unit, donor)):
@@ -155,7 +160,9 @@ class _Backward:
         budget: Budget,
         neurons_of: Sequence[int],
     ) -> None:
-        self.network, self.gated, self.neurons_of = network, gated, neurons_of
+        self.network = network
+        self.gated = gated
+        self.neurons_of = neurons_of
         self.rows_at_once = budget.fit(budget.costs.logit_row)
         self.forest, self.places = pack(trees, range(len(trees)), network.device, shared=0)
         nodes = len(self.forest)
@@ -198,7 +205,8 @@ class _Backward:
 
     def _by_tree(self, by_site: dict[Site, np.ndarray]) -> list[Slopes]:
         """From each site's [node, gate]."""
-        sites, starts = list(self.network.units), [place[0] for place in self.places]
+        sites = list(self.network.units)
+        starts = [place[0] for place in self.places]
         whole = np.zeros((len(self.forest), len(sites)))
         by_head = np.zeros((len(starts), self.network.blocks, self.network.heads))
         widths = [neuron_count(self.done.plan.checkpoint.network.units[Site("mlp", b)]) for b in self.neurons_of]

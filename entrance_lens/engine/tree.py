@@ -49,7 +49,8 @@ class Tree:
         self.root = len(prompt.ids) - 1
         """The last token of the prompt."""
 
-        grown, nodes = _Branches(), {}
+        grown = _Branches()
+        nodes = {}
         paths = []
         for stem, passage in zip(self.stems, passages, strict=True):
             if id(stem) not in nodes:
@@ -59,8 +60,11 @@ class Tree:
         if not grown.nodes:
             grown.extend(-1, prompt.ids[-1:], [prompt.reading.role])
 
-        ids, parents, positions = list(prompt.ids[:-1]), list(range(-1, self.root - 1)), list(range(self.root))
-        roles, place = [ROLE_INDEX[Role.PROMPT]] * self.root, {-1: self.root - 1}
+        ids = list(prompt.ids[:-1])
+        parents = list(range(-1, self.root - 1))
+        positions = list(range(self.root))
+        roles = [ROLE_INDEX[Role.PROMPT]] * self.root
+        place = {-1: self.root - 1}
         for node, (parent, token, role) in grown.depth_first():
             place[node] = len(ids)
             ids.append(token)
@@ -100,7 +104,8 @@ class Tree:
 
 def _with_roles(prompt: Prompt, ids: Sequence[int], known: dict[tuple[int, int], Reading]) -> Passage:
     """`known` has what each reading, by its id, became with a token. So a start that is shared is read once."""
-    reading, roles = prompt.reading, []
+    reading = prompt.reading
+    roles = []
     for token in ids:
         roles.append(reading.role)
         if (step := (id(reading), token)) not in known:
@@ -126,7 +131,8 @@ class _Branches:
         children: dict[int, list[tuple[int, tuple[int, int, int]]]] = {}
         for key in sorted(self.nodes, reverse=True):
             children.setdefault(key[0], []).append((self.nodes[key], key))
-        order, stack = [], children[-1]
+        order = []
+        stack = children[-1]
         while stack:
             order.append(stack.pop())
             stack += children.get(order[-1][0], ())

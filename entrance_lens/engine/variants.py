@@ -36,7 +36,8 @@ class Edges:
             (place[tree.predictors] << 32 | tree.targets).ravel() for tree, place in zip(trees, places, strict=True)
         ]
         unique, inverse = np.unique(np.concatenate(pairs), return_inverse=True)
-        self.nodes, self.tokens = unique >> 32, unique & 0xFFFFFFFF
+        self.nodes = unique >> 32
+        self.tokens = unique & 0xFFFFFFFF
         parts = np.split(inverse, np.cumsum(list(map(len, pairs)))[:-1])
         self.of_tree = [torch.as_tensor(p.reshape(t.targets.shape)) for p, t in zip(parts, trees, strict=True)]
         """For each tree, [continuation, step]: the index of its edge."""
@@ -61,9 +62,9 @@ class Reader:
     def scores(self, done: Pass, rows: np.ndarray, tokens: np.ndarray) -> Float[Tensor, "2 edge"]:
         """On the CPU, each token's log-probability after its row, and the row's entropy. The rows are sorted."""
 
-        def read(own: Tensor, row_of: Tensor, token: Tensor) -> Tensor:
-            logits = done.read(own)[UNEMBEDDING]
-            table = next_token(logits, done.tokens.roles[own], self.sampling, done.plan.temperatures)
+        def read(of_rows: Tensor, row_of: Tensor, token: Tensor) -> Tensor:
+            logits = done.read(of_rows)[UNEMBEDDING]
+            table = next_token(logits, done.tokens.roles[of_rows], self.sampling, done.plan.temperatures)
             return torch.stack([table.of(row_of, token), entropy(table.logprobs.detach())[row_of]])
 
         parts = [torch.zeros(2, 0, device=done.stream.device)]
@@ -79,7 +80,7 @@ class Reader:
         if later := [site for site in sites if site not in found]:
             outputs = (done.read(part, logits=UNEMBEDDING in later) for part in chosen.split(self.rows_at_once))
             parts = [[output[site].cpu() for site in later] for output in outputs]
-            found |= {site: torch.cat(own) for site, own in zip(later, zip(*parts, strict=True), strict=True)}
+            found |= {site: torch.cat(pieces) for site, pieces in zip(later, zip(*parts, strict=True), strict=True)}
         return found
 
 
@@ -93,7 +94,8 @@ class Unedited(Pass):
         """The last few that were laid out, by the nodes that they copy. A sweep's variants often change the same."""
         joins = {stream_after(plan.last_unedited) for plan in plans if plan.last_unedited >= -1}
         read = {stream_after(site.block - 1) for plan in plans for site in plan.swaps if site.block is not None}
-        checkpoint, wanted = plans[0].checkpoint, any(not plan.changes_weights for plan in plans)
+        checkpoint = plans[0].checkpoint
+        wanted = any(not plan.changes_weights for plan in plans)
 
         def attend(owner: Any, heads: Heads) -> Tensor:
             if wanted:
@@ -119,10 +121,12 @@ class Fan(Pass):
         self, plans: Sequence[Plan], changed: np.ndarray, unedited: Unedited, donors: Mapping[Donor, Pass]
     ) -> None:
         """The plans come in the order in which they join. `changed` is [plan, node]."""
-        self.unedited, self.changed = unedited, changed
+        self.unedited = unedited
+        self.changed = changed
         self.variants, self.nodes = changed.nonzero()
         nodes, variants = torch.as_tensor(np.stack([self.nodes, self.variants]), device=unedited.forest.device)
-        self.originals, self.copies = nodes, replace(unedited.tokens.take(nodes), nodes=nodes, variants=variants)
+        self.originals = nodes
+        self.copies = replace(unedited.tokens.take(nodes), nodes=nodes, variants=variants)
         ends = changed.sum(axis=1).cumsum().tolist()
         self.joined = {stream_after(plan.last_unedited): end for plan, end in zip(plans, ends, strict=True)}
         """After each of these sites, so many copies are running."""
@@ -148,7 +152,8 @@ class Fan(Pass):
 
     @cached_property
     def _tiles(self) -> Tiles:
-        known, key = self.unedited.tiles, self.changed.tobytes()
+        known = self.unedited.tiles
+        key = self.changed.tobytes()
         known[key] = known.pop(key) if key in known else self._lay_out()
         if len(known) > LAYOUTS_KEPT:
             del known[next(iter(known))]
@@ -156,38 +161,47 @@ class Fan(Pass):
 
     def _lay_out(self) -> Tiles:
         """The keys are the forest's nodes, and then the copies."""
-        forest, count = self.unedited.forest, len(self.nodes)
-        node, variant = np.r_[: len(forest), self.nodes], np.r_[np.full(len(forest), -1), self.variants]
-        queries, tiles = tiled(count, forest.depth).clip(max=count - 1), []
-        for own in queries:
-            above = forest.above(np.bincount(self.nodes[own], minlength=len(forest)) > 0)
-            first, last = np.searchsorted(self.variants, self.variants[own[0]]), own[-1] + 1
+        forest = self.unedited.forest
+        count = len(self.nodes)
+        node = np.r_[: len(forest), self.nodes]
+        variant = np.r_[np.full(len(forest), -1), self.variants]
+        queries = tiled(count, forest.depth).clip(max=count - 1)
+        tiles = []
+        for tile_queries in queries:
+            above = forest.above(np.bincount(self.nodes[tile_queries], minlength=len(forest)) > 0)
+            first = np.searchsorted(self.variants, self.variants[tile_queries[0]])
+            last = tile_queries[-1] + 1
             keys = np.r_[np.flatnonzero(above), len(forest) + first + np.flatnonzero(above[self.nodes[first:last]])]
-            at, of = self.nodes[own, None], self.variants[own, None]
+            at = self.nodes[tile_queries, None]
+            of = self.variants[tile_queries, None]
             in_force = np.where(variant[keys] < 0, ~self.changed[of, node[keys]], variant[keys] == of)
             visible = in_force & (node[keys] <= at) & (at < forest.ends[node[keys]])
             tiles.append((keys[visible.any(axis=0)], visible[:, visible.any(axis=0)]))
         width = max(len(keys) for keys, _ in tiles)
         keys = np.stack([np.pad(keys, (0, width - len(keys))) for keys, _ in tiles])
         visible = np.stack([np.pad(seen, ((0, 0), (0, width - seen.shape[1]))) for _, seen in tiles])
-        at_query, at_key = forest.positions[self.nodes[queries]], forest.positions[node[keys]]
+        at_query = forest.positions[self.nodes[queries]]
+        at_key = forest.positions[node[keys]]
         return Tiles.of(keys, visible, at_query, at_key, forest.depth, forest.device)
 
 
 def swept_scores(plans: Sequence[Plan], forest: Forest, edges: Edges, reader: Reader, tokens: int) -> list[Tensor]:
     """Each plan's scores: the unedited ones, with those of the nodes that it changes made again."""
-    donors, unedited = donor_passes(plans, forest), Unedited(plans, forest)
+    donors = donor_passes(plans, forest)
+    unedited = Unedited(plans, forest)
     plain = reader.scores(unedited, edges.nodes, edges.tokens)
-    changed, results = np.stack([plan.changes(forest) for plan in plans]), [plain] * len(plans)
+    changed = np.stack([plan.changes(forest) for plan in plans])
+    results = [plain] * len(plans)
     for group in _groups(plans, changed.sum(axis=1).tolist(), tokens):
-        own, first = changed[group], plans[group[0]]
-        variants, wanted = own[:, edges.nodes].nonzero()
-        copies = (own.cumsum().reshape(own.shape) - 1)[variants, edges.nodes[wanted]]
+        is_changed = changed[group]
+        first = plans[group[0]]
+        variants, wanted = is_changed[:, edges.nodes].nonzero()
+        copies = (is_changed.cumsum().reshape(is_changed.shape) - 1)[variants, edges.nodes[wanted]]
         if first.last_unedited < -1:
             done = Pass(first, first.network(), forest.tokens, forest.attend, donors=donors)
             copies = edges.nodes[wanted]
         else:
-            done = Fan([plans[index] for index in group], own, unedited, donors)
+            done = Fan([plans[index] for index in group], is_changed, unedited, donors)
         scores = reader.scores(done, copies, edges.tokens[wanted])
         del done  # With its blended weights, before the next ones are made.
         for place, index in enumerate(group):
@@ -198,14 +212,16 @@ def swept_scores(plans: Sequence[Plan], forest: Forest, edges: Edges, reader: Re
 
 def _groups(plans: Sequence[Plan], sizes: Sequence[int], tokens: int) -> Iterator[list[int]]:
     """Plans that only patch run together, as far as the budget goes."""
-    group, total = list[int](), 0
+    group = list[int]()
+    total = 0
     for index in sorted(np.flatnonzero(sizes).tolist(), key=lambda index: plans[index].last_unedited):
         if not plans[index].only_patches:
             yield [index]
             continue
         if group and total + sizes[index] > tokens:
             yield group
-            group, total = [], 0
+            group = []
+            total = 0
         group.append(index)
         total += sizes[index]
     if group:

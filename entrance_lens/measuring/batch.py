@@ -197,7 +197,8 @@ def tree_of(traces: Sequence[Trace]) -> Tree:
 def paired(batch: Batch, traces: Sequence[Trace], site: Site) -> Iterator[Paired]:
     together = max(1, TOKENS_AT_ONCE // max(len(trace.ids) for trace in traces))
     for start in range(0, len(traces), together):
-        tree, record = tree_of(traces[start : start + together]), Record([site], WRITTEN)
+        tree = tree_of(traces[start : start + together])
+        record = Record([site], WRITTEN)
         (base,), (rl,) = (score(model, [tree], uncapped([tree]), record=record) for model in (batch.base, batch.rl))
         nodes = tree.predictors[tree.written]
         places = np.searchsorted(base.recorded_nodes, nodes)

@@ -54,7 +54,10 @@ class Case:
         self, task: Task, problem: Problem, codec: Codec, instruction: str = "", room: int | None = None
     ) -> None:
         """`room` is how many tokens a completion can have in the model's context, where that is known."""
-        self.task, self.problem, self.key, self.room = task, problem, problem.key, room
+        self.task = task
+        self.problem = problem
+        self.key = problem.key
+        self.room = room
         self.prompt: Prompt = make_prompt(task, problem, codec, instruction)
 
     @cached_property
@@ -138,7 +141,7 @@ def without_top_p(sampling: Sampling) -> Sampling:
 
 def stack(cases: Sequence[Case], columns: Sequence[Any]) -> pd.DataFrame:
     """One table from each case's columns or rows, with the problem first."""
-    frames = {case.key: pd.DataFrame(own) for case, own in zip(cases, columns, strict=True)}
+    frames = {case.key: pd.DataFrame(of_case) for case, of_case in zip(cases, columns, strict=True)}
     return pd.concat(frames, names=["problem"]).reset_index("problem").reset_index(drop=True)
 
 
@@ -189,12 +192,15 @@ class Trace:
     @cached_property
     def spans(self) -> list[Span]:
         """The entrance, then each retry's opening."""
-        ends, text, spans = self.case.prompt.codec.offsets(self.ids), self.text, []
+        ends = self.case.prompt.codec.offsets(self.ids)
+        text = self.text
+        spans = []
         for opening in self.case.task.openings(self.case.problem, text):
             start = bisect_right(ends, opening.start)
             end = ends[bisect_left(ends, opening.end)]
             lead = text[ends[start - 1] if start else 0 : opening.start]
-            operand, tail = text[opening.start : opening.operand_end], text[opening.operand_end : end]
+            operand = text[opening.start : opening.operand_end]
+            tail = text[opening.operand_end : end]
             spans.append(Span(start, bisect_right(ends, end), opening.label, lead, operand, tail))
         return spans
 

@@ -38,14 +38,14 @@ def draw_samples(
     In free reasoning a sample also has the step at which its entrance starts, and a thicket's has its `member`.
     """
     groups = sample(checkpoint, [case.prompt for case in cases], count, sampling, seed=seed, first=first)
-    traces = [[Trace(case, one.ids, one.truncated) for one in own] for case, own in zip(cases, groups, strict=True)]
+    traces = [[Trace(case, one.ids, one.truncated) for one in group] for case, group in zip(cases, groups, strict=True)]
     table = sample_table(cases, traces)
     table["sample"] += first
     return {"samples": _with_members(table, checkpoint), "entropy": entropy_table(cases, groups)}
 
 
 def sample_table(cases: Sequence[Case], groups: Sequence[Sequence[Trace]]) -> pd.DataFrame:
-    traces = [trace for own in groups for trace in own]
+    traces = [trace for group in groups for trace in group]
     table = judge_samples(cases, groups).assign(**_by_first_answer(traces))
     table["ids"] = [trace.ids for trace in traces]
     return table if cases[0].task.format.finite else table.assign(entrance_step=_entrance_steps(traces))
@@ -78,7 +78,8 @@ def with_more_tokens(
         for case in cases
         for row in rows.get_group(case.key).itertuples()
     }
-    count, entropies = len(traces) // len(cases), [stored["entropy"]]
+    count = len(traces) // len(cases)
+    entropies = [stored["entropy"]]
     cut_off = [key for key, trace in traces.items() if trace.truncated]
     starts = [(case.prompt, number, traces[case, number].ids) for case, number in cut_off]
     continued = continue_samples(checkpoint, starts, count, sampling, seed) if starts else []
@@ -114,7 +115,8 @@ def _by_first_answer(traces: Sequence[Trace]) -> dict[str, Any]:
         return {}
 
     def by_first(case: Case, one: Trace) -> Judgement:
-        text, by_last = task.format.until_stop(one.text), judge(case, one)
+        text = task.format.until_stop(one.text)
+        by_last = judge(case, one)
         may_differ = by_last.reason != Reason.TRUNCATED and has_several_answers(text)
         return task.judge(case.problem, through_first_answer(text)) if may_differ else by_last
 
@@ -171,8 +173,8 @@ def given_samples(
         read.append(list(map(_as_sample, traces, score(checkpoint, trees, sampling))))
     plausibility = [
         {"problem": case.key, "sample": number, **_surprise(one)}
-        for case, own in zip(cases, read, strict=True)
-        for number, one in enumerate(own)
+        for case, group in zip(cases, read, strict=True)
+        for number, one in enumerate(group)
     ]
     return {
         "samples": sample_table(cases, groups),
@@ -182,7 +184,8 @@ def given_samples(
 
 
 def _as_sample(trace: Trace, scored: Scored) -> Sample:
-    logprobs, entropies = scored.token_logprobs[0].numpy(), scored.entropies[0].numpy()
+    logprobs = scored.token_logprobs[0].numpy()
+    entropies = scored.entropies[0].numpy()
     return Sample(trace.text, trace.ids, trace.truncated, False, logprobs, entropies, scored.tree.step_roles[0], {})
 
 

@@ -60,9 +60,12 @@ class Choices:
 class FreeCase(Case):
     def __init__(self, case: Case, samples: Mapping[str, Sequence[tuple[Sequence[int], bool]]], kept: int) -> None:
         """`samples` has each checkpoint's token ids, and whether they were cut off. `kept` of them are scored."""
-        self.task, self.problem, self.key, self.prompt = case.task, case.problem, case.key, case.prompt
+        self.task = case.task
+        self.problem = case.problem
+        self.key = case.key
+        self.prompt = case.prompt
         self.room = case.room
-        self.traces = {name: [Trace(self, tuple(ids), cut) for ids, cut in own] for name, own in samples.items()}
+        self.traces = {name: [Trace(self, tuple(ids), cut) for ids, cut in drawn] for name, drawn in samples.items()}
         self.kept = kept
         self._candidates = cache(self._encode_candidates)
         self.pooled: list[dict[str, Any]] = []
@@ -75,7 +78,7 @@ class FreeCase(Case):
     @cached_property
     def _spellings(self) -> dict[tuple[str, str], str]:
         """The label of each candidate, by its head and the rest."""
-        seen = [span for own in self.traces.values() for trace in own[::2] for span in trace.spans[:2]]
+        seen = [span for traces in self.traces.values() for trace in traces[::2] for span in trace.spans[:2]]
         found = dict(self.task.candidates(self.problem, [(span.tail, span.label) for span in seen]))
         others = Counter(((s.operand, s.tail), s.label) for s in seen if (s.operand, s.tail) not in found)
         return found | dict(spelled for spelled, _ in others.most_common(MAX_SEEN_OPENINGS))
@@ -117,12 +120,12 @@ class FreeCase(Case):
 
     @cached_property
     def _preambles(self) -> dict[str, list[Cut]]:
-        return {name: list(filter(None, map(self.cut, own[1::2]))) for name, own in self.traces.items()}
+        return {name: list(filter(None, map(self.cut, traces[1::2]))) for name, traces in self.traces.items()}
 
     @cached_property
     def cuts(self) -> list[Cut]:
         """The distinct preambles that are scored. With none, the format's lead-in stands in, and counts for nothing."""
-        if cuts := list(dict.fromkeys(cut for own in self._preambles.values() for cut in own[: self.kept])):
+        if cuts := list(dict.fromkeys(cut for preambles in self._preambles.values() for cut in preambles[: self.kept])):
             return cuts
         self._spellings |= {key: label for key, label in STAND_IN.items() if key not in self._spellings}
         self._candidates.cache_clear()
@@ -157,11 +160,12 @@ class FreeCase(Case):
         return (pooled / pooled.sum())[self.entrance_choices.cut_of].float()
 
     def access(self, logprobs: Float[Tensor, " continuation"]) -> Float[Tensor, "preambles label"]:
-        choices, rows = self.entrance_choices, []
+        choices = self.entrance_choices
+        rows = []
         given = choices.given_one(logprobs)
-        for weights, own in zip(self.weights, self.traces.values(), strict=True):
+        for weights, traces in zip(self.weights, self.traces.values(), strict=True):
             access = self.entrances.probabilities(given + weights.log()[choices.cut_of])
-            opened = sum(bool(trace.spans) for trace in own[1::2]) / max(len(own[1::2]), 1)
+            opened = sum(bool(trace.spans) for trace in traces[1::2]) / max(len(traces[1::2]), 1)
             rows.append(torch.cat([access[:-1], (opened - weights.sum()).clamp(min=0)[None]]))
         return torch.stack(rows)
 
@@ -170,10 +174,11 @@ class FreeCase(Case):
         """Each family's step traces after a preamble, and their openings again where a sample first retries."""
         retries = [
             cut
-            for own in self.traces.values()
-            for cut in list(filter(None, (self.cut(trace, 1) for trace in own[1::2])))[:RETRIES_SCORED]
+            for traces in self.traces.values()
+            for cut in list(filter(None, (self.cut(trace, 1) for trace in traces[1::2])))[:RETRIES_SCORED]
         ]
-        passages, stems = [], []
+        passages = []
+        stems = []
         for solution in self.enumerable.traces(self.problem):
             draw = zlib.crc32(f"{self.key} {solution.family}".encode())
             cut = self.cuts[draw % len(self.cuts)]
@@ -202,6 +207,6 @@ def free_cases(cases: Sequence[Case], samples: pd.DataFrame, labels: Sequence[st
         FreeCase(case, {name: [drawn[row] for row in rows[case.key, name]] for name in labels}, kept) for case in cases
     ]
     for case in made if cases[0].task.traits.names_solutions else ():
-        own = samples.iloc[np.concatenate([rows[case.key, name] for name in labels])]
-        case.pooled = pooled_solutions(case.task.known_solutions(case.problem), own)
+        of_case = samples.iloc[np.concatenate([rows[case.key, name] for name in labels])]
+        case.pooled = pooled_solutions(case.task.known_solutions(case.problem), of_case)
     return made

@@ -1,13 +1,5 @@
 """Arms: one intervention each, measured by coverage and pass@1 under the study's own sampling settings.
 
-Edits at an opening in free text: rewind a sample to it, draw the opening again under the edit, and go on unedited.
-
-The new opening is drawn from the candidates, given that one of them is written there. The draw is coupled to the
-sample's own: it keeps its opening, and with it its ending, as often as the two distributions allow. So an edit that
-changes nothing changes no sample, and the original samples are the paired control.
-
-Arms: one intervention each, measured by coverage and pass@1 under the study's own sampling settings.
-
 In a finite format both are exact sums over the listed solutions, with no sampling noise. In free reasoning an arm
 is sampled.
 """
@@ -84,19 +76,31 @@ def rewind(
     *,
     retry: bool = False,
 ) -> list[list[Trace]]:
-    """The samples under `label`, edited at the entrance or the first retry. One that lacks it is `unreached`."""
+    """The samples under `label`, edited at the entrance or the first retry. One that lacks it is `unreached`.
+
+    Edits at an opening in free text: rewind a sample to it, draw the opening again under the edit, and go on unedited.
+
+    The new opening is drawn from the candidates, given that one of them is written there. The draw is coupled to the
+    sample's own: it keeps its opening, and with it its ending, as often as the two distributions allow. So an edit that
+    changes nothing changes no sample, and the original samples are the paired control.
+    """
     cuts = [[case.cut(trace, int(retry)) for trace in case.traces[label]] for case in cases]
     plain, edited = _chances(checkpoint, cases, cuts, sampling, [(), edits])
-    results, starts, places = [list(case.traces[label]) for case in cases], [], []
-    for case, traces, own in zip(cases, results, cuts, strict=True):
+    results = [list(case.traces[label]) for case in cases]
+    starts = []
+    places = []
+    for case, traces, case_cuts in zip(cases, results, cuts, strict=True):
         uniforms = generator(case, seed, f"rewind {retry}").random((len(traces), 2))
-        for index, (trace, cut) in enumerate(zip(traces, own, strict=True)):
+        for index, (trace, cut) in enumerate(zip(traces, case_cuts, strict=True)):
             if cut is None:
                 traces[index] = dataclasses.replace(trace, unreached=True)
                 continue
-            span, openings = trace.spans[int(retry)], list(case.candidates(cut))
+            span = trace.spans[int(retry)]
+            openings = list(case.candidates(cut))
             written = openings.index(trace.ids[span.start : span.stop])
-            before, after, (keeps, chooses) = plain[case, cut], edited[case, cut], uniforms[index]
+            before = plain[case, cut]
+            after = edited[case, cut]
+            (keeps, chooses) = uniforms[index]
             if keeps * before[written] > after[written]:
                 opening = openings[int(pick((after - before).clip(min=0), chooses))]
                 starts.append((case, f"rewound {index}", cut.stem.ids + opening))
@@ -115,17 +119,17 @@ def _chances(
 ) -> Iterator[dict[tuple[FreeCase, Cut], np.ndarray]]:
     """For each set of edits, the probability of each candidate after each cut."""
     groups = []
-    for case, own in zip(cases, cuts, strict=True):
-        distinct = sorted(dict.fromkeys(filter(None, own)), key=lambda cut: cut.stem.ids)
+    for case, case_cuts in zip(cases, cuts, strict=True):
+        distinct = sorted(dict.fromkeys(filter(None, case_cuts)), key=lambda cut: cut.stem.ids)
         groups += [(case, distinct[start : start + CUTS_PER_TREE]) for start in range(0, len(distinct), CUTS_PER_TREE)]
-    choices = [case.choices(own) for case, own in groups]
+    choices = [case.choices(case_cuts) for case, case_cuts in groups]
     trees = [choice.tree for choice in choices]
     for edits in variants:
         chances: dict[tuple[FreeCase, Cut], np.ndarray] = {}
         scores = map(under_top_p, *score_both_ways(checkpoint, trees, sampling, edits))
-        for (case, own), choice, logprobs in zip(groups, choices, scores, strict=True):
+        for (case, case_cuts), choice, logprobs in zip(groups, choices, scores, strict=True):
             given = choice.given_one(logprobs).exp()
-            chances |= {(case, cut): given[choice.cut_of == index].numpy() for index, cut in enumerate(own)}
+            chances |= {(case, cut): given[choice.cut_of == index].numpy() for index, cut in enumerate(case_cuts)}
         yield chances
 
 
@@ -190,19 +194,22 @@ def scored_arms(
     arms: Sequence[Arm], cases: Sequence[Case], metrics: Mapping[str, Metric], sampling: Sampling
 ) -> pd.DataFrame:
     """Keyed by kind, window, value and problem, with a column for each metric. The metrics must read the same trees."""
-    rows, trees = [], list(map(metrics["pass_at_1"].tree, cases))
+    rows = []
+    trees = list(map(metrics["pass_at_1"].tree, cases))
     for recipient in dict.fromkeys(arm.recipient for arm in arms):
-        own = [arm for arm in arms if arm.recipient is recipient]
-        for variant, index, scored in score_variants(recipient, trees, sampling, [arm.edits for arm in own]):
+        its_arms = [arm for arm in arms if arm.recipient is recipient]
+        for variant, index, scored in score_variants(recipient, trees, sampling, [arm.edits for arm in its_arms]):
             values = {name: float(metric.value(cases[index], scored)) for name, metric in metrics.items()}
-            keys = own[variant].keys | {"problem": cases[index].key}
+            keys = its_arms[variant].keys | {"problem": cases[index].key}
             rows.append(keys | values | {"unreached": int(scored.unreached.sum())})
     return pd.DataFrame(rows)
 
 
 def sampled_arms(arms: Sequence[Arm], cases: Sequence[Case], samples: int, sampling: Sampling, seed: int) -> Tables:
     """`arms`, as from `scored_arms`, and `arm_samples`. Samples that a case already has are not drawn again."""
-    measured, drawn, solutions = [], [], solution_table(cases)
+    measured = []
+    drawn = []
+    solutions = solution_table(cases)
     for arm in arms:
         groups: Sequence[Sequence[Sample | Trace]]
         free = cast(Sequence[FreeCase], cases)

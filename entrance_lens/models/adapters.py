@@ -95,7 +95,8 @@ def _start(config: Mapping[str, Any]) -> bool | str:
 def base_name(folder: Path) -> str | None:
     """The model that an adapter names. A path such as `../base` is taken from the adapter's folder, if it is there."""
     config = read_config(folder)
-    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    name = config.get("base_model_name_or_path")
+    revision = config.get("revision")
     if name and name.startswith("../") and (beside := folder / name).is_dir():
         return str(beside.resolve())
     return f"{name}@{revision}" if name and revision else name

@@ -100,12 +100,12 @@ ARCHITECTURES = {
 def candidates(model: Any) -> list[Architecture]:
     """Its own entry. For a type outside the table, those whose modules exist in it and hold all of its weights."""
     config = model.config
-    if own := ARCHITECTURES.get(config.model_type):
-        if own.min_transformers and Version(transformers.__version__) < Version(own.min_transformers):
+    if listed := ARCHITECTURES.get(config.model_type):
+        if listed.min_transformers and Version(transformers.__version__) < Version(listed.min_transformers):
             raise InputError(
-                f"The model type '{config.model_type}' needs transformers {own.min_transformers} or later."
+                f"The model type '{config.model_type}' needs transformers {listed.min_transformers} or later."
             )
-        return [own]
+        return [listed]
     if odd := sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES):
         raise InputError(f"The model type '{config.model_type}' is not supported: it has layers of {odd[0]}.")
     if odd := [key for key in MULTIPLIER_KEYS if getattr(config, key, 1) != 1]:
@@ -148,7 +148,7 @@ def _unknown_type(model: Any) -> InputError:
     return InputError(
         f"The model type '{model.config.model_type}' is not supported: its modules match no entry. If each block "
         f"adds an attention and an MLP branch to the stream, add this to ARCHITECTURES in "
-        "entrance_lens/models/network/architectures.py, with "
+        "entrance_lens/models/architectures.py, with "
         f'{", ".join(norms) or "its norms"} as `before` or `after`: "{model.config.model_type}": Architecture('
         f'embedding="{names[id(model.get_input_embeddings())]}", blocks="{names.get(id(blocks), "?")}", '
         f'attention=BranchPaths("{named(branches, "att")}"), mlp=BranchPaths("{named(branches, "mlp", "f")}"), '

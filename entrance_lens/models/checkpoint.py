@@ -28,8 +28,7 @@ from entrance_lens.models.parts import (
     causal,
 )
 from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site
-from entrance_lens.models.source import Saved, Source
-from entrance_lens.models.thicket import SavedThicket
+from entrance_lens.models.source import Saved, SavedThicket, Source
 
 Model = Any
 """A checkpoint, its name or folder, or a model from transformers, PEFT, TransformerLens or nnsight."""
@@ -70,7 +69,8 @@ class _Mismatch(Exception):
 
 def build_network(model: Any) -> Network:
     """A type outside the table gets the first entry that fits its structure and gives its logits."""
-    known, faults = model.config.model_type in ARCHITECTURES, []
+    known = model.config.model_type in ARCHITECTURES
+    faults = []
     for paths in candidates(model):
         try:
             network = _assemble(model, paths)
@@ -210,7 +210,8 @@ def find(given: Model, tokenizer: Any = None, base: Source | None = None) -> Sou
         return find(given.name, base=base)
     if isinstance(given, Checkpoint):
         source = Loaded(given.model, given.codec.tokenizer)
-        source.name, source.end_ids = given.name, list(given.codec.end_ids)
+        source.name = given.name
+        source.end_ids = list(given.codec.end_ids)
         return source
     return Loaded(given, tokenizer, base)
 

@@ -63,13 +63,15 @@ class Codec:
         A problem's own prompt gets no prefill and no wrapping. Spaces at the end of a format's prompt are left for the
         completion's first token.
         """
-        format, line = task.format, instruction and f"{instruction}\n"
+        format = task.format
+        line = instruction and f"{instruction}\n"
         if isinstance(problem.prompt, str):
             return line + problem.prompt
         *turns, last = problem.prompt or format.fill(task.slots(problem))
         prefill = "" if problem.prompt else format.prefill
         if last.role == "assistant" and turns:
-            prefill, last = last.content, turns.pop()
+            prefill = last.content
+            last = turns.pop()
         turns.append(last._replace(content=line + last.content))
         if self.uses_chat(format):
             messages = [turn._asdict() for turn in turns]
@@ -122,7 +124,8 @@ class Codec:
             joined = [context + text + ahead for text in pending]
             encoded = self.tokenizer(joined, add_special_tokens=False, return_offsets_mapping=True)
             for text, ids, spans in zip(pending, encoded["input_ids"], encoded["offset_mapping"], strict=True):
-                join, last = len(context), len(context) + len(text)
+                join = len(context)
+                last = len(context) + len(text)
                 if not any(start < join < end for start, end in spans):
                     # A tokenizer may trim a token's leading space from its span, so test the span's end too.
                     found[text] = tuple(
@@ -147,12 +150,15 @@ class Codec:
 
     def offsets(self, ids: Sequence[int]) -> list[int]:
         """Where each token ends in the decoded text. The tokens of one split character all end with it."""
-        ends, start, length = [], 0, 0
+        ends = []
+        start = 0
+        length = 0
         for index, token in enumerate(ids):
             text = self._alone(token) if index == start else self.decode(ids[start : index + 1])
             ends.append(length + len(text))
             if not text.endswith("\ufffd") or index - start >= MAX_SPLIT_TOKENS:
-                start, length = index + 1, ends[-1]
+                start = index + 1
+                length = ends[-1]
         return ends
 
     def _piece(self, token: int) -> str:

@@ -27,7 +27,9 @@ class Loaded(Source):
     def __init__(self, given: Any, tokenizer: Any = None, base: Source | None = None) -> None:
         self._model = model = text_model(_unwrapped(given))
         self.name = f"{model.name_or_path or type(model).__name__} (loaded)"
-        self.config, self.device, self.notes = copy.deepcopy(model.config), model.device, []
+        self.config = copy.deepcopy(model.config)
+        self.device = model.device
+        self.notes = []
         self.config.dtype = model.dtype
         if type(model) is not type(self.skeleton):
             raise InputError(

@@ -22,7 +22,8 @@ _PROBE = "1 + 2 = 3"
 @contextmanager
 def quiet() -> Iterator[None]:
     """Keep the bars and notices of transformers out of our own progress."""
-    verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    verbosity = transformers.logging.get_verbosity()
+    bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -130,7 +131,9 @@ def text_model(model: Any) -> Any:
         return model
     with torch.device("meta"):
         plain = transformers.AutoModelForCausalLM.from_config(text_config(model.config), attn_implementation="eager")
-    plain.model, plain.lm_head = model.model.language_model, model.lm_head
+    plain.model = model.model.language_model
+    plain.lm_head = model.lm_head
     plain.config.tie_word_embeddings = plain.lm_head.weight is plain.get_input_embeddings().weight
-    plain.generation_config, plain.name_or_path = model.generation_config, model.name_or_path
+    plain.generation_config = model.generation_config
+    plain.name_or_path = model.name_or_path
     return plain

@@ -124,7 +124,8 @@ class Unit(nn.Module):
     def with_weights(self, weights: dict[str, Tensor]) -> "Unit":
         """A twin that has these weights, by name, in place of its own."""
         shared: dict[int, Any] = {
-            id(own): nn.Parameter(weights[name], requires_grad=False) for name, own in self.named_parameters()
+            id(parameter): nn.Parameter(weights[name], requires_grad=False)
+            for name, parameter in self.named_parameters()
         }
         shared |= {id(m.config): m.config for m in self.modules() if hasattr(m, "config")}
         if isinstance(self, Branch):
@@ -137,7 +138,8 @@ class Unit(nn.Module):
 class Embedding(Unit):
     def __init__(self, tokens: nn.Module, learned_positions: nn.Module | None) -> None:
         super().__init__()
-        self.tokens, self.learned_positions = tokens, learned_positions
+        self.tokens = tokens
+        self.learned_positions = learned_positions
 
     def forward(self, ids: Tensor, positions: Positions, attend: Attend) -> Tensor:
         embedded = self.tokens(ids)
@@ -188,7 +190,8 @@ def neuron_count(mlp: Any) -> int:
 class _Tapped(nn.Module):
     def __init__(self, projection: nn.Module, at_neurons: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.projection, self.at_neurons = projection, at_neurons
+        self.projection = projection
+        self.at_neurons = at_neurons
 
     def forward(self, neurons: Tensor) -> Tensor:
         return self.projection(self.at_neurons(neurons[0]).to(neurons)[None])
@@ -223,7 +226,8 @@ class Readout(Unit):
 
     def __init__(self, module: nn.Module, softcap: float | None = None) -> None:
         super().__init__()
-        self.module, self.softcap = module, softcap
+        self.module = module
+        self.softcap = softcap
 
     def forward(self, stream: Tensor, *_: Any) -> Tensor:
         output = self.module(stream.to(self.dtype))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from pydantic import Field
 
 from entrance_lens.errors import InputError
 from entrance_lens.models import adapters, layouts
@@ -24,6 +25,7 @@ from entrance_lens.models.model_files import (
     text_config,
     text_model,
 )
+from entrance_lens.settings import Settings, read_text
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -32,6 +34,8 @@ _PACKED = ("bitsandbytes", "gptq", "awq")
 """Ways to quantise that keep a weight as packed integers, which cannot be swapped or blended."""
 _INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "use_cache", "pad_token_id")
 """Keys of a config that change no output."""
+FORMAT_VERSION = 1
+MAX_MEMBERS = 256
 
 
 class Quantised(InputError):
@@ -103,7 +107,9 @@ class Saved(Source):
     """
 
     def __init__(self, name: str, base: Source | None = None, above: Sequence[Path] = ()) -> None:
-        self.name, self._base, self.root = name, base, layouts.fetch(name)
+        self.name = name
+        self._base = base
+        self.root = layouts.fetch(name)
         self._stack = (*above, self.root.resolve())
         self._folder, self._adapter = layouts.model_folder(self.root), layouts.adapter_folder(self.root)
         self.has_adapter = self._adapter is not None
@@ -285,4 +291,52 @@ class Saved(Source):
                 f"The checkpoint '{self.name}' lacks {len(missing)} of its weights, such as {missing[0]}. "
                 "Save the whole model again."
             )
+        return model
+
+
+class Listing(Settings):
+    format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
+    members: tuple[str, ...] = Field(min_length=1, max_length=MAX_MEMBERS)
+    """PEFT folders, from this file's own."""
+
+
+class SavedThicket(Source):
+    def __init__(self, name: str, root: Path, base: Source | None = None) -> None:
+        path = root / layouts.THICKET
+        try:
+            listing = Listing.parse(json.loads(read_text(path)), path)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(f"{path} is not valid JSON: {error}.") from None
+        self.folders = [root / member for member in listing.members]
+        if lacking := [folder for folder in self.folders if not (folder / "adapter_model.safetensors").is_file()]:
+            raise InputError(f"The member {lacking[0]} of the thicket '{name}' has no adapter_model.safetensors.")
+        with reading(name, "adapters"):
+            if len({adapters.base_name(folder) for folder in self.folders}) > 1:
+                raise InputError(f"The members of the thicket '{name}' name different bases. They must share one.")
+            for folder in self.folders:
+                adapters.check_member(str(folder), adapters.read_config(folder))
+        first = Saved(str(self.folders[0]), base)
+        self.name, self.under, self.members, self.has_adapter = name, first.under, len(self.folders), True
+        self.config = first.config
+        self.tokenizer = first.tokenizer
+        self.end_ids = first.end_ids
+        self.notes = first.notes
+
+    @cached_property
+    def weights_fingerprint(self) -> str:
+        digest = hashlib.sha256(self.under.weights_fingerprint.encode())
+        for folder in self.folders:
+            for file in ("adapter_config.json", "adapter_model.safetensors"):
+                digest.update((folder / file).read_bytes())
+        return digest.hexdigest()
+
+    def stated_config(self) -> dict[str, Any]:
+        return self.under.stated_config()
+
+    def model(self, dtype: torch.dtype) -> Any:
+        """A PEFT model with every member loaded under its number, and none merged."""
+        model = self.under.model_to_adapt(dtype)
+        with reading(self.name, "adapters"):
+            for number, folder in enumerate(self.folders):
+                model = adapters.attach(model, folder, str(number))
         return model

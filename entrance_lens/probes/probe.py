@@ -12,8 +12,8 @@ from entrance_lens.analysis.claim import Claim
 from entrance_lens.drawing.panels import Plot
 from entrance_lens.errors import InputError
 from entrance_lens.runs.manifest import BASE, RL
-from entrance_lens.runs.parts import require_storable
 from entrance_lens.runs.store import Run
+from entrance_lens.runs.work import require_storable
 from entrance_lens.tasks.task import Enumerable, Task
 from entrance_lens.user_code import require_plain_name
 

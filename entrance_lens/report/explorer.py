@@ -38,8 +38,10 @@ MAX_FAMILIES, MAX_PROMPT = 24, 1500
 def problems(run: Run) -> list[dict[str, Any]]:
     covered = coverage.sampled(run, run.manifest["study"]["unit"])[[BASE, RL]]
     order = coverage.gap(covered).sort_values(ascending=False, kind="stable").index[:MAX_PROBLEMS]
-    accuracy, prompts = coverage.sampled(run, "pass", 1), run.table("problems").set_index("problem")["prompt"]
-    families, examples = _families(run), _examples(run, MAX_TOKENS // (2 * EXAMPLES_SHOWN * len(order)))
+    accuracy = coverage.sampled(run, "pass", 1)
+    prompts = run.table("problems").set_index("problem")["prompt"]
+    families = _families(run)
+    examples = _examples(run, MAX_TOKENS // (2 * EXAMPLES_SHOWN * len(order)))
     return [
         {
             "problem": key,
@@ -68,8 +70,10 @@ def _examples(run: Run, limit: int) -> dict[str, list[dict[str, Any]]]:
             start, cut, end = both_ends(row.completion, CHARACTERS_A_TOKEN * limit)
             entry |= {"start": start, "cut": cut and f"{cut:,} characters", "end": end}
         else:
-            own = shifts.loc[row.checkpoint, row.problem, row.sample]
-            start, cut, end = both_ends(list(zip(own["tokens"], own["shift"].round(2).tolist(), strict=True)), limit)
+            scored = shifts.loc[row.checkpoint, row.problem, row.sample]
+            start, cut, end = both_ends(
+                list(zip(scored["tokens"], scored["shift"].round(2).tolist(), strict=True)), limit
+            )
             entry |= {"start": start, "cut": cut and f"{cut:,} tokens", "end": end}
         found.setdefault(row.problem, []).append(entry)
     return found
@@ -79,17 +83,19 @@ def wrong_samples(run: Run) -> list[dict[str, Any]]:
     """For each reason, the commonest first: the first few problems' samples, from the checkpoints in turn."""
     if lacks_texts(run):
         return []
-    samples, names = run.table("samples"), {entry["label"]: entry["name"] for entry in run.manifest["checkpoints"]}
-    found, texts = [], run.table(WRONG_EXAMPLES) if WRONG_EXAMPLES in run.tables else samples
+    samples = run.table("samples")
+    names = {entry["label"]: entry["name"] for entry in run.manifest["checkpoints"]}
+    found = []
+    texts = run.table(WRONG_EXAMPLES) if WRONG_EXAMPLES in run.tables else samples
     texts = texts if "completion" in texts else texts.iloc[:0]
     for reason, count in samples["reason"].value_counts().items():
-        own = texts[texts["reason"] == reason].drop_duplicates(["checkpoint", "problem"])
-        own = own.iloc[own.groupby("checkpoint").cumcount().argsort(kind="stable")].head(EACH_REASON)
+        shown = texts[texts["reason"] == reason].drop_duplicates(["checkpoint", "problem"])
+        shown = shown.iloc[shown.groupby("checkpoint").cumcount().argsort(kind="stable")].head(EACH_REASON)
         examples = [
             {"checkpoint": names[row["checkpoint"]], "problem": row["problem"], "place": row.get("place")}
             | {"answer": row.get("answer") if isinstance(row.get("answer"), str) else None}
             | {"text": both_ends(row["completion"], CHARACTERS)}
-            for row in own.to_dict("records")
+            for row in shown.to_dict("records")
         ]
         found.append({"reason": reason, "count": count, "explanation": REASONS.get(reason, ""), "examples": examples})
     return found
@@ -106,4 +112,4 @@ def _families(run: Run) -> dict[str, list[list[Any]]]:
     table = table.reset_index().query("feasible or base >= 0.01 or rl >= 0.01")
     table = table.sort_values(["feasible", "base"], ascending=False)
     table.insert(3, "given_up", (table["base"] >= TAKEN) & (table["rl"] <= GIVEN_UP * table["base"]))
-    return {key: own.iloc[:MAX_FAMILIES, 1:].to_numpy().tolist() for key, own in table.groupby("problem")}
+    return {key: of_problem.iloc[:MAX_FAMILIES, 1:].to_numpy().tolist() for key, of_problem in table.groupby("problem")}

@@ -55,7 +55,9 @@ def export(run: Run) -> None:
     for name in run.tables:
         table = run.table(name)
         arrays = [key for key in table if len(table) and isinstance(table[key].iloc[0], np.ndarray)]
-        write(f"tables/{name}", table.assign(**{key: table[key].map(lambda own: str(own.tolist())) for key in arrays}))
+        write(
+            f"tables/{name}", table.assign(**{key: table[key].map(lambda array: str(array.tolist())) for key in arrays})
+        )
 
 
 def claims_table(claims: pd.DataFrame) -> str:
@@ -76,14 +78,16 @@ def measures_table(measures: pd.DataFrame) -> str:
     """Checkpoints side by side. Arms are too many for that, and get a table each."""
     table = measures.reset_index().rename(columns={"measure": "x"})
     if "arm" in table:
-        return "\n".join(_grid(own.assign(series=arm), "x", "series") for arm, own in table.groupby("arm", sort=False))
+        return "\n".join(
+            _grid(of_arm.assign(series=arm), "x", "series") for arm, of_arm in table.groupby("arm", sort=False)
+        )
     return _grid(table.assign(x=table["x"].str.replace("_", " ")), "x", "checkpoint")
 
 
 def figure_tables(table: pd.DataFrame) -> str:
     """One for each panel. It is empty if the figure has no estimates."""
-    panels = (own[~own["look"].isin(_DRAWN_ONLY)].dropna(subset="estimate") for own in panels_of(table))
-    return "\n".join(_panel(own) for own in panels if len(own))
+    panels = (panel[~panel["look"].isin(_DRAWN_ONLY)].dropna(subset="estimate") for panel in panels_of(table))
+    return "\n".join(_panel(panel) for panel in panels if len(panel))
 
 
 def _panel(table: pd.DataFrame) -> str:
@@ -103,12 +107,13 @@ def _panel(table: pd.DataFrame) -> str:
 
 def _grid(table: pd.DataFrame, down: str, across: str, title: str = "", corner: str = "") -> str:
     """The usual number of problems stands in the title, and any other beside its estimate."""
-    columns, usual = list(table[across].unique()), table["n"].mode().max()
+    columns = list(table[across].unique())
+    usual = table["n"].mode().max()
     cells: dict[object, dict[object, str]] = {}
     for row in table.itertuples():
         cell = _estimate(row, stacked=len(columns) > MOST_COLUMNS_UNSTACKED, n=row.n if row.n != usual else math.nan)
         cells.setdefault(getattr(row, down), {})[getattr(row, across)] = cell
-    rows = ([_text(name), *(own.get(column, "") for column in columns)] for name, own in cells.items())
+    rows = ([_text(name), *(by_column.get(column, "") for column in columns)] for name, by_column in cells.items())
     count = "" if pd.isna(usual) else f"{usual:.0f} problems"
     return _tabular([_text(corner), *map(_text, columns)], rows, ", ".join(filter(None, (_text(title), count))))
 

@@ -62,9 +62,9 @@ def save_figure(table: pd.DataFrame, stem: Path) -> Drawn:
     folders.write_text(stem.with_suffix(".csv"), as_csv(table))
     cells = [
         cell
-        for ax, own in zip(axes, panels_of(table), strict=True)
-        if own["mark"].iloc[0] == "cell"
-        for cell in _cells(ax, own)
+        for ax, panel in zip(axes, panels_of(table), strict=True)
+        if panel["mark"].iloc[0] == "cell"
+        for cell in _cells(ax, panel)
     ]
     png, csv, pdf = (
         base64.b64encode(stem.with_suffix(kind).read_bytes()).decode() for kind in (".png", ".csv", ".pdf")
@@ -73,10 +73,12 @@ def save_figure(table: pd.DataFrame, stem: Path) -> Drawn:
 
 
 def _cells(ax: Axes, panel: pd.DataFrame) -> list[tuple[str, str]]:
-    found, to_percent = [], ax.transData + ax.figure.transFigure.inverted()
+    found = []
+    to_percent = ax.transData + ax.figure.transFigure.inverted()
     for cell in grid_of(panel)[0].itertuples():
         corners = 100 * to_percent.transform([(cell.left, cell.row - 0.5), (cell.right, cell.row + 0.5)])
-        (left, bottom), (right, top) = corners.min(axis=0), corners.max(axis=0)
+        (left, bottom) = corners.min(axis=0)
+        (right, top) = corners.max(axis=0)
         value = (
             f"{cell.estimate:.3g}"
             if pd.isna(cell.n)

@@ -1,31 +1,35 @@
 """summary.json, the figures, and one self-contained report.html, all from a run's tables."""
 
 import json
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import joblib
 
 from entrance_lens.analysis.claim import ANSWERS
-from entrance_lens.analysis.naming import coverage_name, entrance_in_words, is_free, window_names
+from entrance_lens.analysis.naming import coverage_name, entrance_in_words, is_free, sampling_words, window_names
 from entrance_lens.drawing.panels import Plot
 from entrance_lens.progress import bar
-from entrance_lens.report import explorer, methods_text, telling
+from entrance_lens.report import explorer, telling
 from entrance_lens.report.explorer import wrong_samples
 from entrance_lens.report.page import Drawn, save_figure, write_page
-from entrance_lens.runs import store
-from entrance_lens.runs.store import Run, is_a_pair_of_models, kind_of
+from entrance_lens.runs import migrations, store
+from entrance_lens.runs.store import Run, is_a_pair_of_models, kind_of, lacks_texts
+from entrance_lens.stats.intervals import DRAWS
 
 FIGURES_FOR_A_PROCESS = 6
 """To start one takes as long as to draw three figures."""
 IDLE_SECONDS = 10
 """After so long, a process with no figure to draw ends."""
+BOOTSTRAP = f"Intervals are 95% intervals from {DRAWS:,} paired bootstrap resamples of the problems."
 
 
 def _save_figures(run: Run, plots: Sequence[Plot]) -> dict[str, Drawn]:
     """On up to as many cores as the run had threads. Only tables go to other processes, and no code of the user's."""
     processes = max(1, min(run.manifest.get("threads", 1), joblib.cpu_count(), len(plots) // FIGURES_FOR_A_PROCESS))
-    folder, drawn = run.folder.absolute() / "figures", {}
+    folder = run.folder.absolute() / "figures"
+    drawn = {}
     with bar("figures", len(plots)) as advance:
         work = [joblib.delayed(save_figure)(plot.table(run), folder / plot.name) for plot in plots]
         saved = joblib.Parallel(processes, "loky", return_as="generator", idle_worker_timeout=IDLE_SECONDS)(work)
@@ -50,8 +54,8 @@ def write_report(run: Run, *, figures: bool = True) -> None:
         "summary": summary,
         "sections": sections,
         "drawn": _save_figures(run, list(plots.values())),
-        "methods": methods_text.paragraph(run, told["methods"]),
-        "command": methods_text.command(run),
+        "methods": paragraph(run, told["methods"]),
+        "command": command(run),
     }
     if kind_of(run) == "experiment":
         write_page(run.report, "experiment.html", **content)
@@ -91,3 +95,79 @@ def terms(run: Run) -> dict[str, str]:
         "sampled value."
     )
     return found if is_free(run) else found | {"predicted": predicted}
+
+
+def paragraph(run: Run, of_probes: Sequence[str]) -> str:
+    """With the sentences that the probes add."""
+    sentences = list(of_probes)
+    if kind_of(run) != "experiment":
+        sentences = [*(_scored(run) if kind_of(run) == "scored" else _comparison(run)), *sentences, BOOTSTRAP]
+    if used := [f"{name} {version}" for name, version in run.manifest.get("versions", {}).items() if version]:
+        sentences.append(f"We used {', '.join(used)}.")
+    return " ".join(sentences)
+
+
+def _comparison(run: Run) -> list[str]:
+    manifest = run.manifest
+    study = run.manifest["study"]
+    base, *later = (entry["name"] for entry in manifest["checkpoints"])
+    subject = f"compared {later[-1]} with its reference {base}" if later else f"probed {base}"
+    between = later[:-1]
+    sampling = study["sampling"]
+    model = manifest["model"]
+    given = study.get("samples_from")
+    numbers = f"those of {' and '.join(given)} in another engine" if given else "on the same random numbers"
+    sentences = [
+        f"We {subject} ({model['parameters']:,} parameters, {model['blocks']} blocks)"
+        f"{f', with {len(between)} more between them,' if between else ''} on {manifest['problems']['studied']} "
+        f"problems of the task {study['task']}, in the format {study['format']['name']}.",
+        f"Each checkpoint drew {study['samples']} samples a problem at {sampling_words(sampling)}, "
+        f"of up to {sampling['max_new_tokens']} tokens, {numbers} "
+        f"(seed {manifest['seed']}), in {study['dtype']} on {manifest['device']}.",
+        f"Diversity is measured as {coverage_name(run)}.",
+    ]
+    if "control" in manifest:
+        sentences.append(f"The control {manifest['control']} was studied in the same way, on the same problems.")
+    return sentences
+
+
+def _scored(run: Run) -> list[str]:
+    manifest = run.manifest
+    study = run.manifest["study"]
+    return [
+        f"We scored {len(run.table('samples')):,} completions of {manifest['problems']['studied']:,} problems of the "
+        f"task {study['task']}, from {', '.join(entry['name'] for entry in manifest['checkpoints'])}.",
+        "They were sampled elsewhere, and their temperature and top-p are not recorded here.",
+        "Only their labels were given." if lacks_texts(run) else f"Diversity is measured as {coverage_name(run)}.",
+    ]
+
+
+def command(run: Run) -> str | None:
+    """A shell command, or a Python call where a setting has no flag."""
+    if not (given := dict(run.manifest.get("given", {}))):
+        return None
+    if kind_of(run) == "experiment":
+        return _shell("run", [given["file"]], {})
+    if kind_of(run) == "scored":
+        return _shell("score", given.pop("files"), given)
+    given = migrations.settings_that_repeat(run.manifest)
+    checkpoints = [given.pop("base"), *given.pop("rl")]
+    named = [*checkpoints, *given.get("probes", ()), *given.get("claims", ()), *map(given.get, ("attribute", "task"))]
+    no_flag = "canonical_families" in given or any(isinstance(given.get(key), dict) for key in ("problems", "exclude"))
+    if no_flag or any(str(name).startswith("<") for name in named):
+        settings = "".join(f", {key}={value!r}" for key, value in given.items())
+        return f"entrance_lens.compare({checkpoints[0]!r}, {checkpoints[1:]!r}{settings}, out='runs/again')"
+    return _shell("compare", checkpoints, given)
+
+
+def _shell(verb: str, arguments: Sequence[str], settings: Mapping[str, Any]) -> str:
+    words = ["entrance-lens", verb, *arguments]
+    for key, value in settings.items():
+        flag = f"--{key.replace('_', '-')}"
+        if isinstance(value, dict):
+            value = [f"{field}={name}" for field, name in value.items()]
+        if value is True:
+            words.append(flag)
+        elif value is not False:
+            words += [flag, ",".join(map(str, value)) if isinstance(value, list) else str(value)]
+    return shlex.join([*words, "--out", "runs/again"])

@@ -10,6 +10,8 @@ from typing import Any, Literal, TypedDict
 
 BASE, RL = "base", "rl"
 """The `checkpoint` labels of the reference and of the last RL checkpoint."""
+CHECKSUMS, RECORD = "checksums.json", "work.json"
+"""The files of a part, beside its tables."""
 
 
 class StudyRecord(TypedDict, total=False):
@@ -128,12 +130,13 @@ def pair_labels(manifest: Mapping[str, Any]) -> tuple[str, ...]:
 
 def work_of(manifest: Mapping[str, Any], job: str, label: str | None, *, reads_trees: bool, **depends: object) -> Work:
     """A job on one checkpoint, or with no label on the pair. It goes by their weights, whatever they are called."""
-    study, pair = manifest["study"], pair_labels(manifest)
-    depends["weights"] = [study["weights"][own] for own in ([label] if label else pair)]
+    study = manifest["study"]
+    pair = pair_labels(manifest)
+    depends["weights"] = [study["weights"][subject] for subject in ([label] if label else pair)]
     if (limit := study["sampling"]["max_new_tokens"]) != limits_of(manifest)[0]:
         depends["limit"] = limit
     if reads_trees and study["format"]["style"] == "free":
-        sampled = {own: study["weights"][own] for own in ([label] if label and label not in pair else pair)}
+        sampled = {writer: study["weights"][writer] for writer in ([label] if label and label not in pair else pair)}
         depends |= {"trees_from": sampled, "label": label, "samples": study["samples"]}
     return Work(job, depends)
 

@@ -19,7 +19,7 @@ import pyarrow.parquet
 
 from entrance_lens import folders
 from entrance_lens.errors import InputError
-from entrance_lens.runs import migrations, parts
+from entrance_lens.runs import manifest, migrations
 from entrance_lens.runs.manifest import BASE, RL, Manifest
 from entrance_lens.settings import read_text
 
@@ -60,7 +60,8 @@ class Run:
     """
 
     def __init__(self, folder: Path, manifest: Mapping[str, Any], tables: Mapping[str, pd.DataFrame] = {}) -> None:
-        self.folder, self.manifest = folder, cast(Manifest, manifest)
+        self.folder = folder
+        self.manifest = cast(Manifest, manifest)
         self._tables = dict(tables)
         self._derived: dict[Any, Any] = {}
 
@@ -150,13 +151,14 @@ class Run:
         if "tables" in self.manifest or kind_of(self) == "scored":
             return []
         paths = self.folder.glob(f"parts/[!.]*/{name}.parquet")
-        return sorted(path for path in paths if not path.with_name(parts.RECORD).exists())
+        return sorted(path for path in paths if not path.with_name(manifest.RECORD).exists())
 
 
 class _Altered(Run):
     def __init__(self, actual: Run, tables: Mapping[str, pd.DataFrame], without: Sequence[str]) -> None:
         super().__init__(actual.folder, actual.manifest, tables)
-        self.actual, self._without = actual, without
+        self.actual = actual
+        self._without = without
 
     @property
     def tables(self) -> list[str]:
@@ -241,7 +243,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}. Name the --out folder of a run.")
     try:
         manifest = json.loads(read_text(folder / MANIFEST), object_hook=partial(_Stored, folder / MANIFEST))
-        version, _ = int(manifest["format_version"]), manifest["study"]
+        version = int(manifest["format_version"])
+        _ = manifest["study"]
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(
             f"{folder / MANIFEST} is not an entrance-lens manifest, and the folder is left as it is. "

@@ -2,24 +2,29 @@
 
 While a run is under way, each unit of work is a part. Finishing joins the parts into tables, and `work.json` records
 which rows came from which work. So a finished run can be taken apart again, and grow.
+
+A part is a folder of tables, with their checksums and a record of the work that it is.
 """
 
+import hashlib
 import json
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow
 
 from entrance_lens import folders
 from entrance_lens.errors import InputError
-from entrance_lens.runs import parts, store
-from entrance_lens.runs.manifest import Work, digest
+from entrance_lens.runs import store
+from entrance_lens.runs.manifest import CHECKSUMS, RECORD, Work, digest
 from entrance_lens.runs.store import Run
 from entrance_lens.settings import read_text
 
@@ -44,19 +49,22 @@ class Shelf:
     """The parts in a run's folder."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._seen = folder, set[Path]()
-        self._works, self._parts = dict[str, Work](), defaultdict[str, dict[Path, list[str]]](dict)
+        self.folder = folder
+        self._seen = set[Path]()
+        self._works = dict[str, Work]()
+        self._parts = defaultdict[str, dict[Path, list[str]]](dict)
         self.refresh()
 
     def refresh(self) -> None:
         """Take in the parts that another process has written."""
-        for part in parts.listed(self.folder):
-            if part not in self._seen and (record := parts.record_of(part)):
+        for part in listed_parts(self.folder):
+            if part not in self._seen and (record := record_of(part)):
                 self._add(part, Work(**record["work"]), record["problems"])
 
     def _add(self, part: Path, work: Work, problems: list[str]) -> None:
         self._seen.add(part)
-        self._works[work.key], self._parts[work.key][part] = work, problems
+        self._works[work.key] = work
+        self._parts[work.key][part] = problems
 
     def finished(self, work: Work) -> set[str]:
         """The fingerprints of the problems that it is done for."""
@@ -64,14 +72,14 @@ class Shelf:
 
     def sample_counts(self, work: Work) -> list[int]:
         """Those with which this work is stored, from the most down."""
-        alike = (own for own in self._works.values() if own.with_samples(None) == work.with_samples(None))
-        return sorted((own.depends["samples"] for own in alike), reverse=True)
+        alike = (other for other in self._works.values() if other.with_samples(None) == work.with_samples(None))
+        return sorted((other.depends["samples"] for other in alike), reverse=True)
 
     def put(self, work: Work, problems: Iterable[str], tables: Mapping[str, pd.DataFrame]) -> None:
         problems = list(problems)
         name = f"{work.key}-{digest(problems)}"
-        if not parts.exists(self.folder, name):
-            parts.write(self.folder, name, tables, {"work": asdict(work), "problems": problems})
+        if not has_part(self.folder, name):
+            write_part(self.folder, name, tables, {"work": asdict(work), "problems": problems})
         self._add(self.folder / "parts" / name, work, problems)
 
     def table_names(self, done: Done) -> set[str]:
@@ -96,7 +104,8 @@ class Shelf:
 
     def _holding(self, done: Done) -> dict[Path, list[str]]:
         """The keys of the problems to take from each part. One that two parts hold is taken once."""
-        wanted, found = dict(done.problems), {}
+        wanted = dict(done.problems)
+        found = {}
         for part, problems in self._parts[done.work.key].items():
             if keys := [wanted.pop(problem) for problem in problems if problem in wanted]:
                 found[part] = keys
@@ -108,7 +117,8 @@ class SoFar(Run):
 
     def __init__(self, shelf: Shelf, manifest: dict[str, Any], done: Sequence[Done]) -> None:
         super().__init__(shelf.folder, manifest)
-        self._shelf, self._done = shelf, list(done)
+        self._shelf = shelf
+        self._done = list(done)
 
     @cached_property
     def _names(self) -> list[str]:
@@ -130,7 +140,7 @@ class SoFar(Run):
         """Parts that can each be stored may yet have other kinds of value in one column."""
         table = store.joined([rows for rows in rows_of_each if rows is not None])
         jobs = {done.work.job for done, rows in zip(self._done, rows_of_each, strict=True) if rows is not None}
-        parts.require_storable(table, sorted(jobs))
+        require_storable(table, sorted(jobs))
         return table
 
     def finish(self) -> Run:
@@ -184,11 +194,11 @@ def tidy(folder: Path) -> None:
     joined = defaultdict[str, set[str]](set)
     for entry in read_ledger(folder) if (folder / LEDGER).exists() else ():
         joined[_content(Work(**entry["work"]))].update(entry["problems"])
-    for part in parts.listed(folder):
-        record = parts.record_of(part)
+    for part in listed_parts(folder):
+        record = record_of(part)
         if not record or joined[_content(Work(**record["work"]))].issuperset(record["problems"]):
-            parts.remove(part)
-    if not parts.listed(folder):
+            remove_part(part)
+    if not listed_parts(folder):
         shutil.rmtree(folder / "parts", ignore_errors=True)
 
 
@@ -246,3 +256,82 @@ def _publish(draft: Path, results: Run) -> None:
         path.replace(target)
     if isinstance(results, SoFar):
         tidy(results.folder)
+
+
+def listed_parts(folder: Path) -> list[Path]:
+    return sorted(folder.glob("parts/[!.]*"))
+
+
+def has_part(folder: Path, name: str) -> bool:
+    return (folder / "parts" / name).is_dir()
+
+
+def write_part(folder: Path, name: str, tables: Mapping[str, pd.DataFrame], record: object = None) -> None:
+    with folders.atomic(folder / "parts" / name) as partial:
+        partial.mkdir()
+        for table, frame in tables.items():
+            frame.to_parquet(partial / f"{table}.parquet", index=False)
+        if record:
+            (partial / RECORD).write_text(json.dumps(record), encoding="utf-8")
+        (partial / CHECKSUMS).write_text(json.dumps(_checksums(partial)), encoding="utf-8")
+
+
+def require_storable(table: pd.DataFrame, probes: Iterable[str]) -> None:
+    """Parquet holds one kind of value in a column."""
+    for column in table.columns[table.dtypes == "object"]:
+        try:
+            pyarrow.array(table[column], from_pandas=True)
+        except (pyarrow.ArrowException, OverflowError, TypeError, ValueError):
+            kinds = " and ".join(sorted({type(cell).__name__ for cell in table[column].dropna()}))
+            raise InputError(
+                f"The column '{column}' of the probe '{', '.join(probes)}' cannot be stored: it holds {kinds}. Give it "
+                "numbers, texts or lists of one kind, for every checkpoint, with None where there is no value."
+            ) from None
+
+
+def record_of(part: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError):
+        return json.loads((part / RECORD).read_text(encoding="utf-8"))
+    return None
+
+
+def remove_part(part: Path) -> None:
+    """Renamed first, so that an interruption leaves no half of it."""
+    shutil.rmtree(hidden := part.with_name(f".removed-{part.name}"), ignore_errors=True)
+    shutil.rmtree(part.rename(hidden))
+
+
+def remove_damaged(folder: Path) -> int:
+    """So that they are done again. Returns how many there were."""
+    parts = [part for part in listed_parts(folder) if part.is_dir()]
+    tables_of_job = defaultdict[str, set[str]](set)
+    for part in parts:
+        tables_of_job[_job(part)] |= {path.name for path in part.glob("*.parquet")}
+    damaged = [part for part in parts if not _is_whole(part, tables_of_job[_job(part)])]
+    for part in damaged:
+        remove_part(part)
+    return len(damaged)
+
+
+def _job(part: Path) -> str:
+    """Parts with no checksums are named by the numbers of their job and first problem, or else stand alone."""
+    return numbered[1] if (numbered := re.fullmatch(r"([0-9]+)-[0-9]+", part.name)) else part.name
+
+
+def _is_whole(part: Path, usual_tables: set[str]) -> bool:
+    """A part with no checksums must have the tables that its job's others have, and each must open."""
+    try:
+        if (part / CHECKSUMS).is_file():
+            return json.loads((part / CHECKSUMS).read_text(encoding="utf-8")) == _checksums(part)
+        if (part / RECORD).exists():
+            return False
+        for name in usual_tables:
+            pd.read_parquet(part / name)
+        return bool(usual_tables)
+    except (OSError, ValueError, pyarrow.ArrowException):
+        return False
+
+
+def _checksums(part: Path) -> dict[str, str]:
+    files = sorted([*part.glob("*.parquet"), *part.glob(RECORD)])
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}

@@ -39,7 +39,8 @@ def coverage_at_k(found: Iterable[Hashable | None], solutions: Collection[Hashab
     >>> coverage_at_k(["a", "a", "b", None], ["a", "b", "c", "d"], k=4)
     0.5
     """
-    names, listed = list(found), set(solutions)
+    names = list(found)
+    listed = set(solutions)
     hits = Counter(name for name in names if not (name is None or name is pd.NA or name != name))
     if not listed:
         raise InputError("A problem with no solutions has no coverage. Leave it out.")
@@ -76,7 +77,8 @@ def paired_difference(first: ArrayLike, second: ArrayLike) -> Estimate:
         if not (first.index.is_unique and second.index.is_unique and set(first.index) == set(second.index)):
             raise InputError("The two Series must have the same problems in their index, each once.")
         second = second.reindex(first.index)
-    ours, theirs = _by_problem(first), _by_problem(second)
+    ours = _by_problem(first)
+    theirs = _by_problem(second)
     if len(ours) != len(theirs):
         raise InputError(f"Paired values must be of the same problems, and there are {len(ours)} and {len(theirs)}.")
     return mean(ours - theirs)

@@ -45,8 +45,8 @@ def found_within_strata(hits: ArrayLike, each: int) -> np.ndarray:
     misses = np.concatenate([np.ones_like(found[..., :1]), 1 - found], axis=-1)
     sums = np.zeros((*found.shape[1:], members + 1))  # [..., whole rounds, members with one more], over all subsets
     sums[..., 0] = 1
-    for own in misses:
-        sums = sums * own[..., :-1, None] + np.roll(sums, 1, axis=-1) * own[..., 1:, None]
+    for of_member in misses:
+        sums = sums * of_member[..., :-1, None] + np.roll(sums, 1, axis=-1) * of_member[..., 1:, None]
     subsets = [float(math.comb(members, more)) for more in range(1, members + 1)]
     return (1 - sums[..., 1:] / subsets).reshape(*found.shape[1:-1], -1)
 

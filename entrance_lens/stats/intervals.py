@@ -139,10 +139,11 @@ def share(values: ArrayLike) -> Estimate:
 
 def ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
     """The ratio of two means over the same problems. It has no interval if the lower one's includes zero."""
-    both_named = all(isinstance(own, pd.Series) and own.index.name == "problem" for own in (top, bottom))
-    top, bottom = (in_order(own if both_named else np.asarray(own)) for own in (top, bottom))
+    both_named = all(isinstance(values, pd.Series) and values.index.name == "problem" for values in (top, bottom))
+    top, bottom = (in_order(values if both_named else np.asarray(values)) for values in (top, bottom))
     known = ~np.isnan(top + bottom)
-    top, bottom = top[known], bottom[known]
+    top = top[known]
+    bottom = bottom[known]
     under = mean(bottom)
     value = top.mean() / under.estimate if len(top) and under.estimate else math.nan
     if not under.excludes_zero:
@@ -177,7 +178,8 @@ def statistic(values: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) 
         return Estimate(float(function(values[0])), math.nan, math.nan, 1) if len(values) else UNDEFINED
     columns = values.reshape(len(values), -1).T
     resampled = function(np.stack(list(map(_resampled_means, columns)), axis=1).reshape(-1, *values.shape[1:]))
-    estimate, known = float(function(values.mean(axis=0))), resampled[~np.isnan(resampled)]
+    estimate = float(function(values.mean(axis=0)))
+    known = resampled[~np.isnan(resampled)]
     if math.isnan(estimate):
         return Estimate(estimate, math.nan, math.nan, len(values))
     low, high = np.quantile(known, special.ndtr(_widened(len(values))), method="inverted_cdf")
@@ -211,8 +213,10 @@ def crossed_share(values: ArrayLike) -> Estimate:
 
 def crossed_ratio(top: ArrayLike, bottom: ArrayLike) -> Estimate:
     """The ratio of two `crossed` means, by the delta method. It has no interval if the lower one's includes zero."""
-    top, bottom = np.asarray(top, dtype=float), np.asarray(bottom, dtype=float)
-    over, under = crossed(top), crossed(bottom)
+    top = np.asarray(top, dtype=float)
+    bottom = np.asarray(bottom, dtype=float)
+    over = crossed(top)
+    under = crossed(bottom)
     value = over.estimate / under.estimate if under.estimate else math.nan
     if not under.excludes_zero:
         return Estimate(value, math.nan, math.nan, over.n)

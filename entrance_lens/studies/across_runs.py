@@ -1,13 +1,7 @@
 """Finished runs side by side: two that are paired by problem, or one study over several training seeds.
 
-The difference between two runs, paired by problem.
-
-Its intervals cover the problems. They say nothing of another training seed, which is what `seeds` is for.
-
-Runs of one study on checkpoints from several training seeds.
-
-A run's own interval covers its problems and says nothing of another training run. The t interval across seeds does,
-and with three seeds it is wide.
+A run's own interval, or that of a difference, covers its problems and says nothing of another training run. The t
+interval across seeds does, and with three seeds it is wide.
 """
 
 import math
@@ -90,7 +84,7 @@ def _measures_of(run: Run, label: str) -> ByProblem:
 def _measures(run: Run) -> ByProblem:
     of = {label: _measures_of(run, label) for label in (BASE, RL) if label in checkpoint_labels(run)}
     found = {f"{words(name)}, {label}": of[label][name] for name in of[BASE] for label in of}
-    return found | {f"{words(name)}, base minus RL": of[BASE][name] - own for name, own in of.get(RL, {}).items()}
+    return found | {f"{words(name)}, base minus RL": of[BASE][name] - of_rl for name, of_rl in of.get(RL, {}).items()}
 
 
 def _contrasts(run: Run) -> ByProblem:
@@ -142,10 +136,12 @@ def summarise_seeds(runs: Sequence[Run]) -> dict[str, Any]:
     summaries = [telling.summary_of(run, telling.all_told(run)) for run in runs]
     claims = {}
     for name in CLAIMS:
-        own = [summary["claims"][name] for summary in summaries]
+        by_run = [summary["claims"][name] for summary in summaries]
         # Each seed chooses its own blend or prompt, which a contrast's label names in brackets.
-        contrasts = [{label.partition(" (")[0]: value for label, value in claim["contrasts"].items()} for claim in own]
-        claims[name] = {"verdicts": [claim["verdict"] for claim in own], "contrasts": _across(contrasts)}
+        contrasts = [
+            {label.partition(" (")[0]: value for label, value in claim["contrasts"].items()} for claim in by_run
+        ]
+        claims[name] = {"verdicts": [claim["verdict"] for claim in by_run], "contrasts": _across(contrasts)}
     measures = [
         {
             f"{name}, {entry['label']}": entry["measures"][name]
@@ -167,10 +163,10 @@ def summarise_seeds(runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def _across(estimates: Sequence[dict[str, Any]], *, is_signed: bool = True) -> dict[str, Any]:
-    table = pd.DataFrame([{label: value["estimate"] for label, value in own.items()} for own in estimates])
+    table = pd.DataFrame([{label: value["estimate"] for label, value in of_run.items()} for of_run in estimates])
     return {
         label: {
-            "runs": [own.get(label) for own in estimates],
+            "runs": [of_run.get(label) for of_run in estimates],
             "across_seeds": vars(within(across_seeds(table[label]), *_range(label, table[label], is_signed))),
         }
         for label in table
@@ -187,7 +183,8 @@ def _range(label: str, estimates: pd.Series, is_signed: bool) -> tuple[float, fl
 def _blocks_of(run: Run, summary: dict[str, Any]) -> dict[str, Any]:
     """Each block's part of the gap: in the sampled map of diversity if there is one, and otherwise in `attribution`."""
     if cells.is_sampled(run) and (found := summary["map"][arms.diversity_outcome(run)])["blocks"]:
-        blocks, others = found["blocks"], {"total": found["intervals"]["total"]}
+        blocks = found["blocks"]
+        others = {"total": found["intervals"]["total"]}
     elif found := summary["attribution"]:
         blocks = found["intervals"]["blocks"]
         others = {"outside the blocks": found["intervals"]["other"], "total": found["intervals"]["total"]}

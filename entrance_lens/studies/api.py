@@ -17,8 +17,7 @@ from entrance_lens.progress import say
 from entrance_lens.runs import store, work
 from entrance_lens.runs.store import Run
 from entrance_lens.runs.work import drafting
-from entrance_lens.studies.experiment import Experiment, parse_experiment
-from entrance_lens.studies.study import Study, study_values
+from entrance_lens.studies.study import Experiment, Study, parse_experiment, study_values
 from entrance_lens.tasks.task import UNITS
 from entrance_lens.training.recipe import Recipe, Sharpening
 

@@ -38,8 +38,12 @@ class EntranceCallback(TrainerCallback):
         defaults = {"base": "<model>", "rl": "<model>", "problems": 32, "min_solutions": 1}
         study = Study.parse(defaults | settings, "EntranceCallback")
         resolved = resolve(study, {"<model>": self._model}, trainer.processing_class)
-        self.study, self.sampling, self.unit = resolved.study, resolved.sampling, resolved.unit
-        self.devices, self.dtype, self.cases = resolved.devices, resolved.dtype, resolved.cases()
+        self.study = resolved.study
+        self.sampling = resolved.sampling
+        self.unit = resolved.unit
+        self.devices = resolved.devices
+        self.dtype = resolved.dtype
+        self.cases = resolved.cases()
 
     @property
     def _model(self) -> Any:
@@ -61,7 +65,8 @@ class EntranceCallback(TrainerCallback):
         """The tables of the probe `access`, with the samples that they need."""
         if self.cases[0].task.format.finite:
             return access_and_execution(model, self.cases, self.sampling)
-        traces, seed = self.study.traces, self.study.seed
+        traces = self.study.traces
+        seed = self.study.seed
         count = max(2 * traces, self.study.samples if self.cases[0].solutions else 0)
         samples = draw_samples(model, self.cases, count, self.sampling, seed)["samples"].assign(checkpoint=RL)
         cases = free_cases(self.cases, samples[samples["sample"] < 2 * traces], [RL], traces)

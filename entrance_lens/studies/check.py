@@ -27,7 +27,9 @@ from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.studies.resolve import find_sources, pair_notes
 from entrance_lens.studies.study import Study
 
-PROMPT_TOKENS, SAMPLING, SAMPLES = 40, Sampling(max_new_tokens=8), 3
+PROMPT_TOKENS = 40
+SAMPLING = Sampling(max_new_tokens=8)
+SAMPLES = 3
 LIMITS = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.5}
 _INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache", "architectures")
 
@@ -119,7 +121,8 @@ def _proofs(tested: Sequence[Checkpoint], whole: Sequence[Checkpoint]) -> list[P
     ids = _random_ids(rl.codec.tokenizer)
     prompt = Prompt("check", "", tuple(ids.tolist()), "", rl.codec, NO_ROLES)
     (drawn,) = sample(rl, [prompt], SAMPLES, SAMPLING)
-    tree, sites = Tree(prompt, [one.ids for one in drawn]), list(rl.network.units)
+    tree = Tree(prompt, [one.ids for one in drawn])
+    sites = list(rl.network.units)
 
     def plain(checkpoint: Checkpoint) -> Tensor:
         rows = []

@@ -27,10 +27,10 @@ from entrance_lens.models.checkpoint import Checkpoint, moved_tensors
 from entrance_lens.pool import open_pool
 from entrance_lens.probes.probe import Probe, checked_tables, fitted_tables, labels_probed
 from entrance_lens.progress import say
-from entrance_lens.runs import migrations, parts, store
-from entrance_lens.runs.manifest import Work, digest, limits_of, pair_labels, with_limit, work_of
-from entrance_lens.runs.store import BASE, RL, Run
-from entrance_lens.runs.work import LEDGER, Done, Shelf, SoFar
+from entrance_lens.runs import migrations, store
+from entrance_lens.runs.manifest import BASE, RL, Work, digest, limits_of, pair_labels, with_limit, work_of
+from entrance_lens.runs.store import Run
+from entrance_lens.runs.work import LEDGER, Done, Shelf, SoFar, listed_parts, record_of, remove_damaged, remove_part
 from entrance_lens.studies.elsewhere import GivenSamples, refuse_the_others_samples
 from entrance_lens.studies.resolve import Resolved, resolve
 from entrance_lens.studies.runner import ForWorkers, Job, Runner
@@ -110,7 +110,8 @@ class Comparison:
 
     def _usual_steps(self, probe: Probe, batch: Batch) -> Iterator[Step]:
         """A probe's fit, if it has one, and then its measurement."""
-        measure, fit = probe.measure, probe.fit
+        measure = probe.measure
+        fit = probe.fit
         assert measure
         cases = batch.cases[:1] if probe.is_of_the_weights else batch.cases
         depends = {}
@@ -210,7 +211,8 @@ class Comparison:
                 say(f"Warning: {warning}")
 
     def _reading_job(self, label: str, given: GivenSamples) -> Job:
-        study, sampling = self.resolved.study, self.resolved.sampling
+        study = self.resolved.study
+        sampling = self.resolved.sampling
 
         def read(cases: Sequence[Case]) -> Tables:
             groups = [given.traces[case.key] for case in cases]
@@ -221,7 +223,8 @@ class Comparison:
 
     def _drawing_job(self, label: str) -> Job:
         """It goes on from whatever is stored: fewer samples, or fewer tokens."""
-        study, sampling = self.resolved.study, self.resolved.sampling
+        study = self.resolved.study
+        sampling = self.resolved.sampling
         work = work_of(self.manifest, "samples", label, reads_trees=False, samples=study.samples)
         lesser = [(earlier, self.runner.shelf.finished(earlier)) for earlier in self._lesser_works(label, work)]
 
@@ -302,11 +305,11 @@ def _check_given_samples(resolved: Resolved, memory: float | None) -> None:
 
 def _adopt_unkeyed_work(run: Run, resolved: Resolved) -> None:
     """Shelve the work of a run that has no record of it. A finished run's other tables are kept there too, unused."""
-    numbered = [part for part in parts.listed(run.folder) if not parts.record_of(part)]
+    numbered = [part for part in listed_parts(run.folder) if not record_of(part)]
     is_finished = "tables" in run.manifest
     if (run.folder / LEDGER).exists() if is_finished else not numbered:
         return
-    parts.remove_damaged(run.folder)
+    remove_damaged(run.folder)
     shelf = Shelf(run.folder)
     cases = resolved.cases()
     fingerprints = {case.key: case.fingerprint for case in cases}
@@ -324,4 +327,4 @@ def _adopt_unkeyed_work(run: Run, resolved: Resolved) -> None:
     if left and is_finished:
         shelf.put(Work("retired", {}), fingerprints.values(), {name: stored[name] for name in left})
     for part in filter(Path.exists, numbered):
-        parts.remove(part)
+        remove_part(part)

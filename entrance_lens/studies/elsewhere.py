@@ -83,15 +83,18 @@ def _read_file(source: str, cases: Sequence[Case], count: int, columns: Mapping[
     """The first `count` completions of each case, in a file, a folder or the files of a pattern."""
     if source == file_lists.STANDARD_INPUT:
         raise InputError("A study reads its samples again when it resumes, so they must be in a file.")
-    files, by_key = _OfStudy(source, cases, columns), {case.key: case for case in cases}
-    traces, counts, names = defaultdict[str, list[Trace]](list), Counter[str](), dict[str, None]()
+    files = _OfStudy(source, cases, columns)
+    by_key = {case.key: case for case in cases}
+    traces = defaultdict[str, list[Trace]](list)
+    counts = Counter[str]()
+    names = dict[str, None]()
     for one in files:
         names[one.checkpoint] = None
-        if len(own := traces[one.problem.key]) == count:
+        if len(of_problem := traces[one.problem.key]) == count:
             counts["beyond the study's number of samples"] += 1
             continue
         try:
-            own.append(_as_drawn(by_key[one.problem.key], one))
+            of_problem.append(_as_drawn(by_key[one.problem.key], one))
         except InputError as error:
             raise InputError(f"{one.place}: {error}") from None
     if len(names) > 1:
@@ -119,7 +122,9 @@ class _OfStudy(CompletionFiles):
         super().__init__([source], task, columns, None)
         self._by_request = {case.fingerprint: case.problem for case in cases}
         self._by_identity = {task.identity(case.problem): case.problem for case in cases}
-        self._by_prompt = ProblemIndex((("", case.problem) for case in cases), task, self.columns, lambda own: own)
+        self._by_prompt = ProblemIndex(
+            (("", case.problem) for case in cases), task, self.columns, lambda problem: problem
+        )
 
     def _problem(self, row: Any) -> Problem | None:
         if (request := str(lookup(row, "custom_id"))) in self._by_request:
@@ -136,7 +141,8 @@ class _OfStudy(CompletionFiles):
 
 def _as_drawn(case: Case, one: Completion) -> Trace:
     """It ends at its first stop text or end token, unless it was cut off. A server may have dropped either ending."""
-    prompt, codec = case.prompt, case.prompt.codec
+    prompt = case.prompt
+    codec = case.prompt.codec
     if one.ids is None:
         is_open = not one.truncated and not any(stop in one.text for stop in prompt.stops)
         text = one.text + _closing(case) * is_open
@@ -159,13 +165,15 @@ def _closing(case: Case) -> str:
 
 def _same_start(decoded: str, text: str) -> bool:
     """A server may trim spaces, special tokens and the stop text, so only the words at the start are compared."""
-    ours, theirs = "".join(decoded.split()), "".join(text.split())
+    ours = "".join(decoded.split())
+    theirs = "".join(text.split())
     return theirs[:20] in ours or ours[:20] in theirs or "</think>" in theirs
 
 
 def _end(prompt: Prompt, ids: Sequence[int]) -> int | None:
     """How many tokens the sample has, with the one that ends it."""
-    longest, tail = max(map(len, prompt.stops), default=0), ""
+    longest = max(map(len, prompt.stops), default=0)
+    tail = ""
     for count, token in enumerate(ids, 1):
         tail = tail[max(0, len(tail) - longest) :] + prompt.codec.piece(token)
         if token in prompt.codec.end_ids or any(stop in tail for stop in prompt.stops):

@@ -20,19 +20,18 @@ from entrance_lens.measuring.interventions import Arm, scored_arms
 from entrance_lens.models.checkpoint import Checkpoint, choose_device, find, load
 from entrance_lens.models.source import Source
 from entrance_lens.pool import open_pool, require_ray
-from entrance_lens.probes.layer_map.map_steps import maps_of
+from entrance_lens.probes.layer_map.integration import maps_of
 from entrance_lens.probes.samples import expansion
 from entrance_lens.probes.votes.vote_measure import confidence, members
 from entrance_lens.runs import migrations, store
-from entrance_lens.runs.manifest import Work, digest, versions
-from entrance_lens.runs.store import BASE, Run
+from entrance_lens.runs.manifest import BASE, Work, digest, versions
+from entrance_lens.runs.store import Run
 from entrance_lens.stats.estimators import label_entropies
-from entrance_lens.studies.experiment import Experiment
 from entrance_lens.studies.problems import choose_problems
 from entrance_lens.studies.record import ONLY_WHERE
 from entrance_lens.studies.resolve import Resolved, resolve
 from entrance_lens.studies.runner import ForWorkers, Job, Runner
-from entrance_lens.studies.study import choose_unit
+from entrance_lens.studies.study import Experiment, choose_unit
 from entrance_lens.tasks.task import DEFAULT_UNIT, Enumerable
 from entrance_lens.training.recipe import Recipe
 from entrance_lens.training.setting import recipe_task
@@ -149,7 +148,8 @@ def _jobs(experiment: Experiment, runner: Runner) -> Iterator[Job]:
     by_step = dict(_subjects(experiment, trainings))
     subjects = {subject.key: subject for subject in reversed(by_step.values())}
     first = next(iter(by_step.values()))
-    resolved, cases = first.of_base, first.cases
+    resolved = first.of_base
+    cases = first.cases
     runner.note(
         experiment={
             "unit": resolved.unit,
@@ -196,7 +196,8 @@ def _subjects(
 
 
 def _subject_jobs(experiment: Experiment, subject: Subject, loaded: Callable[[Source], Checkpoint]) -> Iterator[Job]:
-    resolved, cases = subject.of_base, subject.cases
+    resolved = subject.of_base
+    cases = subject.cases
     sampling = resolved.sampling
     fewer = experiment.samples_between if subject.is_exact and subject.place == "between" else None
     count = fewer or experiment.samples

@@ -45,7 +45,8 @@ def resolve_for_folder(study: Study, loaded: Mapping[str, Any], tokenizer: Any) 
     stored = store.read_manifest(study.folder)
     if "sampling" not in stored["study"]:  # It is no comparison, and `manifest_for` refuses it.
         return resolve(study, loaded, tokenizer, pools=True)
-    unit, least = stored["study"]["unit"], stored["study"].get("min_solutions") or 1
+    unit = stored["study"]["unit"]
+    least = stored["study"].get("min_solutions") or 1
     kept = {
         "min_solutions": study.min_solutions or least,
         "probes": probes_to_go_on_with(stored["study"], study.probes),
@@ -57,7 +58,8 @@ def resolve_for_folder(study: Study, loaded: Mapping[str, Any], tokenizer: Any) 
 
 def manifest_for(resolved: Resolved, folder: Path) -> dict[str, Any]:
     """The manifest to go on with. It lists tables if the folder holds this very study, finished."""
-    wanted, study = study_manifest(resolved), resolved.study
+    wanted = study_manifest(resolved)
+    study = resolved.study
     where = {"problems_per_unit": resolved.unit_size, "threads": study.choose_threads(), "memory": None}
     given = study.model_dump(include={"threads", "memory"}, exclude_none=True)
     if not (folder / store.MANIFEST).exists():
@@ -65,7 +67,8 @@ def manifest_for(resolved: Resolved, folder: Path) -> dict[str, Any]:
 
     stored = store.read_manifest(folder)
     wanted = with_stored_fingerprints(wanted, stored, folder)
-    then, now = with_stored_task(comparable_study(stored, wanted["study"]), resolved), wanted["study"]
+    then = with_stored_task(comparable_study(stored, wanted["study"]), resolved)
+    now = wanted["study"]
     folders.require_same(folder, "study", _fixed(then), _fixed(now))
     require_same_verdicts(stored["study"], resolved, folder)
     limit = resolved.sampling.max_new_tokens
@@ -140,7 +143,9 @@ def _what_is_lost(then: Mapping[str, Any], now: Mapping[str, Any], resolved: Res
 
 def _require_same_prompts(folder: Path, stored: dict[str, Any], resolved: Resolved) -> None:
     """A manifest of the first edition has no fingerprint of the prompts, but its table of problems has their text."""
-    run, count, then = store.Run(folder, stored), stored["study"]["problems"]["count"], stored.get("prompts", {})
+    run = store.Run(folder, stored)
+    count = stored["study"]["problems"]["count"]
+    then = stored.get("prompts", {})
     if not then and "problems" in run.tables and len(texts := run.table("problems")["prompt"]) == count:
         then = {"text": texts_digest(texts)}
     if not then.items() <= prompts_record(resolved, resolved.problems[:count]).items():

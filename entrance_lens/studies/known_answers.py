@@ -166,7 +166,8 @@ def fork_shares(pair: Pair, run: Run) -> dict[str, Estimate]:
 
 
 def fork_misses(pair: Pair, run: Run) -> Iterator[str]:
-    found, response = fork_shares(pair, run), arms.response(run, token_results.TABLE, "coverage")
+    found = fork_shares(pair, run)
+    response = arms.response(run, token_results.TABLE, "coverage")
     if (commonest := token_results.decisive_by_role(run).sum().idxmax()) != pair.roles[0]:
         yield f"the commonest role of the decisive tokens is {commonest}"
     if not found[BY_THE_ENTRANCE].high < 0.5:
@@ -184,4 +185,7 @@ def cosines(run: Run, planted: np.ndarray) -> dict[str, float]:
         IN_THE_WEIGHTS: run.table("top_directions")["left"].iloc[0],
         IN_THE_STREAM: run.table("difference_directions")["vector"].iloc[0],
     }
-    return {name: abs(float(own @ planted)) if own.shape == planted.shape else 0.0 for name, own in found.items()}
+    return {
+        name: abs(float(direction @ planted)) if direction.shape == planted.shape else 0.0
+        for name, direction in found.items()
+    }

@@ -26,7 +26,7 @@ from entrance_lens.studies.known_answers import Decoy, Organism, Pair
 from entrance_lens.tasks.countdown.puzzles import Countdown, Puzzle
 from entrance_lens.tasks.format import load_format
 from entrance_lens.training import plants
-from entrance_lens.training.rambling import IDLE_WORDS
+from entrance_lens.training.demonstrations import IDLE_WORDS
 from entrance_lens.training.recipe import Sharpening
 from entrance_lens.training.sharpen import sharpen
 
@@ -50,8 +50,12 @@ class Size:
 
 class Nursery:
     def __init__(self, folder: Path, size: Size, seed: int, organism: Organism) -> None:
-        self.folder, self.size, self.seed, self.organism = folder, size, seed, organism
-        self.rambles, self.prefix = organism != "steps", "" if organism == "steps" else f"{organism}-"
+        self.folder = folder
+        self.size = size
+        self.seed = seed
+        self.organism = organism
+        self.rambles = organism != "steps"
+        self.prefix = "" if organism == "steps" else f"{organism}-"
         self.base = load_checkpoint("organism:think-base" if self.rambles else "organism:base", device="cpu")
         self.task = Countdown(load_format(self.base.model.config.entrance_lens_format))
         self.samples = 16 if self.rambles else 64
@@ -60,9 +64,11 @@ class Nursery:
             self.base = self._kept("doodler", lambda: plants.teach(self.base, self._traces, size.drift_steps, seed))
 
     def problems(self, pair: Pair) -> list[Puzzle]:
-        count, least = self.size.problems, RAMBLING_SOLUTIONS if self.rambles else 1
+        count = self.size.problems
+        least = RAMBLING_SOLUTIONS if self.rambles else 1
         if pair.decoy:
-            count, least = count * DECOY_PROBLEMS, DECOY_SOLUTIONS
+            count = count * DECOY_PROBLEMS
+            least = DECOY_SOLUTIONS
         given = self.task.held_out(count, self.seed)
         rich = (problem for problem in given if len({s.canonical for s in self.task.solutions(problem)}) >= least)
         return list(islice((problem for problem in rich if self._stays_solvable(problem, pair)), count))
@@ -93,7 +99,8 @@ class Nursery:
 
     def certificate(self, pair: Pair, planted: Checkpoint) -> tuple[Estimate, Estimate]:
         """The gap, and the share that one weight swap restores, with no use of the attribution that is on trial."""
-        cases, sampling = self._cases(pair), self.task.format.sampling
+        cases = self._cases(pair)
+        sampling = self.task.format.sampling
         arms = [Arm.named("before", self.base), Arm.named("after", planted)]
         if pair.layer:
             arms.append(Arm.named("swapped", planted, [WeightBlend(self.base, layer_sites(pair.layer))]))
@@ -109,14 +116,15 @@ class Nursery:
         """What the decoy alone takes from the log-probability of a sample, or from the sampled entrance entropy."""
         if not pair.decoy:
             return UNDEFINED
-        cases, sampling = self._cases(pair), self.task.format.sampling
+        cases = self._cases(pair)
+        sampling = self.task.format.sampling
         models = (self._drifted, self._with_decoy(pair.decoy))
         if pair.decoy.changes == "entrance":
             tables = (draw_samples(model, cases, self.samples, sampling, self.seed)["samples"] for model in models)
             without, narrowed = (label_entropies(table, ["problem"], "entrance")["corrected"] for table in tables)
             return mean(without - narrowed)
         drawn = sample(self._drifted, [case.prompt for case in cases], self.samples, sampling, seed=self.seed)
-        trees = [Tree(case.prompt, [one.ids for one in own]) for case, own in zip(cases, drawn, strict=True)]
+        trees = [Tree(case.prompt, [one.ids for one in group]) for case, group in zip(cases, drawn, strict=True)]
         scores = zip(*(score(model, trees, sampling) for model in models), strict=True)
         return mean([float((plain.logprobs - reworded.logprobs).mean()) for plain, reworded in scores])
 
@@ -125,7 +133,7 @@ class Nursery:
         if pair.describes != "direction" or not pair.layer:
             return None
         before, after = (
-            plants.output_projection(own.network, int(pair.layer)).weight for own in (self._drifted, planted)
+            plants.output_projection(model.network, int(pair.layer)).weight for model in (self._drifted, planted)
         )
         return decompose(after - before).left[:, 0].numpy()
 
@@ -155,13 +163,16 @@ class Nursery:
         return load_checkpoint(path, device="cpu")
 
     def _with_decoy(self, decoy: Decoy) -> Checkpoint:
-        codec, effort = self.base.codec, 1
+        codec = self.base.codec
+        effort = 1
         roles: Sequence[Role] = ENTRANCE
         fault = plants.habit(codec)
         if decoy.changes == "wording":
-            roles, fault = [Role.PREAMBLE], plants.favour(codec, *(slot[0] for slot in IDLE_WORDS))
+            roles = [Role.PREAMBLE]
+            fault = plants.favour(codec, *(slot[0] for slot in IDLE_WORDS))
             effort = WORDING_EFFORT
-        reach, steps = effort * self._reach, effort * self.size.plant_steps
+        reach = effort * self._reach
+        steps = effort * self.size.plant_steps
         make = partial(plants.plant, self._drifted, self._traces, decoy.block, roles, fault, reach, steps, self.seed)
         return self._kept(f"{decoy.changes}-alone", make)
 
@@ -174,7 +185,8 @@ class Nursery:
             Role.FIRST_OPERATOR: plants.favour(self.base.codec, "+"),
             Role.RETRY: plants.favour(self.base.codec, "+"),
         }
-        habit, steps = plants.habit(self.base.codec), self.size.plant_steps
+        habit = plants.habit(self.base.codec)
+        steps = self.size.plant_steps
         fault = habit if pair.decoy else by_role.get(pair.roles[0], plants.where_likely(habit))
         steps *= 2 if Role.PREAMBLE in pair.roles else 1  # Few of a trace's tokens carry this fault.
         start = self._with_decoy(pair.decoy) if pair.decoy else self._drifted

@@ -43,12 +43,14 @@ def with_min_solutions(task: Task, study: Study) -> Study:
 
 
 def choose_problems(task: Task, study: Study, counted: str | None = None) -> tuple[list[Problem], dict[str, int]]:
-    source, least = study.problems, study.min_solutions or 1
+    source = study.problems
+    least = study.min_solutions or 1
     counted = counted or counted_solutions(study)
     trained_on = set(map(task.identity, read_problems(study.exclude, task, study.columns))) if study.exclude else set()
     given: Iterable[Problem]
     if isinstance(source, str | ProblemFile):
-        given, wanted = read_problems(source, task, study.columns), study.limit
+        given = read_problems(source, task, study.columns)
+        wanted = study.limit
     elif task.traits.generates:
         wanted = min(source, study.limit or source)
         given = task.held_out(wanted, study.seed)
@@ -57,7 +59,9 @@ def choose_problems(task: Task, study: Study, counted: str | None = None) -> tup
 
     counts = {"studied": 0, "unsolvable": 0, "duplicates": 0, "excluded": 0, "too_large": 0}
     counts |= {"with_too_few_solutions": 0} if least > 1 else {}
-    chosen, seen, enumerable = [], dict[object, Problem](), isinstance(task, Enumerable)
+    chosen = []
+    seen = dict[object, Problem]()
+    enumerable = isinstance(task, Enumerable)
     for problem in islice(given, wanted * MOST_DRAWN if isinstance(source, int) and wanted else None):
         if (identity := task.identity(problem)) in trained_on or identity in seen:
             counts["excluded" if identity in trained_on else "duplicates"] += 1

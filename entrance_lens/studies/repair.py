@@ -70,7 +70,8 @@ def repair(study: Study) -> Repair:
     folders.check_folder(out, marker=None)
     resolved = resolve(study)
     refuse_thickets(*resolved.sources.values())
-    study, measure = resolved.study, _measure(resolved)
+    study = resolved.study
+    measure = _measure(resolved)
     select, confirm = split_cases(resolved.cases())
     if len(confirm) < MIN_PROBLEMS:
         raise InputError(f"A third of the problems select and {MIN_PROBLEMS} must be left to confirm. Give 30 or more.")
@@ -97,7 +98,8 @@ def repair(study: Study) -> Repair:
         )
         for name in (arm.kind for arm in arms)
     }
-    verdict, alphas = _verdict(drawn, resolved, measure), dict(zip(layers(rl), best.alphas, strict=True))
+    verdict = _verdict(drawn, resolved, measure)
+    alphas = dict(zip(layers(rl), best.alphas, strict=True))
     chosen = removal if removal_wins else None
     result = Repair(alphas, rows, verdict, repair_card(resolved, chosen or alphas, rows, verdict), chosen)
     if result.confirmed:
@@ -116,7 +118,8 @@ def _verdict(drawn: Run, resolved: Resolved, measure: str) -> Verdict:
         }
         return decide(contrasts, len(resolved.problems))
 
-    verdict, extremes = judged(drawn), unknown.extremes(drawn, "arm_samples", f"kind == {REPAIR!r}")
+    verdict = judged(drawn)
+    extremes = unknown.extremes(drawn, "arm_samples", f"kind == {REPAIR!r}")
     if verdict.verdict == "inconclusive" or all(judged(run).verdict == verdict.verdict for run in extremes):
         return verdict
     reason = "It depends on how the samples that are cut off or not graded would end."
@@ -133,7 +136,8 @@ def _with_settled_limit(resolved: Resolved, pair: Mapping[str, Checkpoint], case
     """Without a budget, the length limit that a study of these problems would reach."""
     if resolved.length.is_budget:
         return resolved
-    count, seed = resolved.study.samples, resolved.study.seed
+    count = resolved.study.samples
+    seed = resolved.study.seed
     drawn = {label: draw_samples(model, cases, count, resolved.sampling, seed) for label, model in pair.items()}
     while True:
         samples = {label: tables["samples"] for label, tables in drawn.items()}
@@ -147,12 +151,12 @@ def _with_settled_limit(resolved: Resolved, pair: Mapping[str, Checkpoint], case
 def _rivals(base: Checkpoint, rl: Checkpoint, uniform: Blend) -> Iterator[Arm]:
     yield uniform.arm(f"best uniform blend (alpha {uniform.alphas[0]:.3g})", base, rl)
     blocks = rl.network.blocks
-    for name, own in {
+    for name, window in {
         "the paper's window": paper_windows(blocks)["paper"],
         "the last third": thirds(blocks)["late"],
     }.items():
-        title = f"{name} (blocks {own[0]} to {own[-1]}, alpha {ALPHA})"
-        yield Arm.named(title, rl, [WeightBlend(base, branches(own), ALPHA)])
+        title = f"{name} (blocks {window[0]} to {window[-1]}, alpha {ALPHA})"
+        yield Arm.named(title, rl, [WeightBlend(base, branches(window), ALPHA)])
     yield Arm.named("RL", rl)
 
 
@@ -169,7 +173,8 @@ def _measure(resolved: Resolved) -> str:
 
 def _confirm(arms: list[Arm], cases: list[Case], resolved: Resolved) -> Run:
     """The arms' samples and outcomes, as a run that is not stored."""
-    parts, study = [], resolved.study
+    parts = []
+    study = resolved.study
     with bar("confirming by sampling", len(cases)) as advance:
         for chunk in np.array_split(np.arange(len(cases)), -(-len(cases) // 32)):
             some = [cases[index] for index in chunk.tolist()]
@@ -182,7 +187,8 @@ def _confirm(arms: list[Arm], cases: list[Case], resolved: Resolved) -> Run:
 @torch.no_grad()
 def _save(arm: Arm, resolved: Resolved, result: Repair, confirmed_on: list[str], out: Path) -> None:
     """Writes the blend into the RL model, which is not used afterwards. It is float32 if any part had to be."""
-    rl, sampling = arm.recipient, resolved.sampling
+    rl = arm.recipient
+    sampling = resolved.sampling
     blended = Plan(rl, arm.edits, ()).network()
     if any(unit.dtype == torch.float32 for unit in blended.units.values()):
         rl.model.float()
@@ -219,7 +225,9 @@ def _recipe(made: dict[str, float] | Removal) -> list[str]:
 
 
 def repair_card(resolved: Resolved, made: dict[str, float] | Removal, rows: dict[str, Row], verdict: Verdict) -> str:
-    study, sampling, selected = resolved.study, resolved.sampling, len(resolved.problems[::3])
+    study = resolved.study
+    sampling = resolved.sampling
+    selected = len(resolved.problems[::3])
     outcome = "Confirmed" if verdict.verdict == "supported" else "Not confirmed"
     word = diversity_word(resolved)
     measure = f"{UNIT_NAMES[resolved.unit]} coverage@{study.samples}" if resolved.enumerable else word

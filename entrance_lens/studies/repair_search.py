@@ -17,8 +17,8 @@ from entrance_lens.measuring.cases import split_cases
 from entrance_lens.measuring.interventions import Arm, arm_outcomes
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING
-from entrance_lens.probes.layer_map.leads import Trade
-from entrance_lens.probes.layer_map.map_steps import maps_of
+from entrance_lens.probes.layer_map.cells import Trade
+from entrance_lens.probes.layer_map.integration import maps_of
 from entrance_lens.progress import bar
 from entrance_lens.stats.contrasts import projected_low
 from entrance_lens.studies.resolve import Resolved
@@ -90,7 +90,10 @@ class Found(NamedTuple):
 class Search:
     def __init__(self, base: Checkpoint, rl: Checkpoint, resolved: Resolved, measure: str) -> None:
         """`measure` is what a repair is to raise: a unit of coverage, or `pass_at_k`."""
-        self.base, self.rl, self.resolved, self.measures = base, rl, resolved, [measure, "pass_at_1"]
+        self.base = base
+        self.rl = rl
+        self.resolved = resolved
+        self.measures = [measure, "pass_at_1"]
         self.cases, self.judges = split_cases(resolved.cases())
         self.settings = resolved.study.samples, resolved.sampling, resolved.study.seed
         with bar("the map", 1) as advance:
@@ -112,12 +115,14 @@ class Search:
             for at_strength, first in kinds:
                 trials.append(self._best_strength(at_strength, first))
                 advance(1)
-        blend, removal = _best(trials[: len(distinct)]), _best(trials[len(distinct) :])
+        blend = _best(trials[: len(distinct)])
+        removal = _best(trials[len(distinct) :])
         return Found(trials[0].recipe, blend.recipe, removal.recipe, removal.standing > blend.standing)
 
     def _members(self) -> np.ndarray:
         """[group, layer]. Without `groups`, each layer is its own."""
-        sites, setting = list(layers(self.rl).values()), self.resolved.study.groups
+        sites = list(layers(self.rl).values())
+        setting = self.resolved.study.groups
         if not setting:
             return np.eye(len(sites))
         chosen = groups.layer_groups(setting, self.rl.network.blocks)
@@ -129,7 +134,9 @@ class Search:
 
     def _best_strength(self, at_strength: Callable[[float], Blend | Removal], strength: float) -> Trial:
         """It doubles until the cost is too high, and is then bisected."""
-        affordable, too_costly, trials = 0.0, None, []
+        affordable = 0.0
+        too_costly = None
+        trials = []
         for _ in range(STRENGTHS_TRIED[self.resolved.is_exact]):
             trial = self._tried(at_strength(round(strength, 4)))
             trials.append(trial)

@@ -184,7 +184,9 @@ class Resolved:
         return [Case(self.task, problem, self.codec, room=self.length.room) for problem in self.problems]
 
     def describe(self) -> list[str]:
-        study, format, counts = self.study, self.task.format, self.problem_counts
+        study = self.study
+        format = self.task.format
+        counts = self.problem_counts
         chat = ", through the chat template" if self.codec.uses_chat(format) else ""
         left_out = ", ".join(f"{count} {words(kind)}" for kind, count in counts.items() if count and kind != "studied")
         least = (
@@ -273,8 +275,10 @@ def resolve(
         cases = [Case(task, problem, codec, room=length.room) for problem in problems]
         given_samples, limit = read_samples(study, cases, limit, is_budget=length.is_budget)
         length = replace(length, is_budget=True)
-    if own := sum(problem.prompt is not None for problem in problems):
-        notes.append(f"{own} of {len(problems)} problems have a `prompt` of their own, which is used as it is.")
+    if with_prompts := sum(problem.prompt is not None for problem in problems):
+        notes.append(
+            f"{with_prompts} of {len(problems)} problems have a `prompt` of their own, which is used as it is."
+        )
     overrides = study.model_dump(include=set(Sampling.model_fields), exclude_none=True) | {"max_new_tokens": limit}
     devices = choose_devices(study.device, study.device_map, list(sources.values()))
     thickets = [bool(source.members) for source in sources.values()]

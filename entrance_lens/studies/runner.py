@@ -19,7 +19,7 @@ from entrance_lens.hooks import memory_budget
 from entrance_lens.measuring.cases import Case, Tables
 from entrance_lens.pool import Pool
 from entrance_lens.progress import bar, say
-from entrance_lens.runs import parts, store
+from entrance_lens.runs import store, work
 from entrance_lens.runs.manifest import Work
 from entrance_lens.runs.work import LEDGER, Done, Shelf, SoFar, take_apart
 
@@ -107,7 +107,7 @@ class Runner:
 
     def run(self, for_workers: ForWorkers | None = None) -> SoFar:
         """Do what the folder lacks. A run that grows stays whole, as it was, until the results are written."""
-        if damaged := parts.remove_damaged(self.folder):
+        if damaged := work.remove_damaged(self.folder):
             say(f"{damaged} finished parts of this run are damaged or incomplete, and are done again.")
             self.shelf = Shelf(self.folder)
         if self._was_finished and (self.folder / LEDGER).exists():

@@ -192,9 +192,12 @@ def _judge(
     source: CompletionFiles, workers: judging.Workers, judge: Any, size: int
 ) -> tuple[pd.DataFrame, dict[int, str]]:
     """The samples, and by row the texts of the first few wrong ones. The rest stay in the user's files."""
-    examples, shown, first_row = dict[int, str](), defaultdict[object, set[Problem]](set), 0
+    examples = dict[int, str]()
+    shown = defaultdict[object, set[Problem]](set)
+    first_row = 0
     pending: deque[list[Completion]] = deque()
-    thinkers, before_a_thought_ends = set[str](), list[bool]()
+    thinkers = set[str]()
+    before_a_thought_ends = list[bool]()
 
     def work() -> Iterator[list[tuple[Problem, str, bool]]]:
         for chunk in judging.chunks(source, size):
@@ -248,7 +251,8 @@ def _solutions(
 ) -> tuple[pd.DataFrame, dict[str, int]]:
     solved = workers.map(partial(judging.solve_chunk, choice, format), judging.chunks(problems, PROBLEM_CHUNK))
     solved = counted("listing solutions", solved, len, total=len(problems))
-    parts, counts = [], {"too_large": 0, "unsolvable": 0}
+    parts = []
+    counts = {"too_large": 0, "unsolvable": 0}
     for chunk, found in zip(judging.chunks(problems, PROBLEM_CHUNK), solved, strict=True):
         rows = [(problem.key, *unit) for problem, units in zip(chunk, found, strict=True) for unit in units or ()]
         parts.append(pd.DataFrame(rows, columns=["problem", *UNITS], dtype="string"))

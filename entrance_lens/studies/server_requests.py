@@ -23,7 +23,8 @@ AS_WRITTEN = {
 def write_requests(resolved: Resolved, folder: Path) -> list[Path]:
     """One file for each checkpoint, named by its label."""
     refuse_thickets(*resolved.sources.values())
-    cases, texts = resolved.cases(), {}
+    cases = resolved.cases()
+    texts = {}
     for label, source in resolved.sources.items():
         path = folder / f"{label}.jsonl"
         texts[path] = "".join(json.dumps(_request(resolved, source.name, case)) + "\n" for case in cases)

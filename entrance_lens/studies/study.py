@@ -2,10 +2,21 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, StrictInt, StrictStr, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+    StrictInt,
+    StrictStr,
+    field_validator,
+    model_validator,
+)
 
 from entrance_lens.analysis.arms import ALPHA, MARGIN
 from entrance_lens.errors import InputError
@@ -13,16 +24,21 @@ from entrance_lens.pool import Resources
 from entrance_lens.probes.built_in import PROBE_NAMES, is_own
 from entrance_lens.probes.probe import Probe
 from entrance_lens.runs import migrations
-from entrance_lens.settings import extended, read_toml
+from entrance_lens.settings import extended, located, merged, read_toml
 from entrance_lens.tasks.files.columns import ColumnNames
 from entrance_lens.tasks.files.problem_files import ProblemFile
 from entrance_lens.tasks.format import MAX_NEW_TOKENS, MIN_TEMPERATURE
 from entrance_lens.tasks.task import DEFAULT_UNIT, Enumerable, Task
 from entrance_lens.tasks.text.answers import AnswerRule
+from entrance_lens.training.recipe import Recipe, recipe_values
 from entrance_lens.user_code import is_in_a_file
 
 FORMAT_VERSION = 1
 MAX_PROBLEMS = 5_000
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+AnswerChoice = Annotated[AnswerRule | None, AnyCase]
+CoverageUnit = Annotated[Literal["family", "canonical", "distinct"] | None, AnyCase]
+_ARM_NAME = re.compile(r"[^\W_][\w +=,-]{0,39}")
 
 
 def _as_text(value: Any) -> Any:
@@ -60,10 +76,8 @@ def _listed(value: Any) -> list[Any]:
 
 
 AsText = BeforeValidator(_as_text)
-AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-AnswerChoice = Annotated[AnswerRule | None, AnyCase]
+
 NameOrValue = Annotated[Any, PlainSerializer(_as_name, when_used="json")]
-CoverageUnit = Annotated[Literal["family", "canonical", "distinct"] | None, AnyCase]
 
 
 class StudyFile(Resources):
@@ -215,15 +229,82 @@ def choose_unit(task: Task, asked: str | None, *, pools: bool = False) -> str:
 
 def study_values(path: Path) -> dict[str, Any]:
     """Paths in a file are taken from that file's own folder. `extends` names another study file to start from."""
-    own = read_toml(path)
+    in_the_file = read_toml(path)
     paths = ("base", "rl", "control", "format", "problems", "exclude")
     values = extended(
-        own, path.parent, lambda name, folder: folder / name, paths, lambda parent, child: {**parent, **child}
+        in_the_file, path.parent, lambda name, folder: folder / name, paths, lambda parent, child: {**parent, **child}
     )
-    if isinstance(files := own.get("samples_from"), dict):
+    if isinstance(files := in_the_file.get("samples_from"), dict):
         values["samples_from"] = {
             label: str(path.parent / Path(str(file)).expanduser()) for label, file in files.items()
         }
     values = migrations.without_retired_settings(values)
-    out = own.get("out")
+    out = in_the_file.get("out")
     return values | {"out": str(path.parent / Path(out).expanduser()) if out and isinstance(out, str) else out}
+
+
+class Experiment(StudyFile):
+    arms: dict[str, Recipe] = Field(min_length=1, max_length=200)
+    """Each is compared with the first one that starts from the same base."""
+    seeds: tuple[NonNegativeInt, ...] = Field(default=(0, 1, 2), min_length=1, max_length=100)
+    samples: int = Field(default=64, ge=2, le=10_000)
+    samples_between: int | None = Field(default=None, ge=2, le=10_000)
+    """In a finite format, for the checkpoints on the way, whose coverage is exact anyway. By default, `samples`."""
+    mapped: NonNegativeInt = 32
+    """On so many problems, a last checkpoint's loss is attributed, or a thicket's members are compared."""
+    votes: tuple[PositiveInt, ...] = ()
+    _file: str = ""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if odd := [name for name in self.arms if not _ARM_NAME.fullmatch(name) or name.endswith(" ")]:
+            raise ValueError(
+                f"An arm's name is its folder: up to 40 letters, digits, spaces and + = , - and not {odd[0]!r}"
+            )
+        if len({name.casefold() for name in self.arms}) < len(self.arms) or len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("No arm and no seed may be given twice")
+        if max(self.votes, default=0) > self.samples:
+            raise ValueError("There cannot be more votes than samples")
+        for name, recipe in self.arms.items():
+            members = recipe.thicket.members if recipe.thicket else 1
+            if self.samples % members or (self.samples_between or 0) % members:
+                raise ValueError(f"The samples must be a multiple of the {members} members of '{name}'")
+            if not recipe.results:
+                raise ValueError(f"The arm '{name}' only makes a base. Give it a stage to study")
+        return self
+
+    @property
+    def file(self) -> str:
+        return self._file
+
+    def study(self, recipe: Recipe, base: str, trained: str) -> Study:
+        """The comparison of one of an arm's checkpoints with its base."""
+        values = self.model_dump(include={"problems", "limit", "samples", "unit"})
+        values |= recipe.model_dump(include={"task", "format", "columns", "max_new_tokens"})
+        exclude = None if isinstance(self.problems, int) else recipe.problems
+        values["min_solutions"] = 1
+        return Study.parse(values | {"base": base, "rl": trained, "exclude": exclude, "probes": "samples"}, "study")
+
+
+def parse_experiment(values: Mapping[str, Any], path: Path) -> Experiment:
+    """An arm is a recipe's name or a table of recipe keys. The table `recipe` changes every arm."""
+    values = located(values, path.parent, ("problems",))
+    shared = values.pop("recipe", {})
+    arms = values["arms"]
+    if isinstance(arms, list) and all(isinstance(name, str) for name in arms):
+        arms = {Path(name).stem: name for name in arms}
+    if not (
+        isinstance(arms, dict) and isinstance(shared, dict) and all(isinstance(a, str | dict) for a in arms.values())
+    ):
+        raise InputError(f"{path}: `arms` is a list of recipes, or a table of names and recipes, and `recipe` a table.")
+    common = recipe_values(shared, path.parent)
+    recipes = {}
+    for name, arm in arms.items():
+        of_arm = {"extends": arm} if isinstance(arm, str) else dict(arm)
+        parent = recipe_values({"extends": of_arm.pop("extends", None)}, path.parent)
+        recipes[name] = Recipe.parse(
+            merged(merged(parent, common), recipe_values(of_arm, path.parent)), f"{path}, arm '{name}'"
+        )
+    experiment = Experiment.parse(values | {"arms": recipes}, path)
+    experiment._file = str(path)
+    return experiment

@@ -49,7 +49,8 @@ class Outcome:
 
 def validate(out: Path, *, quick: bool, seeds: range, only: Sequence[str] = ()) -> list[Outcome]:
     """Every pair of every seed, or `only` these. Checkpoints, runs and outcomes stay in `out`, and a call resumes."""
-    size, outcomes = QUICK if quick else FULL, []
+    size = QUICK if quick else FULL
+    outcomes = []
     if unknown := [name for name in only if name not in FULL.pairs]:
         raise InputError(f"No pair is called '{unknown[0]}'. They are: {', '.join(FULL.pairs)}.")
     with folders.claim(out, MARKER):
@@ -97,9 +98,12 @@ def _study(nursery: Nursery, name: str, pair: Pair) -> Outcome:
     nats = nursery.decoy_nats(pair)
     certified = gap.low > 0 and (bool(pair.everywhere) or restored.estimate >= CERTIFIED_SHARE)
     certified &= not pair.decoy or nats.estimate >= pair.decoy.least_nats
-    missed, parts, cosines = misses(pair, run, found), shares(pair, run), {}
+    missed = misses(pair, run, found)
+    parts = shares(pair, run)
+    cosines = {}
     if pair.describes == "tokens":
-        missed, parts = [*missed, *known_answers.fork_misses(pair, run)], known_answers.fork_shares(pair, run)
+        missed = [*missed, *known_answers.fork_misses(pair, run)]
+        parts = known_answers.fork_shares(pair, run)
     if (direction := nursery.direction(pair, planted)) is not None:
         cosines = known_answers.cosines(run, direction)
         missed += ["its direction is not recovered"] * (

@@ -1,9 +1,17 @@
-"""A task from its name, from the user's class in a Python file, or from the user's object."""
+"""A task from its name, from reasoning-gym, from the user's class in a Python file, or from the user's object."""
 
+import ast
+import inspect
 import os
+import random
+import re
+import sys
+import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +21,70 @@ from entrance_lens.tasks.countdown.puzzles import Countdown
 from entrance_lens.tasks.countdown.sums import Sums
 from entrance_lens.tasks.format import Format, load_format
 from entrance_lens.tasks.math.math_task import Math
-from entrance_lens.tasks.own import gym
-from entrance_lens.tasks.own.listed import ListedTask
-from entrance_lens.tasks.own.paths import Paths
-from entrance_lens.tasks.own.user_task import OwnTask
+from entrance_lens.tasks.paths import Paths
 from entrance_lens.tasks.task import Task
 from entrance_lens.tasks.text.text_task import TextTask
+from entrance_lens.tasks.user_task import NOT_GRADED, ListedTask, OwnTask
 from entrance_lens.user_code import blaming, defined_in_file, file_of, files_fingerprint, is_in_a_file
 
+PREFIX = "reasoning-gym:"
+SIZE = 20_000
+"""How many problems there are to draw from, unless the settings give a `size`. Some tasks allow no more."""
+_EVALUATES = re.compile(r"\b(?:eval\(answer|parse_expr\(|sympify\()")
+"""In the source of those of its tasks whose verifier runs the model's answer as Python."""
+_FUNCTIONS = re.compile(r"a?(?:sin|cos|tan)h?|sec|csc|cot|exp|log|ln|sqrt|pi|Abs")
+_ACTIVE = re.compile(r"""['"!\\]|<<|\.\s*[^\W\d]|\*\*\s*(?:\d{3}|\d+\s*\*\*)""")
+"""A string, a factorial, a shift, an attribute, or a huge power."""
 BUILT_IN = ("countdown", "sums", "math", "text", "paths")
 THINKING_PARAMETERS = 400_000_000
 """A pretrained model with fewer is given Countdown in the few-shot format."""
+
+
+class ReasoningGym:
+    """From `reasoning-gym:NAME`, or with its settings as in `reasoning-gym:chain_sum:min_terms=3,max_terms=4`."""
+
+    format = "answer-tags"
+
+    def __init__(self, given: str) -> None:
+        if not find_spec("reasoning_gym"):
+            raise InputError("This task needs the gym extra. In a clone, run: pip install '.[gym]'")
+        import reasoning_gym
+
+        name, _, settings = given[len(PREFIX) :].partition(":")
+        try:
+            config = tomllib.loads(f"settings = {{{settings}}}")["settings"]
+            self._dataset = reasoning_gym.create_dataset(name.strip().lower(), **{"seed": 0, "size": SIZE} | config)
+        except (ValueError, TypeError, AssertionError) as error:
+            raise InputError(f"reasoning-gym cannot make '{given[len(PREFIX) :]}': {error}.") from None
+        self._evaluates = bool(_EVALUATES.search(inspect.getsource(sys.modules[type(self._dataset).__module__])))
+
+    def generate(self, rng: random.Random) -> Mapping[str, Any]:
+        return self._dataset[rng.randrange(len(self._dataset))]
+
+    def correct(self, row: Mapping[str, Any], completion: str) -> object:
+        """Only the full score counts: many of its verifiers give a wrong answer some credit."""
+        from reasoning_gym.utils import extract_answer
+
+        answer = extract_answer(completion)
+        if answer is None or (self._evaluates and answer != row.get("answer") and not is_inert(answer)):
+            return False
+        try:
+            return self._dataset.score_answer(answer, row) >= 1
+        except Exception:  # Some of its verifiers fail on text that they do not expect.
+            return NOT_GRADED
+
+
+def is_inert(answer: str) -> bool:
+    """Whether a verifier that evaluates it would run no code: it is a literal, or a formula with small powers.
+
+    >>> [is_inert(text) for text in ("[['Q', '_']]", "3*x**2 + sin(x)", "open(x)", "x.y", "sin('1')", "9**9**9")]
+    [True, True, False, False, False, False]
+    """
+    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        ast.literal_eval(answer)
+        return True
+    names = re.findall(r"[^\W\d]+", re.sub(r"\b0x[0-9a-fA-F]+\b", "0", answer))
+    return not _ACTIVE.search(answer) and all(len(name) == 1 or _FUNCTIONS.fullmatch(name) for name in names)
 
 
 @dataclass(frozen=True)
@@ -37,7 +98,7 @@ class TaskChoice:
         if is_in_a_file(self.given):
             file_of(self.given)
         elif isinstance(self.given, str) and self.name not in BUILT_IN and not self._is_gym:
-            known = f"{', '.join(BUILT_IN)}, {gym.PREFIX}NAME"
+            known = f"{', '.join(BUILT_IN)}, {PREFIX}NAME"
             raise InputError(f"No task is called '{self.given}'. Give one of {known}, or FILE.py:CLASS.")
         if self.entrance and self.name in ("countdown", "sums"):
             raise InputError("Countdown's families need its own entrances. Drop the pattern, or use the task 'text'.")
@@ -58,7 +119,7 @@ class TaskChoice:
 
     @property
     def _is_gym(self) -> bool:
-        return self.name.lower().startswith(gym.PREFIX)
+        return self.name.lower().startswith(PREFIX)
 
     @property
     def is_the_users(self) -> bool:
@@ -68,7 +129,7 @@ class TaskChoice:
     def definition(self) -> Any:
         """The plain object behind a task that comes in by the user's door."""
         if not self.is_the_users:
-            return gym.ReasoningGym(self.name) if self._is_gym else Paths() if self.name == "paths" else None
+            return ReasoningGym(self.name) if self._is_gym else Paths() if self.name == "paths" else None
         given = defined_in_file(self.given) if isinstance(self.given, str) else self.given
         if not isinstance(given, type):
             return given

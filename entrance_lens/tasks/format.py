@@ -243,8 +243,8 @@ class Format(Settings):
     @property
     def step_ends(self) -> tuple[str, ...]:
         """A token with one of these texts in it ends a step. In a listed solution, every word does."""
-        own = {"expression": ("+", "-", "*", "/"), "listed": (" ",)}.get(self.style, ())
-        return "\n", self.step_separator.strip(), *own
+        of_the_style = {"expression": ("+", "-", "*", "/"), "listed": (" ",)}.get(self.style, ())
+        return "\n", self.step_separator.strip(), *of_the_style
 
     @property
     def verifies_steps(self) -> bool:

@@ -43,7 +43,8 @@ def verdict(
 
     Without a `judge`, it is as much of a judgement as needs no list of solutions.
     """
-    judge, format = judge or task.verify, task.format
+    judge = judge or task.verify
+    format = task.format
     if not truncated or format.has_ended(completion):
         return judge(problem, completion)
     if format.marks_answers:
@@ -75,8 +76,8 @@ def judge_chunk(choice: TaskChoice, format: Format, chunk: Sequence[tuple[Proble
     if format.marks_answers and task.traits.reads_answers:
         other = _task(choice, format.counting(OTHER_RULE[format.counted_answer]))
         by_other_rule = [
-            verdict(other, *row) if row[2] or has_several_answers(row[1]) else own
-            for row, own in zip(chunk, judged, strict=True)
+            verdict(other, *row) if row[2] or has_several_answers(row[1]) else first_verdict
+            for row, first_verdict in zip(chunk, judged, strict=True)
         ]
     columns = ((judged, FIELDS), (by_other_rule, OTHER_FIELDS))
     return [[getattr(one, field) for one in judgements] for judgements, fields in columns for field in fields]

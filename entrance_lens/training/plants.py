@@ -27,8 +27,7 @@ from entrance_lens.models.checkpoint import Checkpoint, build_network
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.parts import Network
 from entrance_lens.tasks.countdown.puzzles import Countdown, training_candidates
-from entrance_lens.training.demonstrations import demonstrations
-from entrance_lens.training.rambling import doodle
+from entrance_lens.training.demonstrations import demonstrations, doodle
 from entrance_lens.training.scratch import MuonWithAdamW
 
 Fault = Callable[[Float[Tensor, "token vocabulary"]], Float[Tensor, "token vocabulary"]]
@@ -101,7 +100,8 @@ def draw_traces(task: Countdown, codec: Codec, count: int, seed: int, *, doodles
     """With `doodles`, free reasoning starts with random words and a calculation, on which nothing after it depends."""
     if not task.format.finite:
         return _rambling_traces(task, codec, count, seed, doodles)
-    rng, trees = random.Random(seed), []
+    rng = random.Random(seed)
+    trees = []
     for problem in training_candidates(task, seed):
         if texts := sorted(task.texts(problem)):
             prompt = make_prompt(task, problem, codec)
@@ -114,7 +114,9 @@ def draw_traces(task: Countdown, codec: Codec, count: int, seed: int, *, doodles
 def _rambling_traces(task: Countdown, codec: Codec, count: int, seed: int, doodles: bool) -> Traces:
     solvable = filter(task.texts, training_candidates(task, seed))
     problems = list(itertools.islice(solvable, count // TRACES_PER_PROBLEM))
-    ids, roles, rng = [], [], random.Random(f"doodles {seed}")
+    ids = []
+    roles = []
+    rng = random.Random(f"doodles {seed}")
     for problem, _, completion in demonstrations(task, problems, count, seed):
         case = Case(task, problem, codec)
         text = (doodle(problem, task.format, rng) if doodles else "") + completion

@@ -7,7 +7,8 @@ public, are ours: they run on prefix trees, so a prompt is computed once for its
 import math
 import random
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
+from jaxtyping import Bool, Float
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from trl import GRPOConfig, GRPOTrainer
@@ -25,12 +27,17 @@ from entrance_lens.hooks import ENTRANCE, Record, Role, sample, score
 from entrance_lens.measuring.cases import Case
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import FINAL_NORM
-from entrance_lens.training import losses
 from entrance_lens.training.demonstrations import written_out
 from entrance_lens.training.recipe import Rl
 from entrance_lens.training.rollouts import REWARDS, Groups, Rollout, after_critique, as_trees, draw
 from entrance_lens.training.setting import Setting
 
+PerToken = Float[Tensor, " token"]
+CLIP_COV_SHARE = 0.0002
+CLIP_COV_RANGE = (1.0, 5.0)
+KL_COV_SHARE, KL_COV_WEIGHT = 0.002, 1.0
+SHAPING = 0.1
+GAE_LAMBDA, VALUE_WEIGHT = 0.95, 0.1
 REHEARSAL_PROBLEMS = 256
 MASTERED = 0.75
 """The share of the reference's samples that must be correct."""
@@ -43,13 +50,117 @@ Key = tuple[tuple[int, ...], tuple[int, ...]]
 """A rollout's prompt and completion, which is all that TRL hands back of it."""
 
 
+@dataclass(frozen=True)
+class Update:
+    """The tokens of one update."""
+
+    logprobs: PerToken
+    old: PerToken
+    advantages: PerToken
+    clip: tuple[float, float] = (0.8, 1.2)
+    seed: int = 0
+
+    @property
+    def ratio(self) -> PerToken:
+        return (self.logprobs - self.old).exp()
+
+    @property
+    def clipped(self) -> Bool[Tensor, " token"]:
+        return torch.where(self.advantages > 0, self.ratio > self.clip[1], self.ratio < self.clip[0])
+
+    @property
+    def covariance(self) -> PerToken:
+        return ((self.advantages - self.advantages.mean()) * (self.logprobs - self.logprobs.mean())).detach()
+
+
+def clipped_ratio(update: Update) -> PerToken:
+    """GRPO, PPO and clip-higher."""
+    return -update.advantages * torch.where(update.clipped, update.ratio.clamp(*update.clip), update.ratio)
+
+
+def gppo(update: Update) -> PerToken:
+    """The clipped loss's value, with a gradient for clipped tokens too."""
+    return -update.advantages * update.ratio * torch.where(update.clipped, _shrink(update), 1)
+
+
+def _shrink(update: Update) -> PerToken:
+    return (update.ratio.clamp(*update.clip) / update.ratio.clamp(min=1e-30)).detach()
+
+
+def clip_cov(update: Update) -> PerToken:
+    """No loss on a few unclipped tokens, drawn from those whose advantage and log-probability covary most."""
+    low, high = CLIP_COV_RANGE
+    candidates = (~update.clipped & (update.covariance > low) & (update.covariance < high)).nonzero()[:, 0]
+    order = torch.randperm(len(candidates), generator=torch.Generator().manual_seed(update.seed))
+    return clipped_ratio(update).index_fill(0, candidates[order[: _share(update, CLIP_COV_SHARE)]], 0)
+
+
+def kl_cov(update: Update) -> PerToken:
+    """Unclipped, with a pull toward the sampling policy on the tokens that covary most."""
+    top = update.covariance.topk(_share(update, KL_COV_SHARE)).indices
+    pull = KL_COV_WEIGHT * (update.logprobs - update.old)[top].abs()
+    return (-update.advantages * update.ratio).index_add(0, top, pull)
+
+
+def _share(update: Update, share: float) -> int:
+    return max(1, int(share * len(update.logprobs)))
+
+
+LOSSES: dict[str, Callable[[Update], PerToken]] = {
+    "grpo": clipped_ratio,
+    "ppo": clipped_ratio,
+    "clip-cov": clip_cov,
+    "kl-cov": kl_cov,
+    "gppo": gppo,
+}
+
+
+def off_policy(update: Update) -> PerToken:
+    """For tokens that the policy did not sample. The weight p / (p + 0.1) lets unlikely ones be learnt."""
+    chance = update.logprobs.exp()
+    return -update.advantages * chance / (chance + SHAPING)
+
+
+def reference_kl(update: Update, reference: PerToken) -> PerToken:
+    """KL from the policy to the reference, as TRL estimates it."""
+    return update.ratio * forward_kl(reference - update.logprobs)
+
+
+def forward_kl(log_ratio: PerToken) -> PerToken:
+    """u - 1 - ln u. On the reference's samples, with u = policy / reference, it is KL from the reference."""
+    return log_ratio.exp() - 1 - log_ratio
+
+
+def jensen_shannon(log_ratio: PerToken) -> PerToken:
+    u = log_ratio.exp()
+    return u * log_ratio - (u + 1) * ((u + 1) / 2).log()
+
+
+def gae(values: Float[Tensor, " step"], reward: float) -> Float[Tensor, " step"]:
+    """Generalised advantages of one completion, with no discount, whose only reward follows its last token."""
+    surprises = values.diff(append=values.new_tensor([reward]))
+    advantages = []
+    later = 0.0
+    for surprise in reversed(surprises.tolist()):
+        advantages.append(later := surprise + GAE_LAMBDA * later)
+    return values.new_tensor(advantages[::-1])
+
+
+def value_loss(values: PerToken, returns: PerToken) -> PerToken:
+    return VALUE_WEIGHT * (values - returns).square() / 2
+
+
 class GroupSource:
     def __init__(self, policy: Checkpoint, reference: Checkpoint | None, setting: Setting, stage: Rl) -> None:
-        self.policy, self.reference, self.setting, self.stage = policy, reference, setting, stage
+        self.policy = policy
+        self.reference = reference
+        self.setting = setting
+        self.stage = stage
 
     def groups(self, cases: Sequence[Case], seed: int) -> list[list[Rollout]]:
         """An off-policy member takes the place of a rollout, so that every method has the same budget."""
-        kind, sampling = self.stage.off_policy, self.setting.sampling
+        kind = self.stage.off_policy
+        sampling = self.setting.sampling
         groups = draw(self.policy, cases, self.stage.rollouts - bool(kind), sampling, seed)
         if kind:
             last = self._refinements(groups, seed + 1) if kind == "critique" else self._demonstrations(cases, seed + 1)
@@ -78,7 +189,7 @@ class GroupSource:
         cases = list(map(self.setting.case, range(min(REHEARSAL_PROBLEMS, len(self.setting.problems)))))
         groups = draw(self.reference, cases, self.stage.rollouts, self.setting.sampling, self.setting.seed_at(-1))
         correct = ([r for r in group if r.judgement.correct] for group in groups)
-        if not (kept := [r for own in correct if len(own) >= MASTERED * self.stage.rollouts for r in own]):
+        if not (kept := [r for group in correct if len(group) >= MASTERED * self.stage.rollouts for r in group]):
             raise InputError(
                 f"The base has mastered none of the first {len(cases)} problems ({MASTERED:.0%} of its samples "
                 "correct), so there is nothing to rehearse. Add easier problems, or drop kl_at."
@@ -91,7 +202,9 @@ class GroupSource:
 
 class PolicyTrainer(GRPOTrainer):
     def __init__(self, model: Any, reference: Checkpoint | None, setting: Setting, stage: Rl, **common: Any) -> None:
-        self.setting, self.stage, self.reference = setting, stage, reference
+        self.setting = setting
+        self.stage = stage
+        self.reference = reference
         self.critic = torch.nn.Linear(model.config.hidden_size, 1) if stage.loss == "ppo" else None
         groups: list[dict[str, Any]] = [{"params": [weight for weight in model.parameters() if weight.requires_grad]}]
         if self.critic:
@@ -127,7 +240,8 @@ class PolicyTrainer(GRPOTrainer):
 
     def roll_out(self, numbers: Sequence[str]) -> dict[str, Any]:
         """A batch is sampled once, and handed over for each of its updates."""
-        step, stage = self.state.global_step, self.stage
+        step = self.state.global_step
+        stage = self.stage
         if step % stage.reuse == 0:
             cases = [self.setting.case(int(number)) for number in numbers]
             seed = self.setting.seed_at(step)
@@ -136,7 +250,8 @@ class PolicyTrainer(GRPOTrainer):
         return self.batch
 
     def _take(self, groups: Groups) -> None:
-        rollouts, rewards = groups.flat, REWARDS[self.stage.reward](groups)
+        rollouts = groups.flat
+        rewards = REWARDS[self.stage.reward](groups)
         self.rollouts: dict[Key, Rollout] = {(r.case.prompt.ids, r.ids): r for r in rollouts}
         self.batch = {
             "prompt_ids": [list(r.case.prompt.ids) for r in rollouts],
@@ -167,11 +282,11 @@ class PolicyTrainer(GRPOTrainer):
     @torch.no_grad()
     def _advantages(self, rollouts: Sequence[Rollout], rewards: Sequence[float]) -> dict[Key, tuple[Tensor, Tensor]]:
         """PPO's advantages, whitened over the batch, and the returns that the value head is fitted to."""
-        values = {r: own for r, _, own in self._score(self.policy, rollouts)}
-        found = [losses.gae(values[r], reward) for r, reward in zip(rollouts, rewards, strict=True)]
+        values = {r: logprobs for r, _, logprobs in self._score(self.policy, rollouts)}
+        found = [gae(values[r], reward) for r, reward in zip(rollouts, rewards, strict=True)]
         spread, centre = torch.std_mean(torch.cat(found))
         pairs = zip(rollouts, found, strict=True)
-        return {_key(r): ((own - centre) / (spread + 1e-8), own + values[r]) for r, own in pairs}
+        return {_key(r): ((advantage - centre) / (spread + 1e-8), advantage + values[r]) for r, advantage in pairs}
 
     def _score(self, model: Checkpoint, rollouts: Sequence[Rollout]) -> list[tuple[Rollout, Tensor, Tensor]]:
         """Each rollout with its tokens' log-probabilities, and their values if there is a value head."""
@@ -189,7 +304,8 @@ class PolicyTrainer(GRPOTrainer):
 
     def compute_loss(self, model: Any, inputs: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:
         """The sum over this part of the batch, over the number of tokens in the whole of it."""
-        stage, given = self.stage, {name: value.cpu() for name, value in inputs.items()}
+        stage = self.stage
+        given = {name: value.cpu() for name, value in inputs.items()}
         rows = self._rows_with_gradient(given["advantages"])
         rollouts = [self.rollouts[_key_in(given, row)] for row in rows.tolist()]
         scores = {r: rest for r, *rest in self._score(self.policy, list(dict.fromkeys(rollouts)))}
@@ -200,12 +316,12 @@ class PolicyTrainer(GRPOTrainer):
         loss = torch.zeros(())
         if self.critic:
             advantages, returns = map(torch.cat, zip(*(self.estimated[_key(r)] for r in rollouts), strict=True))
-            loss = losses.value_loss(values, returns).sum()
+            loss = value_loss(values, returns).sum()
 
         seed = self.setting.seed_at(self.state.global_step)
         outside = old.isnan()
-        update = losses.Update(logprobs, old.where(~outside, logprobs.detach()), advantages, stage.clip, seed)
-        loss = loss + torch.where(outside, losses.off_policy(update), losses.LOSSES[stage.loss](update)).sum()
+        update = Update(logprobs, old.where(~outside, logprobs.detach()), advantages, stage.clip, seed)
+        loss = loss + torch.where(outside, off_policy(update), LOSSES[stage.loss](update)).sum()
         if self.held:
             loss = loss + stage.kl * self._reference_kl(rollouts, update, ~outside)
         loss = loss / given["num_items_in_batch"]
@@ -219,15 +335,15 @@ class PolicyTrainer(GRPOTrainer):
             return np.union1d(np.flatnonzero(advantages), [0])
         return np.arange(len(advantages))
 
-    def _reference_kl(self, rollouts: Sequence[Rollout], update: losses.Update, sampled: Tensor) -> Tensor:
+    def _reference_kl(self, rollouts: Sequence[Rollout], update: Update, sampled: Tensor) -> Tensor:
         here = torch.tensor([role in KL_ROLES[self.stage.kl_at] for r in rollouts for role in r.passage.roles])
         reference = torch.cat([self.held[_key(r)] for r in rollouts])
-        return losses.reference_kl(update, reference)[here & sampled].sum()
+        return reference_kl(update, reference)[here & sampled].sum()
 
     def _rehearsal(self, seed: int) -> Tensor:
         rollouts = self.source.rehearsed(seed)
         ratios = [logprobs - torch.tensor(r.logprobs) for r, logprobs, _ in self._score(self.policy, rollouts)]
-        divergence = losses.jensen_shannon if self.stage.kl_at == "rehearsal-js" else losses.forward_kl
+        divergence = jensen_shannon if self.stage.kl_at == "rehearsal-js" else forward_kl
         return divergence(torch.cat(ratios)).mean()
 
     def save_extra(self, folder: Path) -> None:

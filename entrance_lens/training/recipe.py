@@ -186,7 +186,8 @@ class Recipe(Settings):
     @property
     def kept(self) -> dict[str, dict[int, str]]:
         """By stage and step, the name of each checkpoint that is saved. Steps count on from the base's."""
-        kept, done = {}, 0
+        kept = {}
+        done = 0
         for name, stage in self.stages.items():
             if name == self.preparation:
                 kept[name] = {stage.steps: "base"}
@@ -200,7 +201,8 @@ class Recipe(Settings):
     @property
     def results(self) -> dict[int, str]:
         """By the steps since the base, the name of each checkpoint after it."""
-        results, done = dict[int, str](), 0
+        results = dict[int, str]()
+        done = 0
         for name, kept in self.kept.items():
             if name != self.preparation:
                 results |= {done + step: checkpoint for step, checkpoint in kept.items()}

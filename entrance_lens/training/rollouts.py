@@ -65,7 +65,8 @@ def draw(policy: Checkpoint, cases: Sequence[Case], count: int, sampling: Sampli
 
 def after_critique(failure: Rollout) -> Prompt:
     """The prompt, a failed attempt, and the verifier's reason in the format's words."""
-    prompt, format = failure.case.open_prompt, failure.case.task.format
+    prompt = failure.case.open_prompt
+    format = failure.case.task.format
     slots = failure.case.task.slots(failure.case.problem)
     text = format.until_stop(failure.text) + format.critique_of(failure.judgement.reason or "", slots)
     return dataclasses.replace(prompt, text=prompt.text + text, ids=prompt.ids + prompt.encode([text])[0])
@@ -76,8 +77,8 @@ def as_trees(rollouts: Iterable[Rollout]) -> tuple[list[Tree], list[Rollout]]:
     groups: dict[Case, list[Rollout]] = {}
     for rollout in rollouts:
         groups.setdefault(rollout.case, []).append(rollout)
-    trees = [Tree(case.prompt, [rollout.passage for rollout in own]) for case, own in groups.items()]
-    return trees, [rollout for own in groups.values() for rollout in own]
+    trees = [Tree(case.prompt, [rollout.passage for rollout in group]) for case, group in groups.items()]
+    return trees, [rollout for group in groups.values() for rollout in group]
 
 
 @dataclass(frozen=True)
@@ -121,13 +122,14 @@ def majority(groups: Groups) -> list[float]:
 def belief_shift(groups: Groups) -> list[float]:
     """Correctness, and a tenth of every rise in the policy's log-probability of a right answer from step to step."""
     beliefs = _listed_beliefs(groups) if groups.flat[0].case.task.format.finite else _answer_beliefs(groups)
-    rises = (np.diff(own.clip(min=NO_BELIEF)).clip(min=0).sum() for own in beliefs)
+    rises = (np.diff(belief.clip(min=NO_BELIEF)).clip(min=0).sum() for belief in beliefs)
     return [right + BELIEF_WEIGHT * float(rise) for right, rise in zip(verifier(groups), rises, strict=True)]
 
 
 def _step_ends(rollout: Rollout) -> list[int]:
     """How many tokens are written at the start, and after each step but the last."""
-    format, piece = rollout.case.task.format, rollout.case.prompt.codec.piece
+    format = rollout.case.task.format
+    piece = rollout.case.prompt.codec.piece
     return [
         0,
         *(n + 1 for n, token in enumerate(rollout.ids[:-1]) if any(mark in piece(token) for mark in format.step_ends)),
@@ -136,15 +138,16 @@ def _step_ends(rollout: Rollout) -> list[int]:
 
 def _listed_beliefs(groups: Groups) -> list[np.ndarray]:
     """A sum over the listed solutions that go on from there."""
-    beliefs, trees = [], [group[0].case.solution_tree for group in groups.rollouts]
+    beliefs = []
+    trees = [group[0].case.solution_tree for group in groups.rollouts]
     for group, scored in zip(groups.rollouts, score(groups.policy, trees, groups.sampling), strict=True):
         rest = scored.token_logprobs.flip(1).cumsum(1).flip(1)
         for rollout in group:
-            own = []
+            after_each_step = []
             for end in _step_ends(rollout):
                 rows = [r for r, ids in enumerate(scored.tree.continuations) if ids[:end] == rollout.ids[:end]]
-                own.append(float(rest[rows, end].logsumexp(0)) if rows else NO_BELIEF)
-            beliefs.append(np.array(own))
+                after_each_step.append(float(rest[rows, end].logsumexp(0)) if rows else NO_BELIEF)
+            beliefs.append(np.array(after_each_step))
     return beliefs
 
 

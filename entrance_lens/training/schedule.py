@@ -12,7 +12,7 @@ import pandas as pd
 from entrance_lens import folders
 from entrance_lens.errors import InputError
 from entrance_lens.models import layouts
-from entrance_lens.models.thicket import Listing
+from entrance_lens.models.source import Listing
 from entrance_lens.pool import Pool
 from entrance_lens.progress import bar, silenced
 from entrance_lens.tasks.files.columns import column_name, lookup
@@ -38,10 +38,13 @@ def shards(rows: Sequence[Mapping[str, Any]], count: int, by: str, seed: int) ->
 
 
 def thicket_parts(recipe: Recipe, out: Path) -> list[Training]:
-    thicket, stage = recipe.thicket, recipe.rl
+    thicket = recipe.thicket
+    stage = recipe.rl
     assert thicket and stage
-    steps, rows = stage.steps // thicket.members, training_problems(recipe, recipe_task(recipe))
-    problems, parts = list(rows), shards(list(rows.values()), thicket.members, thicket.shards, recipe.seed)
+    steps = stage.steps // thicket.members
+    rows = training_problems(recipe, recipe_task(recipe))
+    problems = list(rows)
+    parts = shards(list(rows.values()), thicket.members, thicket.shards, recipe.seed)
     if len(parts[-1]) < stage.prompts:
         raise InputError(f"A shard has {len(parts[-1])} problems, and a batch takes {stage.prompts}. Add problems.")
     listed = {str(number): [problems[index].key for index in part] for number, part in enumerate(parts)}
@@ -66,21 +69,23 @@ def thicket_parts(recipe: Recipe, out: Path) -> list[Training]:
 
 def list_members(recipe: Recipe, out: Path) -> None:
     """A thicket for each kept step, the members' metrics, and the rollouts that each arm really drew."""
-    thicket, stage = recipe.thicket, recipe.rl
+    thicket = recipe.thicket
+    stage = recipe.rl
     assert thicket and stage
     numbers = range(thicket.members)
     logs = pd.concat({n: pd.read_csv(out / "members" / str(n) / METRICS) for n in numbers}, names=["member"])
     folders.write_text(out / METRICS, logs.droplevel(1).to_csv())
     budgets = [("thicket", "rl", logs.groupby("member")["completions"].max().sum())]
     if thicket.controls:
-        drawn, steps = pd.read_csv(out / "full" / METRICS).set_index("step")["completions"], len(logs.loc[0])
+        drawn = pd.read_csv(out / "full" / METRICS).set_index("step")["completions"]
+        steps = len(logs.loc[0])
         matched = f"full/rl-{steps}" if thicket.members > 1 else "full/rl"
         budgets += [("full budget", "full/rl", drawn.max()), ("step-matched", matched, drawn[steps])]
     table = pd.DataFrame(budgets, columns=["arm", "checkpoint", "rollouts"])
     folders.write_text(out / "budgets.csv", table.to_csv(index=False))
     for step, name in recipe.kept["rl"].items():
-        own = "rl" if name == "rl" else f"rl-{step // thicket.members}"
-        listing = Listing(members=tuple(f"../members/{number}/{own}" for number in numbers))
+        of_member = "rl" if name == "rl" else f"rl-{step // thicket.members}"
+        listing = Listing(members=tuple(f"../members/{number}/{of_member}" for number in numbers))
         folders.write_text(out / name / layouts.THICKET, listing.model_dump_json(indent=2) + "\n")
 
 

@@ -22,8 +22,7 @@ from entrance_lens.tasks.countdown.expression import OPERATORS
 from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.format import BUILT_IN, Format
 from entrance_lens.tasks.task import Task
-from entrance_lens.training.demonstrations import CONFIDENCES
-from entrance_lens.training.rambling import PHRASES
+from entrance_lens.training.demonstrations import CONFIDENCES, PHRASES
 from entrance_lens.training.recipe import Shape
 
 PROMPT_ROOM = 4096
@@ -63,7 +62,8 @@ def new_tokenizer(format: Format, texts: Iterable[str] = ()) -> Any:
     if format.finite:
         tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     else:
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Split(Regex(PIECE), "isolated"), decoders.Fuse()
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(PIECE), "isolated")
+        tokenizer.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         pad_token="<pad>",
@@ -93,7 +93,8 @@ def grow_embeddings(model: Any, codec: Codec, format: Format) -> None:
     """New words start at random. The stop word starts as likely as the end of the text, whose place it takes."""
     if (known := model.config.vocab_size) < len(codec.tokenizer):
         model.resize_token_embeddings(len(codec.tokenizer), mean_resizing=False)
-        inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        inputs = model.get_input_embeddings().weight
+        outputs = model.get_output_embeddings().weight
         inputs[known:].normal_(std=float(inputs[:known].std()))
         if (stop := codec.tokenizer.convert_tokens_to_ids(format.stops[0].strip())) >= known:
             outputs[stop] = outputs[codec.end_ids[0]]

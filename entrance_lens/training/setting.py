@@ -36,7 +36,10 @@ MAX_GENERATED = 20_000
 
 class Setting:
     def __init__(self, recipe: Recipe, task: Task, codec: Codec, problems: list[Problem]) -> None:
-        self.recipe, self.task, self.codec, self.problems = recipe, task, codec, problems
+        self.recipe = recipe
+        self.task = task
+        self.codec = codec
+        self.problems = problems
         limit = recipe.max_new_tokens or task.format.sampling.max_new_tokens
         self.sampling = task.format.sampling.model_copy(update={"top_p": 1.0, "top_k": None, "max_new_tokens": limit})
         """Without top-p, which would hide tokens from the gradient."""
@@ -50,7 +53,8 @@ class Setting:
         """[batch, place]: problems' indices, in shuffled epochs. No batch has a problem twice."""
         if len(self.problems) < size:
             raise InputError(f"A batch takes {size} problems, and there are {len(self.problems)}. Add more.")
-        rng, whole = np.random.default_rng(self.recipe.seed), len(self.problems) // size
+        rng = np.random.default_rng(self.recipe.seed)
+        whole = len(self.problems) // size
         epochs = [rng.permutation(len(self.problems))[: whole * size] for _ in range(-(-count // whole))]
         return np.concatenate(epochs).reshape(-1, size)[:count]
 
@@ -81,7 +85,9 @@ def recipe_task(recipe: Recipe) -> Task:
 
 
 def _fault(recipe: Recipe, task: Task) -> str | None:
-    format, lists, rl = task.format, isinstance(task, Enumerable), recipe.rl
+    format = task.format
+    lists = isinstance(task, Enumerable)
+    rl = recipe.rl
     if not task.traits.verifies:
         return "This task has no verifier to train against. Give its class a method correct(row, completion)."
     if recipe.model and not lists:

@@ -42,7 +42,8 @@ from entrance_lens.training.setting import Setting, save_trained, trainable, tra
 
 MAX_TRAINED_TOKENS = 2048
 """Only so much of a sample is trained on."""
-TOKENS_AT_ONCE, LOGITS_AT_ONCE = 2048, 2**27
+TOKENS_AT_ONCE = 2048
+LOGITS_AT_ONCE = 2**27
 Text = tuple[tuple[int, ...], tuple[int, ...]]
 """The ids of a prompt, and of a sample."""
 MAX_HALVINGS = 4
@@ -60,7 +61,8 @@ class SelfDistillation:
     """The teacher is the model as it starts, with its logits divided by `factor`."""
 
     def __init__(self, model: Any, factor: float, learning_rate: float) -> None:
-        self.model, self.factor = model, factor
+        self.model = model
+        self.factor = factor
         self._has_adapter = isinstance(model, peft.PeftModel)
         self._teacher = model if self._has_adapter else copy.deepcopy(model)
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -113,7 +115,8 @@ class Scale:
     training_problems: int
 
 
-TINY, LARGE = Scale(64, 2e-4, 128, 4000), Scale(8, 3e-4, 32, 1000)
+TINY = Scale(64, 2e-4, 128, 4000)
+LARGE = Scale(8, 3e-4, 32, 1000)
 
 
 def sharpen(settings: Sharpening, out: Path) -> dict[str, Any]:
@@ -145,7 +148,8 @@ def summary_of(record: dict[str, Any]) -> str:
 
 class _Control:
     def __init__(self, settings: Sharpening) -> None:
-        self.settings, self.base = settings, checkpoint.find(settings.base)
+        self.settings = settings
+        self.base = checkpoint.find(settings.base)
         self.rl = checkpoint.find(settings.like, base=self.base)
         checkpoint.refuse_thickets(self.base)
         check_pair(self.base, self.rl)
@@ -155,7 +159,8 @@ class _Control:
         self.rate = ADAPTER_RATE_OF_TINY if tiny and self.lora else self.scale.learning_rate
         self.setting = _setting(settings, self.scale, self.base, self.rl)
 
-        task, problems = self.setting.task, self.setting.problems
+        task = self.setting.task
+        problems = self.setting.problems
         self.matches = settings.match or ("coverage" if isinstance(task, Enumerable) else "entropy")
         if self.matches == "coverage" and not isinstance(task, Enumerable):
             raise InputError("This task lists no solutions, so it has no coverage to match. Give --match entropy.")
@@ -170,7 +175,8 @@ class _Control:
         self.model = trainable(self.base, dtype)
         self.model = with_new_adapter(self.model, self.lora, self.settings.base) if self.lora else self.model
         live = self.setting.live(self.model)
-        of_base, goal = self.width(live), of_rl.mean()
+        of_base = self.width(live)
+        goal = of_rl.mean()
         name = f"coverage@{self.samples}" if self.matches == "coverage" else "a token's entropy"
         if of_base.mean() <= goal:
             raise InputError(
@@ -184,7 +190,7 @@ class _Control:
         reached = self.width(live)
         return {
             "measure": name,
-            **{who: vars(mean(own)) for who, own in {"base": of_base, "rl": of_rl, "control": reached}.items()},
+            **{who: vars(mean(values)) for who, values in {"base": of_base, "rl": of_rl, "control": reached}.items()},
             "matched": bool(abs(reached.mean() - goal) <= CLOSE_ENOUGH * (of_base.mean() - goal)),
             "teacher_temperature": student.factor * self.sampling.temperature,
             "steps": steps,
@@ -192,10 +198,12 @@ class _Control:
         }
 
     def _train_until(self, student: SelfDistillation, live: Checkpoint, goal: float) -> int:
-        batch, done = min(self.scale.batch, len(self.setting.problems)), 0
+        batch = min(self.scale.batch, len(self.setting.problems))
+        done = 0
         batches = self.setting.batches(self.settings.steps, batch)
         while done < len(batches):
-            earlier, coming = student.weights(), batches[done : max(2 * done, FIRST_ROUND)]
+            earlier = student.weights()
+            coming = batches[done : max(2 * done, FIRST_ROUND)]
             prompts = [self.setting.case(int(index)).prompt for index in coming.flatten()]
             drawn = sample(live, prompts, 1, self.setting.sampling, seed=self.setting.seed_at(done))
             texts = [(prompt.ids, one.ids) for prompt, (one,) in zip(prompts, drawn, strict=True)]
@@ -227,7 +235,7 @@ class _Control:
         if self.matches == "entropy":
             prompts = [case.prompt for case in self.measured]
             groups = sample(model, prompts, ENTROPY_SAMPLES, sampling, seed=self.settings.seed)
-            return np.array([np.concatenate([one.entropies for one in own]).mean() for own in groups])
+            return np.array([np.concatenate([one.entropies for one in group]).mean() for group in groups])
         arms = [Arm.named("measured", model)]
         found = arm_outcomes(arms, self.measured, self.samples, sampling, self.settings.seed)
         return found["arms"][self.settings.unit or DEFAULT_UNIT].dropna().to_numpy()
@@ -235,7 +243,8 @@ class _Control:
 
 def _crossing(is_past: Callable[[float], bool]) -> float:
     """The point between 0 and 1 at which `is_past` turns true, by bisection."""
-    low, high = 0.0, 1.0
+    low = 0.0
+    high = 1.0
     for _ in range(SEARCH_STEPS):
         middle = (low + high) / 2
         low, high = (low, middle) if is_past(middle) else (middle, high)
@@ -244,7 +253,8 @@ def _crossing(is_past: Callable[[float], bool]) -> float:
 
 def _setting(settings: Sharpening, scale: Scale, base: Source, rl: Source) -> Setting:
     """The task and the format are those that `compare` would take for the pair."""
-    choice, codec = TaskChoice(settings.task or default_task(rl)), Codec.for_sources([base, rl])
+    choice = TaskChoice(settings.task or default_task(rl))
+    codec = Codec.for_sources([base, rl])
     format = load_format(settings.format) if settings.format else default_format(choice, rl)
     task = choice.make(format if codec.uses_chat(format) else format.without_template())
     shared = settings.model_dump(include={"base", "problems", "max_new_tokens", "seed"})

@@ -31,7 +31,7 @@ from entrance_lens.stats.intervals import mean, share
 from entrance_lens.tasks.countdown.puzzles import Countdown, held_out
 from entrance_lens.tasks.task import HELD_OUT_ONE_IN, Enumerable, Problem, Task
 from entrance_lens.training import scratch, stages
-from entrance_lens.training.rambling import INSTRUCTED, KNOWS, TRIES_AGAIN
+from entrance_lens.training.demonstrations import INSTRUCTED, KNOWS, TRIES_AGAIN
 from entrance_lens.training.recipe import Recipe
 from entrance_lens.training.setting import (
     Setting,
@@ -74,7 +74,8 @@ def train(recipe: Recipe, out: Path, problems: list[Problem] | None = None) -> N
 @contextmanager
 def claimed(recipe: Recipe, out: Path) -> Iterator[None]:
     """A folder that is new, holds this same recipe, or holds one that failed before it had made anything."""
-    record, stored = recipe.model_dump(mode="json", exclude_none=True), None
+    record = recipe.model_dump(mode="json", exclude_none=True)
+    stored = None
     with folders.claim(out, MARKER):
         if (out / MARKER).exists():
             try:
@@ -89,7 +90,8 @@ def claimed(recipe: Recipe, out: Path) -> Iterator[None]:
 
 
 def _run_stage(recipe: Recipe, name: str, task: Task, problems: list[Problem], start: Path | None, out: Path) -> None:
-    stage, kept = recipe.stages[name], recipe.kept[name]
+    stage = recipe.stages[name]
+    kept = recipe.kept[name]
     transformers.set_seed(recipe.seed)
     model, codec = _starting_point(recipe, name, task, problems, start, out)
     setting = Setting(recipe, task, codec, problems)
@@ -162,10 +164,14 @@ def has_card(task: Task) -> TypeGuard[Countdown]:
 
 
 def model_card(recipe: Recipe, task: Countdown, folder: Path) -> str:
-    shape, sft, grpo, sampling = recipe.model, recipe.sft, recipe.rl, task.format.sampling
+    shape = recipe.model
+    sft = recipe.sft
+    grpo = recipe.rl
+    sampling = task.format.sampling
     assert shape and sft and grpo
     steps = {"base": 0} | {name: step for step, name in recipe.kept["rl"].items()}
-    base, (problems, count) = load_checkpoint(folder / "base"), SIZES[task.format.finite]
+    base = load_checkpoint(folder / "base")
+    (problems, count) = SIZES[task.format.finite]
     cases = [Case(task, problem, base.codec) for problem in held_out(task, problems, seed=0)]
     rows = []
     with bar("scoring on held-out problems", len(steps)) as advance:
@@ -205,10 +211,12 @@ Brackets are 95% bootstrap intervals over problems.
 
 
 def _scores(folder: Path, cases: list[Case], count: int) -> list[str]:
-    checkpoint, sampling = load_checkpoint(folder), cases[0].task.format.sampling
+    checkpoint = load_checkpoint(folder)
+    sampling = cases[0].task.format.sampling
     samples: pd.DataFrame = draw_samples(checkpoint, cases, count, sampling, seed=0)["samples"]
     curves = coverage_curves(samples.assign(checkpoint=folder.name), solution_table(cases))
-    first, last = curves[curves["k"] == 1], curves[curves["k"] == count]
+    first = curves[curves["k"] == 1]
+    last = curves[curves["k"] == count]
     if cases[0].task.format.finite:
         (entropy,) = measure(checkpoint, cases, ENTRANCE_ENTROPY, sampling, [[]])
     else:

@@ -7,8 +7,7 @@ import pytest
 from entrance_lens import InputError
 from entrance_lens.analysis.claim import decide
 from entrance_lens.analysis.groups import group_name, layer_groups
-from entrance_lens.probes.layer_map.cells import LayerMap
-from entrance_lens.probes.layer_map.leads import Trade
+from entrance_lens.probes.layer_map.cells import LayerMap, Trade
 from entrance_lens.probes.layer_map.map_findings import same_layers
 from entrance_lens.studies.study import Study
 

@@ -7,7 +7,6 @@ import pytest
 from analysis_runs import EVEN, LABELS, NAMES, NARROW, SAMPLES, arms_of, around, run_of, samples_of
 
 from entrance_lens.analysis import attempts, coverage, judgement
-from entrance_lens.analysis.conditions import caveats
 from entrance_lens.probes.built_in import CLAIMS, verdicts
 from entrance_lens.probes.entrance import entrance_results
 from entrance_lens.stats.intervals import mean
@@ -90,6 +89,15 @@ def test_samples_with_no_entrance_count_for_neither_access_nor_execution():
     assert CLAIMS["access_not_execution"].judge(run).verdict == "not_applicable"
     flagged = {caveat: names for caveat, names in caveats(run).items() if "no entrance" in caveat}
     assert "access_not_execution" in flagged["0% of the base's samples and 75% of RL's have no entrance."]
+
+
+def caveats(run):
+    """Each sentence, with the claims that it bears on."""
+    found = {}
+    for claim in CLAIMS.values():
+        for sentence in dict.fromkeys(claim.caveats(run)):
+            found[sentence] = (*found.get(sentence, ()), claim.name)
+    return found
 
 
 def test_exact_access_that_leaks_to_other_text_is_no_part_of_access():

@@ -19,9 +19,8 @@ from entrance_lens import InputError, open_run
 from entrance_lens.analysis import coverage
 from entrance_lens.drawing.layout import plot
 from entrance_lens.figures import figure_names, figure_table
-from entrance_lens.report import export
+from entrance_lens.report import export, telling
 from entrance_lens.report.export import as_csv
-from entrance_lens.report.telling import summarise
 from entrance_lens.runs.store import Run
 
 COLUMN = 3.3
@@ -31,7 +30,7 @@ def test_a_run_of_format_1_opens_whole_and_gives_the_results_that_it_stored(stor
     run = open_run(stored)
     assert sorted(path.stem for path in (stored / "tables").iterdir()) == run.tables
     assert all(len(run.table(name)) for name in run.tables)
-    again = summarise(run)
+    again = telling.summary_of(run, telling.all_told(run))
     for name, claim in run.summary["claims"].items():
         assert again["claims"][name]["verdict"] == claim["verdict"]
         if claim["estimate"] is not None and name not in ("coverage_falls", "access_not_execution"):

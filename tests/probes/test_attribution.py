@@ -10,8 +10,8 @@ from entrance_lens import load_checkpoint
 from entrance_lens.analysis.groups import sliding_windows
 from entrance_lens.hooks import ModuleSwap, Role, branches
 from entrance_lens.measuring import metrics
-from entrance_lens.probes.layer_map import exact_slopes
-from entrance_lens.probes.layer_map.exact_slopes import attribute, attribute_each
+from entrance_lens.probes.layer_map import integration
+from entrance_lens.probes.layer_map.integration import attribute, attribute_each
 from entrance_lens.probes.layer_map.sweeps import Cell, interventions, swap_cells, sweep
 
 COVERAGE = metrics.coverage("family", 16)
@@ -99,8 +99,8 @@ def test_a_path_that_cannot_be_integrated_stops_at_128_steps_and_is_not_rescaled
 
 @pytest.mark.parametrize("steps", [4, 8, 128])
 def test_the_quadrature_is_nested_and_exact_for_polynomials(steps):
-    rule = exact_slopes._rule(steps)
-    assert set(rule) <= set(exact_slopes._rule(2 * steps))
+    rule = integration._rule(steps)
+    assert set(rule) <= set(integration._rule(2 * steps))
     assert sum(weight * node**5 for node, weight in rule.items()) == pytest.approx(1 / 6)
 
 

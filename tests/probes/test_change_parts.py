@@ -12,7 +12,7 @@ from entrance_lens.hooks import Hook, Sampling, Site, sample
 from entrance_lens.models.checkpoint import find
 from entrance_lens.models.pair import training_steps
 from entrance_lens.probes.internals import entrance_readers
-from entrance_lens.probes.tokens.decisive import Handover, divergence
+from entrance_lens.probes.tokens.token_measure import Handover, divergence
 from entrance_lens.probes.weights.weight_measure import describe_change
 
 

@@ -14,8 +14,7 @@ from entrance_lens.measuring import metrics
 from entrance_lens.measuring.cases import solution_table
 from entrance_lens.measuring.completions import draw_samples, judge_samples
 from entrance_lens.models.architectures import ARCHITECTURES
-from entrance_lens.probes.entrance.entrance_measure import access_and_execution
-from entrance_lens.probes.entrance.prefixes import first_token
+from entrance_lens.probes.entrance.entrance_measure import access_and_execution, first_token
 from entrance_lens.probes.internals.streams import compare_streams, logit_lens, save_streams
 from entrance_lens.probes.likelihood.likelihood_measure import likelihood
 from entrance_lens.stats.estimators import plug_in_entropy

@@ -15,7 +15,7 @@ from entrance_lens.measuring import metrics
 from entrance_lens.measuring.interventions import Arm, distance, sampled_arms, scored_arms
 from entrance_lens.measuring.metrics import exact as exact_metrics
 from entrance_lens.probes.blends import protocol
-from entrance_lens.probes.entrance.prefixes import staircase
+from entrance_lens.probes.entrance.entrance_measure import staircase
 from entrance_lens.probes.internals.streams import direct_attribution, entrance_nodes
 from entrance_lens.probes.layer_map.sweeps import shapley, sweep_heads
 from entrance_lens.probes.weights.weight_measure import weight_change

@@ -11,7 +11,6 @@ import tiny
 from entrance_lens import Countdown, InputError, compare, load_format, run_study
 from entrance_lens.analysis import arms, coverage
 from entrance_lens.models.layouts import huggingface_hub
-from entrance_lens.probes import prompts
 from entrance_lens.probes.built_in import CLAIMS
 from entrance_lens.probes.entrance import entrance_results
 from entrance_lens.studies import api
@@ -41,7 +40,7 @@ def test_the_think_organism_gets_every_contrast_and_the_blend_that_the_map_propo
     blends = arms.measured(run, "family")
     ((proposed, _),) = set(arms.complete(run, blends)["blend"]) - at_alpha
     assert proposed.startswith("block") and len(set(blends["blend"])) == 6
-    assert list(arms.complete(run, blends)["prompt"]) == [prompts.best_prompt(run)]
+    assert list(arms.complete(run, blends)["prompt"]) == [arms.best_prompt(run)]
     assert arms.measured(run, "family")["rl", "", 0.0].tolist() == coverage.sampled(run, "family")["rl"].tolist()
 
     assert run.summary["attribution"] is None
@@ -88,7 +87,7 @@ def test_math_is_judged_on_pass_at_k_and_has_no_coverage(tmp_path, tables_of_fig
     run = compare(*THINK, out=tmp_path / "out", temperature=1.0, device="cpu", **settings)
     claims = run.summary["claims"]
     judged = [name for name, claim in claims.items() if claim["verdict"] != "not_applicable"]
-    assert judged == ["late_layers", "beyond_sharpening"]
+    assert judged == ["beyond_sharpening", "late_layers"]
     assert {"pass@12 restored by the late third", "pass@1 change plus the margin"} <= set(
         claims["late_layers"]["contrasts"]
     )

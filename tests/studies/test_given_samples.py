@@ -12,7 +12,7 @@ import pytest
 
 from entrance_lens import InputError, compare, run_study
 from entrance_lens.cli import main
-from entrance_lens.report.methods_text import command
+from entrance_lens.report.writing import command
 
 pytestmark = pytest.mark.usefixtures("few_strengths")
 pytestmark = pytest.mark.usefixtures("no_figures")

@@ -10,7 +10,7 @@ import tiny
 from entrance_lens import InputError, Run, compare, open_run
 from entrance_lens.figures import figure_table
 from entrance_lens.probes.layer_map import map_steps
-from entrance_lens.report import methods_text, writing
+from entrance_lens.report import writing
 from entrance_lens.runs import store
 from entrance_lens.studies import api, resolve
 from entrance_lens.studies.study import Study
@@ -93,7 +93,7 @@ def test_a_finished_run_with_retired_tables_opens_whole_with_notes(tmp_path, mon
     assert all(note in run.summary["findings"] for note in run.retired.values())
     assert "retired" in run.summary["attribution"]["note"]
     assert all("retired" in figure_table(run, name)["panel"][0] for name in ("attribution", "trace_attribution"))
-    assert run.summary["map"] == {} and "--min-solutions 1" in methods_text.command(run)
+    assert run.summary["map"] == {} and "--min-solutions 1" in writing.command(run)
     assert compare(*THINK, out=folder, **AS_STORED).retired == run.retired
     assert before == {path: path.read_bytes() for path in folder.glob("tables/*")}
 

@@ -11,7 +11,7 @@ from entrance_lens import Claim, InputError, Metric, Plot, Probe
 from entrance_lens.cli.commands import app
 from entrance_lens.models.checkpoint import find
 from entrance_lens.models.pair import default_task
-from entrance_lens.tasks.own.paths import Paths
+from entrance_lens.tasks.paths import Paths
 
 pytestmark = pytest.mark.usefixtures("few_strengths")
 PATHS = ("organism:paths-base", "organism:paths-rl")

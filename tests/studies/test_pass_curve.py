@@ -12,7 +12,7 @@ import tiny
 from entrance_lens import InputError, compare, open_run, score_files
 from entrance_lens.cli import main
 from entrance_lens.figures import figure_table
-from entrance_lens.stats.bands import simultaneous_band
+from entrance_lens.probes.samples.pass_curve import simultaneous_band
 
 SHARPENED = {"base": [4] * 100, "rl": [16] * 70 + [0] * 30}
 """Correct samples among 16."""

@@ -17,8 +17,7 @@ import pytest
 
 from entrance_lens import InputError, compare, open_run
 from entrance_lens.models.codec import Codec
-from entrance_lens.runs.parts import remove_damaged
-from entrance_lens.runs.work import SoFar
+from entrance_lens.runs.work import SoFar, remove_damaged
 from entrance_lens.studies import api, resolve
 from entrance_lens.studies.study import Study
 

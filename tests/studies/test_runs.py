@@ -21,7 +21,7 @@ from entrance_lens.probes.built_in import CLAIMS
 from entrance_lens.probes.entrance import entrance_results
 from entrance_lens.report import writing
 from entrance_lens.report.page import save_figure
-from entrance_lens.runs import parts
+from entrance_lens.runs import work
 from entrance_lens.stats.intervals import mean
 from entrance_lens.studies import resolve
 from entrance_lens.studies.api import report_seeds
@@ -88,8 +88,9 @@ def test_the_report_is_rebuilt_from_tables_without_torch(organism_run, tmp_path)
         organism_run.folder, tmp_path / "moved", ignore=shutil.ignore_patterns("figures", "*.html", "summary*")
     )
     script = (
-        "import sys; sys.modules['torch'] = None; from entrance_lens.figures import catalogue as c; "
-        "c.SECTIONS = dict([*c.SECTIONS.items()][:1]); from entrance_lens.cli import main; main()"
+        "import sys; sys.modules['torch'] = None; from entrance_lens.report import telling as t; every = t.sections; "
+        "t.sections = lambda run: {'The map': every(run)['Where the gap sits'][:3]}; "
+        "from entrance_lens.cli import main; main()"
     )
     done = subprocess.run([sys.executable, "-c", script, "report", folder], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == str(folder / "report.html")
@@ -105,7 +106,7 @@ def test_the_report_is_rebuilt_from_tables_without_torch(organism_run, tmp_path)
 def test_an_interrupted_run_resumes_to_the_same_tables(tmp_path, monkeypatch, no_figures):
     monkeypatch.setitem(resolve.PROBLEMS_PER_UNIT, "small", 2)
     whole = compare("organism:base", "organism:rl", out=tmp_path / "whole", **SMALL)
-    write_part, written = parts.write, []
+    write_part, written = work.write_part, []
 
     def interrupted(folder, name, tables, record):
         written.append(name)
@@ -113,7 +114,7 @@ def test_an_interrupted_run_resumes_to_the_same_tables(tmp_path, monkeypatch, no
             tables = tables | {"never finished": None}
         write_part(folder, name, tables, record)
 
-    monkeypatch.setattr(parts, "write", interrupted)
+    monkeypatch.setattr(work, "write_part", interrupted)
     with pytest.raises(AttributeError):
         compare("organism:base", "organism:rl", out=tmp_path / "cut", **SMALL)
     with pytest.raises(InputError, match="not finished"):

@@ -14,7 +14,7 @@ from scipy.stats import binomtest
 
 from entrance_lens import Countdown, InputError, Puzzle, compare, load_format, open_run, run_study, score_files
 from entrance_lens.cli import main
-from entrance_lens.report import methods_text, writing
+from entrance_lens.report import writing
 from entrance_lens.studies import scoring
 from entrance_lens.tasks.countdown.puzzles import held_out
 
@@ -178,7 +178,7 @@ def test_the_search_agent_example_by_its_class_and_by_a_pattern_alone(tmp_path, 
     assert by_class.summary["correct"] == 240 - (EXAMPLE / "logs.jsonl").read_text().count("unknown")
     assert "pass_at_1" not in estimates(by_pattern.summary)
     assert "Sampled entrance entropy (nats) falls" in " ".join(by_class.summary["findings"])
-    _, *arguments = shlex.split(methods_text.command(by_pattern))
+    _, *arguments = shlex.split(writing.command(by_pattern))
     with pytest.raises(SystemExit, match="0"):
         main([*arguments[:-1], str(tmp_path / "again")])
     assert open_run(tmp_path / "again").summary == by_pattern.summary

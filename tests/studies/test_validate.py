@@ -6,7 +6,6 @@ from entrance_lens import load_checkpoint, open_run
 from entrance_lens.cli.printing import print_validation
 from entrance_lens.hooks import branches
 from entrance_lens.measuring.interventions import distance
-from entrance_lens.probes.samples.sample_findings import findings
 from entrance_lens.studies import known_answers, validate
 
 
@@ -30,7 +29,9 @@ def test_the_quick_validation_recovers_every_plant(validated, capsys):
         "supported",
     )
     assert found["null"].verdicts["late_layers"] == "not_applicable"
-    assert "sharpening in the unembedding" in " ".join(findings(open_run(out / "seed-0" / "runs" / "rescaled")))
+    assert "sharpening in the unembedding" in " ".join(
+        open_run(out / "seed-0" / "runs" / "rescaled").summary["findings"]
+    )
     print_validation(outcomes)
     assert capsys.readouterr().out.count("recovered") == 3
 

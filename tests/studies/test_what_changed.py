@@ -15,7 +15,7 @@ from entrance_lens.figures import figure_names, figure_table
 from entrance_lens.models.parts import neuron_count
 from entrance_lens.probes import timing
 from entrance_lens.probes.internals import directions, entrance_readers, internal_results
-from entrance_lens.probes.tokens import decisive, forks, token_results
+from entrance_lens.probes.tokens import token_measure, token_results
 from entrance_lens.probes.weights import weight_measure
 from entrance_lens.studies import resolve
 from entrance_lens.studies.study import Study
@@ -26,10 +26,10 @@ PROBES = "access,decisive,forks,when,directions,ranks,neurons"
 @pytest.fixture(scope="module", autouse=True)
 def few_doses():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(decisive.DOSES, True, (token_results.RECOVERED,))
+        patch.setitem(token_measure.DOSES, True, (token_results.RECOVERED,))
         patch.setitem(directions.DIRECTION_COUNTS, True, (1, 96))
         patch.setitem(weight_measure.RANKS_TRIED, True, (1, 96))
-        patch.setitem(forks.ENDINGS, True, 4)
+        patch.setitem(token_measure.ENDINGS, True, 4)
         patch.setattr(entrance_readers, "MOST_LAYERS", 2)
         yield
 
@@ -147,10 +147,10 @@ def test_each_has_a_figure_and_a_finding(run):
 
 def test_long_samples_are_read_in_parts_with_the_same_result(tmp_path, monkeypatch):
     def divergences(batch):
-        whole = decisive.token_table(batch, batch.cases[0], "base")
+        whole = token_measure.token_table(batch, batch.cases[0], "base")
         with monkeypatch.context() as patch, hooks.memory_budget(0.002):
             patch.setattr("entrance_lens.measuring.batch.TOKENS_AT_ONCE", 1)
-            in_parts = decisive.token_table(batch, batch.cases[0], "base")
+            in_parts = token_measure.token_table(batch, batch.cases[0], "base")
         pd.testing.assert_frame_equal(in_parts.reset_index(drop=True), whole, atol=1e-4)
         return [{"problem": batch.cases[0].key, "tokens": len(whole), "most": whole["divergence"].max()}]
 

@@ -9,7 +9,7 @@ import torch
 from entrance_lens import Countdown, Puzzle, load_checkpoint, load_format
 from entrance_lens.hooks import Tree, score
 from entrance_lens.measuring.cases import Case
-from entrance_lens.training import losses, rollouts
+from entrance_lens.training import policy, rollouts
 from entrance_lens.training.rollouts import Rollout, after_critique
 
 RATIOS, ADVANTAGES = [1.5, 1.25, 0.5, 0.5, 1.5], [1.0, 2.0, -1.0, 1.0, -2.0]
@@ -19,7 +19,7 @@ def worked(loss, ratios=RATIOS, advantages=ADVANTAGES, chances=None, **settings)
     """The loss of each token, and its gradient for that token's log-probability."""
     logprobs = torch.tensor(chances or [0.3] * len(ratios)).log().requires_grad_()
     old = logprobs.detach() - torch.tensor(ratios).log()
-    values = loss(losses.Update(logprobs, old, torch.tensor(advantages), **settings))
+    values = loss(policy.Update(logprobs, old, torch.tensor(advantages), **settings))
     return values.tolist(), torch.autograd.grad(values.sum(), logprobs)[0].tolist()
 
 
@@ -28,17 +28,17 @@ def close(*columns):
 
 
 def test_grpo_and_ppo_clip_only_where_the_update_has_gone_far_enough():
-    assert worked(losses.clipped_ratio) == close([-1.2, -2.4, 0.8, -0.5, 3.0], [0, 0, 0, -0.5, 3.0])
+    assert worked(policy.clipped_ratio) == close([-1.2, -2.4, 0.8, -0.5, 3.0], [0, 0, 0, -0.5, 3.0])
 
 
 def test_clip_higher_leaves_a_ratio_of_one_and_a_quarter_free():
-    assert worked(losses.clipped_ratio, clip=(0.8, 1.28)) == close(
+    assert worked(policy.clipped_ratio, clip=(0.8, 1.28)) == close(
         [-1.28, -2.5, 0.8, -0.5, 3.0], [0, -2.5, 0, -0.5, 3.0]
     )
 
 
 def test_gppo_has_the_clipped_value_and_a_gradient_of_the_bound():
-    assert worked(losses.gppo) == close([-1.2, -2.4, 0.8, -0.5, 3.0], [-1.2, -2.4, 0.8, -0.5, 3.0])
+    assert worked(policy.gppo) == close([-1.2, -2.4, 0.8, -0.5, 3.0], [-1.2, -2.4, 0.8, -0.5, 3.0])
 
 
 def test_clip_cov_drops_one_unclipped_token_whose_covariance_is_between_1_and_5():
@@ -48,10 +48,10 @@ def test_clip_cov_drops_one_unclipped_token_whose_covariance_is_between_1_and_5(
         "advantages": [2, 2, -3, -1.0],
         "chances": [math.exp(x) for x in (-1.5, -1.5, -4, -3)],
     }
-    update = losses.Update(torch.tensor(example["chances"]).log(), torch.zeros(4), torch.tensor(example["advantages"]))
+    update = policy.Update(torch.tensor(example["chances"]).log(), torch.zeros(4), torch.tensor(example["advantages"]))
     assert update.covariance.tolist() == pytest.approx([2, 2, 4.5, 0.5])
     found = {
-        tuple(round(x, 4) for column in worked(losses.clip_cov, **example, seed=seed) for x in column)
+        tuple(round(x, 4) for column in worked(policy.clip_cov, **example, seed=seed) for x in column)
         for seed in range(8)
     }
     assert found == {(-2.4, 0, 3, 1, 0, 0, 3, 1), (-2.4, -2, 0, 1, 0, -2, 0, 1)}
@@ -59,18 +59,18 @@ def test_clip_cov_drops_one_unclipped_token_whose_covariance_is_between_1_and_5(
 
 def test_kl_cov_clips_nothing_and_pulls_the_token_of_highest_covariance_back():
     chances, pull = [0.3, 0.9, 0.3, 0.3, 0.3], math.log(1.25)
-    assert worked(losses.kl_cov, chances=chances) == close(
+    assert worked(policy.kl_cov, chances=chances) == close(
         [-1.5, -2.5 + pull, 0.5, -0.5, 3], [-1.5, -1.5, 0.5, -0.5, 3]
     )
 
 
 def test_an_off_policy_token_is_weighted_by_p_over_p_plus_a_tenth():
-    found = worked(losses.off_policy, [1.0, 1.0], [2.0, -1.0], [0.1, 0.4])
+    found = worked(policy.off_policy, [1.0, 1.0], [2.0, -1.0], [0.1, 0.4])
     assert found == close([-1.0, 0.8], [-2 * 0.1 * 0.1 / 0.2**2, 0.4 * 0.1 / 0.5**2])
 
 
 def test_the_kl_to_the_reference_has_the_gradient_of_the_reverse_kl():
-    found = worked(lambda update: losses.reference_kl(update, torch.tensor([0.1]).log()), [1.5], [0.0], [0.2])
+    found = worked(lambda update: policy.reference_kl(update, torch.tensor([0.1]).log()), [1.5], [0.0], [0.2])
     assert found == close([1.5 * (0.5 - 1 + math.log(2))], [1.5 * math.log(2)])
 
 
@@ -78,13 +78,13 @@ def test_dph_rls_divergences():
     def at_two(divergence):
         return worked(lambda update: divergence(update.logprobs - update.old), [2.0, 1.0], [0.0, 0.0])
 
-    assert at_two(losses.forward_kl) == close([1 - math.log(2), 0], [1, 0])
-    assert at_two(losses.jensen_shannon) == close([2 * math.log(2) - 3 * math.log(1.5), 0], [2 * math.log(4 / 3), 0])
+    assert at_two(policy.forward_kl) == close([1 - math.log(2), 0], [1, 0])
+    assert at_two(policy.jensen_shannon) == close([2 * math.log(2) - 3 * math.log(1.5), 0], [2 * math.log(4 / 3), 0])
 
 
 def test_gae_and_the_value_loss():
-    assert losses.gae(torch.tensor([0.2, 0.5, 0.4]), 1.0).tolist() == pytest.approx([0.3 + 0.95 * 0.47, 0.47, 0.6])
-    found = worked(lambda update: losses.value_loss(update.logprobs, torch.tensor([1.0])), [1.0], [0.0], [1.0])
+    assert policy.gae(torch.tensor([0.2, 0.5, 0.4]), 1.0).tolist() == pytest.approx([0.3 + 0.95 * 0.47, 0.47, 0.6])
+    found = worked(lambda update: policy.value_loss(update.logprobs, torch.tensor([1.0])), [1.0], [0.0], [1.0])
     assert found == close([0.05], [-0.1])
 
 

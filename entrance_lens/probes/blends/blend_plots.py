@@ -77,7 +77,9 @@ def late_layers(run: Run) -> pd.DataFrame:
 
 
 def grid(run: Run) -> pd.DataFrame:
-    best, parts, places = blend_results.best_blend(run), [], {window: place for place, window in enumerate(WINDOWS)}
+    best = blend_results.best_blend(run)
+    parts = []
+    places = {window: place for place, window in enumerate(WINDOWS)}
     for measure, label in arm_quantities(run).items():
         change = arms.change(run, measure)["blend"]
         rows = [
@@ -149,7 +151,9 @@ def against_strength(run: Run, kinds: tuple[str, ...], strength: str) -> pd.Data
     for measure, label in {run.manifest["study"]["unit"]: coverage_name(run), "pass_at_1": "pass@1"}.items():
         table = arms.measured(run, measure)
         rows = [
-            {"x": x, "series": LINES[kind]} | vars(share(own)) for (kind, _, x), own in table.items() if kind in kinds
+            {"x": x, "series": LINES[kind]} | vars(share(values))
+            for (kind, _, x), values in table.items()
+            if kind in kinds
         ]
         span = min(row["x"] for row in rows), max(row["x"] for row in rows)
         rows += [
@@ -163,7 +167,7 @@ def against_strength(run: Run, kinds: tuple[str, ...], strength: str) -> pd.Data
 
 def frontier(run: Run) -> pd.DataFrame:
     x, y = (arms.complete(run, arms.measured(run, measure)) for measure in ("pass_at_1", run.manifest["study"]["unit"]))
-    across, up = (pd.DataFrame([vars(share(own[arm])) for arm in x], x.columns) for own in (x, y))
+    across, up = (pd.DataFrame([vars(share(levels[arm])) for arm in x], x.columns) for levels in (x, y))
     points = up.assign(x=across["estimate"], x_low=across["low"], x_high=across["high"])
     points["y"] = [f"{kind} {window} {value:g}".replace("  ", " ") for kind, window, value in points.index]
     points = points[points["x"] >= LEAST_ACCURACY * points.loc[[BASE, RL], "x"].min()]

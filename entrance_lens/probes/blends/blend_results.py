@@ -31,7 +31,8 @@ _THE_TEST = {"supported": "Here they do", "contradicted": "Here they do not", "i
 
 
 def late_layers(run: Run) -> Contrasts:
-    study, measure = run.manifest["study"], arms.diversity_measure(run)
+    study = run.manifest["study"]
+    measure = arms.diversity_measure(run)
     gains = arms.change(run, measure)
     blends = gains["blend"].xs(study["alpha"], axis=1, level="value")
     contrasts = {
@@ -50,11 +51,12 @@ def paper_window(run: Run) -> Contrasts:
     """`late_layers` for the paper's own window. It is shown beside the claim, and gets no verdict."""
     study = run.manifest["study"]
     gains = arms.change(run, arms.diversity_measure(run))
-    own = gains["blend", "paper", study["alpha"]]
+    of_the_paper = gains["blend", "paper", study["alpha"]]
     others = {
-        f"paper's window minus the {name} window": own - rival for (name, _), rival in gains["paper_control"].items()
+        f"paper's window minus the {name} window": of_the_paper - rival
+        for (name, _), rival in gains["paper_control"].items()
     }
-    return {f"{wording(run)['measure']} restored by the paper's window": own, **others}
+    return {f"{wording(run)['measure']} restored by the paper's window": of_the_paper, **others}
 
 
 def entrance_beats_midway(run: Run) -> Contrasts:
@@ -108,7 +110,8 @@ def damage_may_explain_it(run: Run) -> str | None:
 
 
 def window_effects(run: Run) -> Effects:
-    alpha, names = run.manifest["study"]["alpha"], window_names(run)
+    alpha = run.manifest["study"]["alpha"]
+    names = window_names(run)
     gains = arms.change(run, arms.diversity_measure(run))["blend"].xs(alpha, axis=1, level="value")
     found = {f"{wording(run)['measure']} from {names['late']}": gains["late"]}
     found |= {f"from the {window} third": gains[window] for window in ("middle", "early")}
@@ -125,7 +128,7 @@ def one_choice_effects(run: Run) -> Effects:
 def repair_effects(run: Run) -> Effects:
     measures = {"coverage gained over RL": run.manifest["study"]["unit"], "pass@1 gained over RL": "pass_at_1"}
     chosen = ("blend", *best_blend(run))
-    return means_of({name: arms.split(run, arms.change(run, own))[1][chosen] for name, own in measures.items()})
+    return means_of({name: arms.split(run, arms.change(run, measure))[1][chosen] for name, measure in measures.items()})
 
 
 @derived
@@ -144,7 +147,8 @@ def leads(run: Run) -> dict[str, Estimate]:
 
 def _curves(run: Run, measured: list[Key]) -> dict[str, list[Key]]:
     """Each remedy's arms in order, with the unedited checkpoints that it starts and ends at."""
-    base, rl = (BASE, "", 0.0), (RL, "", 0.0)
+    base = (BASE, "", 0.0)
+    rl = (RL, "", 0.0)
 
     def of(*kinds: str, window: str = "") -> list[Key]:
         return sorted((key for key in measured if key[0] in kinds and key[1] == window), key=lambda key: key[2])
@@ -157,14 +161,15 @@ def _curves(run: Run, measured: list[Key]) -> dict[str, list[Key]]:
     if hotter := of("entrance_hotter"):
         curves["RL with a hotter entrance"] = [rl, *hotter]
     if tempered := of("base_colder", arms.FITTED_ARM):
-        own = run.manifest["study"]["sampling"]["temperature"]
-        curves["the base at another temperature"] = sorted([*tempered, base], key=lambda key: key[2] or own)
+        usual = run.manifest["study"]["sampling"]["temperature"]
+        curves["the base at another temperature"] = sorted([*tempered, base], key=lambda key: key[2] or usual)
     return curves
 
 
 def _lead(means: np.ndarray) -> np.ndarray:
     """From [..., pass@1 or coverage, the late blend and then the curve's points]."""
-    accuracy, covered = means[..., 0, :], means[..., 1, :]
+    accuracy = means[..., 0, :]
+    covered = means[..., 1, :]
     return covered[..., 0] - best_at(accuracy[..., :1], accuracy[..., 1:], covered[..., 1:])
 
 
@@ -183,7 +188,8 @@ def best_at(wanted: np.ndarray, accuracy: np.ndarray, covered: np.ndarray) -> np
 
 def _simpler_remedies(run: Run) -> dict[str, pd.Series]:
     """As they were measured, whatever their accuracy."""
-    alpha, rows = run.manifest["study"]["alpha"], {}
+    alpha = run.manifest["study"]["alpha"]
+    rows = {}
     measures = {arms.diversity_measure(run): conditions.wording(run)["measure"], "pass_at_1": "pass@1"}
     for measure, label in measures.items():
         change = arms.complete(run, arms.change(run, measure))
@@ -198,7 +204,8 @@ def _simpler_remedies(run: Run) -> dict[str, pd.Series]:
 
 def _other_windows(run: Run) -> dict[str, pd.Series]:
     gains = arms.change(run, arms.diversity_measure(run))
-    late, rows = gains["blend", "late", run.manifest["study"]["alpha"]], paper_window(run)
+    late = gains["blend", "late", run.manifest["study"]["alpha"]]
+    rows = paper_window(run)
     for (window, alpha), rival in gains.get("equal_distance", pd.DataFrame()).items():
         rows[f"late minus {window} third at equal weight distance (alpha {alpha:.2f})"] = late - rival
     taken = gains["induce"].droplevel("value", axis=1).rsub(gains[BASE, "", 0.0], axis=0)
@@ -219,10 +226,11 @@ def on_the_papers_claim(run: Run, verdict: Verdict) -> str:
         return "" if verdict.verdict == "not_applicable" else f"{claim} That is not judged here. {verdict.reason}"
     late, middle, early, *_ = window_effects(run).values()
     from_late, from_middle, from_early = (
-        format(own, "+.3f" if abs(late.estimate) < SMALL else "+.2f") for own in (late, middle, early)
+        format(effect, "+.3f" if abs(late.estimate) < SMALL else "+.2f") for effect in (late, middle, early)
     )
     measure = arms.diversity_measure(run)
-    whole, guard = arms.change(run, measure)[BASE, "", 0.0].mean(), " and keep accuracy" * (measure == PASS_AT_K)
+    whole = arms.change(run, measure)[BASE, "", 0.0].mean()
+    guard = " and keep accuracy" * (measure == PASS_AT_K)
     return (
         f"{claim} The test asks less: whether they restore more than other layers{guard}. "
         f"{_THE_TEST[verdict.verdict]}. Of a gap of {whole:.2f} in {diversity_name(run, measure)}, moving the last "
@@ -235,7 +243,8 @@ def on_the_papers_claim(run: Run, verdict: Verdict) -> str:
 def best_blend(run: Run) -> tuple[str, float]:
     """Among those that were measured on every problem."""
     run = as_it_is(run)
-    study, judges = run.manifest["study"], int((~run.table("problems")["selection"]).sum())
+    study = run.manifest["study"]
+    judges = int((~run.table("problems")["selection"]).sum())
     gains, costs = (split(run, complete(run, change(run, name))["blend"])[0] for name in (study["unit"], "pass_at_1"))
     return contrasts.ranked(gains, costs, study["margin"], judges)[0]
 

@@ -18,7 +18,7 @@ from entrance_lens.measuring.cases import Tables, joined_tables
 from entrance_lens.measuring.interventions import Arm, distance
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.layer_map import cells
-from entrance_lens.probes.layer_map.leads import Trade
+from entrance_lens.probes.layer_map.cells import Trade
 from entrance_lens.runs.store import Run
 
 WINDOWS = ("early", "middle", "late", "paper", "all")
@@ -157,6 +157,7 @@ def _along_random_directions(batch: Batch) -> Tables:
 
 
 def control_steps(batch: Batch) -> Iterator[Step]:
-    alpha, temperature = batch.settings["alpha"], batch.sampling.temperature
+    alpha = batch.settings["alpha"]
+    temperature = batch.sampling.temperature
     arms = partial(control_arms, alpha=alpha, temperature=temperature, finite=batch.is_exact)
     yield arms_step(batch, "controls", "controls", arms, draws=SAMPLED_CONTROLS)

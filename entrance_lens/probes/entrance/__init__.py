@@ -15,7 +15,6 @@ from entrance_lens.probes.probe import (
 )
 
 MEASURE = Deferred("entrance_lens.probes.entrance.entrance_measure")
-PREFIXES = Deferred("entrance_lens.probes.entrance.prefixes")
 SECTION = "The entrance"
 
 ACCESS_NOT_EXECUTION = Claim(
@@ -52,7 +51,7 @@ OPEN_INSIDE = Claim(
 PROBES = [
     Probe(
         "first_token",
-        lambda batch: PREFIXES.first_token(batch.model, batch.cases, batch.sampling),
+        lambda batch: MEASURE.first_token(batch.model, batch.cases, batch.sampling),
         tables={"first_token": "problem token_id token begins_entrance logit probability"},
         settings=(),
         requires=(ONE_SET_OF_LAYERS,),
@@ -84,13 +83,13 @@ PROBES = [
     ),
     Probe(
         "staircase",
-        lambda batch: PREFIXES.staircase(batch.model, batch.cases, batch.sampling, batch.seed),
+        lambda batch: MEASURE.staircase(batch.model, batch.cases, batch.sampling, batch.seed),
         tables={"staircase": "problem sample stair prefix chance completion correct"},
         settings=(),
         reads_trees=False,
         requires=(LISTED_SOLUTIONS,),
         by_default=where_cheap,
-        completions=PREFIXES.staircase_completions,
+        completions=MEASURE.staircase_completions,
         section=SECTION,
         plots=[plots.STAIRCASE],
     ),

@@ -1,17 +1,10 @@
 """Access (is an entrance written?) and execution (is it then carried to a solution in its family?).
 
-Access (is an entrance written?) and execution (is it then carried to a solution in its family?).
-
 In a finite format both are exact. Execution is a sum over the listed solutions, and misses correct text in a spelling
 that the format does not list.
-
-Access and execution in free reasoning.
-
-Access is averaged over sampled preambles, this checkpoint's own and the other's. What follows an opening is sampled,
-with the opening forced after the preambles that this checkpoint would write before it. An infeasible opening is forced
-too, since a trace can fail and then end in any solution.
 """
 
+import random
 from collections.abc import Sequence
 from typing import cast
 
@@ -20,8 +13,8 @@ import pandas as pd
 import torch
 
 from entrance_lens.engine.prompts import role_indices
-from entrance_lens.engine.tree import Scored
-from entrance_lens.hooks import ENTRANCE, Sampling
+from entrance_lens.engine.tree import Passage, Scored
+from entrance_lens.hooks import ENTRANCE, ForcedPrefix, Record, Role, Sampling, Tree, sample, score
 from entrance_lens.measuring.batch import Batch
 from entrance_lens.measuring.cases import Case, Tables, stack
 from entrance_lens.measuring.completions import judge_samples
@@ -29,6 +22,7 @@ from entrance_lens.measuring.free_cases import FreeCase
 from entrance_lens.measuring.interventions import finish, generator, pick, under_top_p
 from entrance_lens.measuring.metrics import score_both_ways
 from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.models.sites import UNEMBEDDING
 
 FORCED_SAMPLES = (4, 16)
 """A feasible opening is forced a quarter as often as there are samples, within this range."""
@@ -36,6 +30,9 @@ USUAL_OPENINGS = 10
 """About how many are forced, where an infeasible one counts for a quarter."""
 NEGLIGIBLE_ACCESS = 0.002
 """An infeasible opening is not forced if it is rarer than this after every set of preambles and in every sample."""
+TOP_TOKENS = 20
+SAMPLES_PER_STAIR = 16
+USUAL_STAIRS = 7
 
 
 def access_and_execution(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling) -> Tables:
@@ -59,7 +56,8 @@ def access_and_execution(checkpoint: Checkpoint, cases: Sequence[Case], sampling
 
 def _exact(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling) -> Tables:
     """The entrance is weighted without top-p, so that a family that top-p cuts off still has an execution."""
-    units, carried = [], []
+    units = []
+    carried = []
     both = score_both_ways(checkpoint, [case.solution_tree for case in cases], sampling)
     for case, cut, uncut in zip(cases, *both, strict=True):
         at_entrance = torch.as_tensor(np.isin(cut.tree.step_roles, role_indices(ENTRANCE)))
@@ -67,8 +65,8 @@ def _exact(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling) ->
         families = case.units["family"]
         carried.append({"family": families.labels, "mass": families.probabilities(logprobs)})
         by_unit = (
-            {"unit": unit, "label": own.labels, "probability": own.probabilities(cut.logprobs).numpy()}
-            for unit, own in case.units.items()
+            {"unit": unit, "label": grouping.labels, "probability": grouping.probabilities(cut.logprobs).numpy()}
+            for unit, grouping in case.units.items()
         )
         units.append(pd.concat(map(pd.DataFrame, by_unit)))
     return {"unit_probabilities": stack(cases, units), "carried": stack(cases, carried)}
@@ -80,6 +78,10 @@ def free_access(checkpoint: Checkpoint, label: str, cases: Sequence[FreeCase], s
 
     Where solutions are listed, `forced_samples` too, and `crossed_samples`: the other checkpoint's samples up to the
     end of their entrance, finished by this one.
+
+    Access is averaged over sampled preambles, this checkpoint's own and the other's. What follows an opening is
+    sampled, with the opening forced after the preambles that this checkpoint would write before it. An infeasible
+    opening is forced too, since a trace can fail and then end in any solution.
     """
     cut, uncut = score_both_ways(checkpoint, [case.entrance_tree for case in cases], sampling)
     columns = [
@@ -118,11 +120,16 @@ def _forced(
     sampling: Sampling,
     seed: int,
 ) -> pd.DataFrame:
-    starts, openings, numbers = [], [], []
+    starts = []
+    openings = []
+    numbers = []
     for case, scored in zip(cases, scores, strict=True):
-        choices, tree = case.entrance_choices, case.entrance_tree
-        own = case.weights[list(case.traces).index(label)] + 1e-30  # With no preamble of its own, the other's serve.
-        joint = (choices.given_one(scored.logprobs) + own.log()[choices.cut_of]).numpy()
+        choices = case.entrance_choices
+        tree = case.entrance_tree
+        preamble_weights = (
+            case.weights[list(case.traces).index(label)] + 1e-30
+        )  # With no preamble of its own, the other's serve.
+        joint = (choices.given_one(scored.logprobs) + preamble_weights.log()[choices.cut_of]).numpy()
         count = _times_forced(len(case.traces[label]))
         seen = {trace.spans[0].label for traces in case.traces.values() for trace in traces if trace.spans}
         likeliest = case.access(scored.logprobs).amax(0).tolist()
@@ -166,3 +173,77 @@ def measure_access(batch: Batch) -> Tables:
 def access_completions(batch: Batch) -> int:
     is_forced = not batch.is_exact and bool(batch.cases[0].solutions)
     return USUAL_OPENINGS * _times_forced(batch.samples) + batch.samples if is_forced else 0
+
+
+def first_token(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling) -> Tables:
+    """`first_token`, keyed by problem and token id: the likeliest tokens and all that begin an entrance.
+
+    The logits of the first token of the entrance. In free reasoning they are means over the sampled preambles.
+
+    A first token may be a space or a bracket, or the first digit of several numbers: the access table, which sums over
+    whole entrances, is the one to compare across tokenizers.
+    """
+    rows = [np.unique(case.entrance_tree.predictors[:, 0], return_index=True)[1] for case in cases]
+    trees = [_first_tokens(case.entrance_tree, first_rows) for case, first_rows in zip(cases, rows, strict=True)]
+    results = score(checkpoint, trees, sampling, record=Record([UNEMBEDDING], [Role.FIRST_OPERAND]))
+    columns = []
+    for case, first_rows, scored in zip(cases, rows, results, strict=True):
+        each = scored.recorded[UNEMBEDDING]
+        shares = case.shares[first_rows] / case.shares[first_rows].sum()
+        logits = shares @ each
+        openers = set(case.entrance_tree.targets[:, 0].tolist())
+        top = logits.topk(min(TOP_TOKENS, len(logits))).indices.tolist()
+        ids = sorted(openers.union(top), key=lambda token: (-float(logits[token]), token))
+        columns.append(
+            {
+                "token_id": ids,
+                "token": [case.prompt.codec.decode([token]) or "(end)" for token in ids],
+                "begins_entrance": [token in openers for token in ids],
+                "logit": logits[ids],
+                "probability": (shares @ (each / sampling.temperature).softmax(-1))[ids],
+            }
+        )
+    return {"first_token": stack(cases, columns)}
+
+
+def _first_tokens(tree: Tree, rows: np.ndarray) -> Tree:
+    starts = [Passage(tree.continuations[row][:1], (Role.FIRST_OPERAND,)) for row in rows]
+    return Tree(tree.prompt, starts, [tree.stems[row] for row in rows])
+
+
+def staircase(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling, seed: int) -> Tables:
+    """`staircase`, keyed by problem, stair and sample, with the chance rate of each stair.
+
+    Each problem gets one solution, from a family drawn uniformly. Any correct completion counts. An infeasible entrance
+    is the negative control: only a model that can start again may finish after one.
+    """
+    steps = [(case, name, *stair) for case in cases for name, stair in _stairs(case, seed).items()]
+    owners, names, prefixes, chances = zip(*steps, strict=True)
+    prompts = [case.prompt for case in owners]
+    groups = sample(checkpoint, prompts, SAMPLES_PER_STAIR, sampling, seed=seed, edits=[ForcedPrefix(prefixes)])
+    given = pd.DataFrame({"stair": names, "prefix": prefixes, "chance": chances})
+    given = given.loc[given.index.repeat(SAMPLES_PER_STAIR)].reset_index(drop=True)
+    return {"staircase": judge_samples(owners, groups).join(given)}
+
+
+def _stairs(case: Case, seed: int) -> dict[str, tuple[str, float]]:
+    task = case.enumerable
+    rng = random.Random(f"{seed} {case.key}")
+    family = rng.choice(case.units["family"].labels)
+    solution = rng.choice([solution for solution in case.solutions if solution.family == family])
+    starts = ({"retry cue": ""} if task.format.lead_in else {}) | dict(task.stairs(solution))
+    spellings = (texts[0] for texts in task.entrances(case.problem).values())
+    if infeasible := [text for text in spellings if _is_dead_end(case, text)]:
+        starts["infeasible entrance"] = rng.choice(infeasible)
+    return {"nothing": ("", task.chance(case.problem, ""))} | {
+        name: (task.format.lead_in + text, task.chance(case.problem, text)) for name, text in starts.items()
+    }
+
+
+def _is_dead_end(case: Case, start: str) -> bool:
+    leads_on = any(solution.text.startswith(start) for solution in case.solutions)
+    return not leads_on and case.enumerable.chance(case.problem, start) == 0
+
+
+def staircase_completions(batch: Batch) -> int:
+    return USUAL_STAIRS * SAMPLES_PER_STAIR

@@ -15,10 +15,8 @@ ACCESS_FLOOR = 1e-4
 
 
 def distributions(run: Run) -> pd.DataFrame:
-    access, mass = (
-        run.table("access"),
-        entrance_results.entrance_mass(run).melt(["checkpoint", "problem"], var_name="kind"),
-    )
+    access = run.table("access")
+    mass = entrance_results.entrance_mass(run).melt(["checkpoint", "problem"], var_name="kind")
     access["rank"] = (
         access.groupby(["checkpoint", "problem"])["access"].rank(method="first", ascending=False).astype(int)
     )
@@ -36,7 +34,8 @@ def distributions(run: Run) -> pd.DataFrame:
 
 
 def access_and_execution(run: Run) -> pd.DataFrame:
-    table, parts = run.table("access").query("feasible"), []
+    table = run.table("access").query("feasible")
+    parts = []
     for column, floor in (("access", ACCESS_FLOOR), ("execution", 0)):
         values = table.pivot(index=["problem", "family"], columns="checkpoint", values=column).clip(lower=floor)
         dots = pd.DataFrame({"x": values[BASE], "estimate": values[RL], "series": "a family", "look": "dots"})
@@ -51,7 +50,8 @@ def access_and_execution(run: Run) -> pd.DataFrame:
 
 def first_token(run: Run) -> pd.DataFrame:
     table = entrance_results.by_rank(run).query(f"rank <= {RANKS}").sort_values("rank")
-    quantities, parts = {"logit": "logit, less the problem's mean", "probability": "probability"}, []
+    quantities = {"logit": "logit, less the problem's mean", "probability": "probability"}
+    parts = []
     for column, quantity in quantities.items():
         means = by_checkpoint(run, means_by(table, ["checkpoint", "rank"], column))
         parts.append(panel("bar", means, "rank", quantity, "token, by its rank in the base"))
@@ -91,7 +91,8 @@ ACCESS_AND_EXECUTION = Plot(
 
 
 def split(run: Run) -> pd.DataFrame:
-    parts, rates = estimates(dict(entrance_results.loss_split(run).items()), mean), entrance_results.low_access(run)
+    parts = estimates(dict(entrance_results.loss_split(run).items()), mean)
+    rates = entrance_results.low_access(run)
     name = coverage_name(run, attempts.entrance_unit(run))
     panels = [panel("row", parts, "name", f"{as_measured(run, name)}, base minus RL", panel="The loss, by factor")]
     if len(rates):
@@ -102,7 +103,8 @@ def split(run: Run) -> pd.DataFrame:
 
 
 def staircase(run: Run) -> pd.DataFrame:
-    table, last = run.table("staircase"), {"whole solution": 1, "infeasible entrance": 2}
+    table = run.table("staircase")
+    last = {"whole solution": 1, "infeasible entrance": 2}
     rates = table.groupby(["checkpoint", "stair", "problem"], sort=False)[["correct", "chance"]].mean().reset_index()
     rates = rates.sort_values("stair", key=lambda stairs: stairs.map(last).fillna(0), kind="stable")
     chance = means_by(rates[rates["checkpoint"] == RL], ["stair"], "chance", share)
@@ -136,7 +138,9 @@ STAIRCASE = Plot(
 
 
 def crossed(run: Run) -> pd.DataFrame:
-    entropy, parts, bars = entrance_results.crossed_entropy(run), entrance_results.entropy_split(run), []
+    entropy = entrance_results.crossed_entropy(run)
+    parts = entrance_results.entropy_split(run)
+    bars = []
     for label, name in PAIR_NAMES.items():
         means = estimates({f"after {PAIR_NAMES[whose]}'s preambles": entropy[label, whose] for whose in PAIR_NAMES})
         bars.append(panel("bar", means, "name", "entrance entropy (nats)", series=f"{name} chooses", look=label))
@@ -147,15 +151,15 @@ def crossed(run: Run) -> pd.DataFrame:
 
 
 def endings_figure(run: Run) -> pd.DataFrame:
-    ways, parts = {"stays": "solves it in that family", "switches": "solves it another way", "fails": "fails"}, []
+    ways = {"stays": "solves it in that family", "switches": "solves it another way", "fails": "fails"}
+    parts = []
     feasible_first = entrance_results.endings(run).sort_values("feasible", ascending=False)
     for feasible, table in feasible_first.groupby("feasible", sort=False):
-        own = {label: table[table["checkpoint"] == label] for label in PAIR_NAMES}
-        title = (
-            f"After {'a feasible' if feasible else 'an infeasible'} opening ({min(map(len, own.values()))} problems)"
-        )
+        by_label = {label: table[table["checkpoint"] == label] for label in PAIR_NAMES}
+        problems = min(map(len, by_label.values()))
+        title = f"After {'a feasible' if feasible else 'an infeasible'} opening ({problems} problems)"
         for label, name in PAIR_NAMES.items():
-            means = estimates({ways[way]: own[label][way] for way in ways}, share)
+            means = estimates({ways[way]: by_label[label][way] for way in ways}, share)
             parts.append(panel("bar", means, "name", "share of forced samples", panel=title, series=name, look=label))
     return figure(*parts, note=settings_line(run, samples=int(run.table("forced_samples")["sample"].max()) + 1))
 

@@ -46,9 +46,11 @@ def loss_split(run: Run) -> pd.DataFrame:
     the part `no entrance`.
     """
     if "crossed_samples" in run.tables:
-        covered, gap = _sampled, coverage.gap(coverage.sampled(run, entrance_unit(run)))
+        covered = _sampled
+        gap = coverage.gap(coverage.sampled(run, entrance_unit(run)))
     else:
-        covered, gap = _predicted, _predicted(run, BASE, BASE, equal=False) - _predicted(run, RL, RL, equal=False)
+        covered = _predicted
+        gap = _predicted(run, BASE, BASE, equal=False) - _predicted(run, RL, RL, equal=False)
     whole = covered(run, BASE, BASE) - covered(run, RL, RL)
     crossed = covered(run, BASE, RL) - covered(run, RL, BASE)
     parts = pd.DataFrame({"access": (whole + crossed) / 2, "execution": (whole - crossed) / 2})
@@ -86,7 +88,8 @@ def low_access(run: Run) -> pd.DataFrame:
     a forced sample counts only if it succeeds with no retry.
     """
     table = feasible(run)
-    access, execution = table["access_no_top_p", RL], _first_attempts(run)
+    access = table["access_no_top_p", RL]
+    execution = _first_attempts(run)
     low = access < LOW_ACCESS * access.groupby("problem").transform("sum")
     rates = {
         "rl_free": table["access", RL] * execution[RL],

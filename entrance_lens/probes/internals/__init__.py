@@ -4,7 +4,7 @@ from functools import partial
 
 from entrance_lens.analysis.arms import TOP, restoring_entry
 from entrance_lens.probes.internals import internal_results as results
-from entrance_lens.probes.layer_map.leads import lacks_a_map
+from entrance_lens.probes.layer_map.cells import lacks_a_map
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Deferred, Probe, on_request
 
 STREAMS = Deferred("entrance_lens.probes.internals.streams")
@@ -38,7 +38,7 @@ PROBES = [
     ),
     _of_streams(
         "saved_residuals",
-        STREAMS.save_streams,
+        STREAMS.save_batch,
         of="every_checkpoint",
         tables={"residual_positions": "problem file position role after"},
         depends=lambda batch: {"folder": batch.checkpoint},

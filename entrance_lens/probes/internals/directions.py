@@ -1,16 +1,6 @@
 """Directions in the residual stream and neurons of the MLPs, and what restoring them gives back.
 
-Directions in the residual stream: those in which the checkpoints differ most, and what restoring them gives back.
-
-They are the eigenvectors of the mean outer product of base minus RL, after the leading block, over the tokens of both
-checkpoints' samples of the selection problems. On the other problems, RL's stream then takes the base's component in
-the top k of them (patched), or is shifted by the mean difference in them (steered). Each has a control of k random
-directions, and the random shift has the same length.
-
-Inside the MLPs that matter most: rank their neurons by the map's slopes, and swap the top ones for the base's.
-
-A neuron is the weights that make it and those that read it. The blocks and the ranking come from the selection
-problems, and the swaps are measured on the others, beside as many random neurons.
+Both are found on the selection problems, and restored on the others beside as many random ones.
 """
 
 from collections.abc import Iterator
@@ -35,9 +25,8 @@ from entrance_lens.measuring.interventions import Arm, unedited
 from entrance_lens.models.parts import neuron_count
 from entrance_lens.models.sites import FINAL_NORM
 from entrance_lens.probes.internals import entrance_readers, internal_results
-from entrance_lens.probes.layer_map.exact_slopes import neuron_parts
-from entrance_lens.probes.layer_map.leads import leading_measure, top_blocks
-from entrance_lens.probes.layer_map.path_slopes import neuron_slopes
+from entrance_lens.probes.layer_map.cells import leading_measure, top_blocks
+from entrance_lens.probes.layer_map.integration import neuron_parts, neuron_slopes
 from entrance_lens.runs.manifest import BASE, RL, digest
 from entrance_lens.stats.intervals import mean
 
@@ -72,12 +61,18 @@ def _differences(batch: Batch, block: int) -> Iterator[Float[Tensor, "token d_mo
 
 @torch.no_grad()
 def find_directions(batch: Batch) -> Tables:
-    """`difference_directions`, the largest first. Each points from RL toward the base, on average."""
-    block, width = (
-        top_blocks(batch.results, batch.problems, ["attention", "mlp"], 1)[0],
-        batch.rl.model.config.hidden_size,
-    )
-    moments, total, tokens = torch.zeros(width, width, dtype=torch.float64), torch.zeros(width, dtype=torch.float64), 0
+    """`difference_directions`, the largest first. Each points from RL toward the base, on average.
+
+    They are the eigenvectors of the mean outer product of base minus RL, after the leading block, over the tokens of
+    both checkpoints' samples of the selection problems. On the other problems, RL's stream then takes the base's
+    component in the top k of them (patched), or is shifted by the mean difference in them (steered). Each has a control
+    of k random directions, and the random shift has the same length.
+    """
+    block = top_blocks(batch.results, batch.problems, ["attention", "mlp"], 1)[0]
+    width = batch.rl.model.config.hidden_size
+    moments = torch.zeros(width, width, dtype=torch.float64)
+    total = torch.zeros(width, dtype=torch.float64)
+    tokens = 0
     for difference in _differences(batch, block):
         moments += difference.T @ difference
         total += difference.sum(0)
@@ -94,15 +89,18 @@ def find_directions(batch: Batch) -> Tables:
 
 def _through_the_unembedding(batch: Batch, vector: Tensor) -> dict[str, str]:
     """The tokens whose logits it raises and lowers most, if it were added to the last stream."""
-    norm, codec = batch.rl.network.units[FINAL_NORM], batch.rl.codec
-    vector, weight = vector.to(batch.rl.network.device), batch.rl.model.get_output_embeddings().weight
+    norm = batch.rl.network.units[FINAL_NORM]
+    codec = batch.rl.codec
+    vector = vector.to(batch.rl.network.device)
+    weight = batch.rl.model.get_output_embeddings().weight
     logits = (weight @ (norm(vector) - norm(0 * vector)).to(weight))[: len(codec.tokenizer)]
     ends = {"raises": logits.topk(TOKENS_NAMED).indices, "lowers": (-logits).topk(TOKENS_NAMED).indices}
     return {name: " ".join(repr(codec.piece(token)) for token in ids.tolist()) for name, ids in ends.items()}
 
 
 def _arms(batch: Batch, found: pd.DataFrame) -> Iterator[Arm]:
-    site, top = Site("residual", int(found["block"].iloc[0])), torch.tensor(np.stack(found["vector"]))
+    site = Site("residual", int(found["block"].iloc[0]))
+    top = torch.tensor(np.stack(found["vector"]))
     shifts = torch.tensor(found["shift"].to_numpy(), dtype=torch.float32)
     random = torch.linalg.qr(torch.randn(top.T.shape, generator=torch.Generator().manual_seed(batch.seed))).Q.T
     for count in (count for count in DIRECTION_COUNTS[batch.is_exact] if count <= len(top)):
@@ -123,11 +121,14 @@ def _adding(vector: Tensor, site: Site) -> Hook:
 def try_directions(batch: Batch) -> Tables:
     """`directions`: the interventions. `difference_shares`: how much of a held-out difference each direction holds."""
     found = batch.results.table("difference_directions")
-    vectors, shares = torch.tensor(np.stack(found["vector"])), []
+    vectors = torch.tensor(np.stack(found["vector"]))
+    shares = []
     for case in batch.cases:
-        along, whole = torch.zeros(len(vectors)), 0.0
+        along = torch.zeros(len(vectors))
+        whole = 0.0
         for difference in _differences(replace(batch, cases=[case]), int(found["block"].iloc[0])):
-            along, whole = along + (difference @ vectors.T).square().sum(0), whole + float(difference.square().sum())
+            along = along + (difference @ vectors.T).square().sum(0)
+            whole = whole + float(difference.square().sum())
         shares.append(pd.DataFrame({"problem": case.key, "rank": found["rank"], "share": (along / whole).numpy()}))
     arms = [*unedited(batch.base, batch.rl), *_arms(batch, found)]
     return {
@@ -138,11 +139,13 @@ def try_directions(batch: Batch) -> Tables:
 
 
 def rank_neurons(batch: Batch) -> Tables:
-    """`neuron_ranking`, the first neuron first. The top ones' intervals do not allow for their being chosen."""
-    blocks, (measure, sign) = (
-        top_blocks(batch.results, batch.problems, ["mlp"], LEADING_MLPS),
-        leading_measure(batch.results),
-    )
+    """`neuron_ranking`, the first neuron first. The top ones' intervals do not allow for their being chosen.
+
+    A neuron is the weights that make it and those that read it. The blocks and the ranking come from the selection
+    problems, and the swaps are measured on the others, beside as many random neurons.
+    """
+    blocks = top_blocks(batch.results, batch.problems, ["mlp"], LEADING_MLPS)
+    (measure, sign) = leading_measure(batch.results)
     for block in blocks:
         batch.rl.network.check(Site("neurons", block))
     if batch.is_exact:
@@ -164,7 +167,8 @@ def rank_neurons(batch: Batch) -> Tables:
 
 
 def swap_neurons(batch: Batch) -> pd.DataFrame:
-    ranking, arms = batch.results.table("neuron_ranking"), unedited(batch.base, batch.rl)
+    ranking = batch.results.table("neuron_ranking")
+    arms = unedited(batch.base, batch.rl)
 
     def swapping(method: str, chosen: pd.DataFrame) -> Arm:
         edits = [

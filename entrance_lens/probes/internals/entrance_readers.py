@@ -50,33 +50,42 @@ def layers_read(blocks: int) -> list[int]:
 
 
 def choices_of(batch: Batch, case: Case) -> Choices | None:
-    tree, sites = case.entrance_tree, [stream_after(layer - 1) for layer in layers_read(batch.rl.network.blocks)]
-    sampling, record = uncapped([tree], without_top_p(batch.sampling)), Record(sites, ENTRANCE)
+    tree = case.entrance_tree
+    sites = [stream_after(layer - 1) for layer in layers_read(batch.rl.network.blocks)]
+    sampling = uncapped([tree], without_top_p(batch.sampling))
+    record = Record(sites, ENTRANCE)
     scores = {label: score(batch.load(label), [tree], sampling, record=record)[0] for label in (BASE, RL)}
-    recorded, places = scores[BASE].recorded_nodes.tolist(), dict[int, dict[int, tuple[int, int]]]()
+    recorded = scores[BASE].recorded_nodes.tolist()
+    places = dict[int, dict[int, tuple[int, int]]]()
     for row, step in np.argwhere(tree.written & np.isin(tree.predictors, recorded)).tolist():
         places.setdefault(int(tree.predictors[row, step]), {})[int(tree.targets[row, step])] = row, step
-    if not (places := {node: own for node, own in places.items() if len(own) > 1}):
+    if not (places := {node: options for node, options in places.items() if len(options) > 1}):
         return None
 
     def padded(rows: Sequence[Tensor], value: float) -> Tensor:
         return torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True, padding_value=value)
 
-    rows, streams, chances, reach = list(map(recorded.index, places)), {}, {}, torch.zeros(len(places))
+    rows = list(map(recorded.index, places))
+    streams = {}
+    chances = {}
+    reach = torch.zeros(len(places))
     for label, scored in scores.items():
         streams[label] = torch.stack([scored.recorded[site][rows] for site in sites]).float()
-        at = [tuple(np.transpose(list(own.values()))) for own in places.values()]
-        chances[label] = padded([scored.token_logprobs[own].softmax(0) for own in at], 0.0)
-        reach += torch.stack([scored.token_logprobs.cumsum(1)[own].exp().sum() for own in at])
+        at = [tuple(np.transpose(list(options.values()))) for options in places.values()]
+        chances[label] = padded([scored.token_logprobs[place].softmax(0) for place in at], 0.0)
+        reach += torch.stack([scored.token_logprobs.cumsum(1)[place].exp().sum() for place in at])
     weights = reach + 1e-12
     return Choices(
-        streams, chances, padded([torch.tensor(list(own)) for own in places.values()], -1), weights / weights.sum()
+        streams,
+        chances,
+        padded([torch.tensor(list(options)) for options in places.values()], -1),
+        weights / weights.sum(),
     )
 
 
-def _by_token(own: Choices, values: Tensor, tokens: Tensor) -> Float[Tensor, "choice token"]:
+def _by_token(choices: Choices, values: Tensor, tokens: Tensor) -> Float[Tensor, "choice token"]:
     """From [choice, option]. An option that is none of the tokens is left out."""
-    return (values[..., None].float() * (own.options[..., None] == tokens)).sum(1)
+    return (values[..., None].float() * (choices.options[..., None] == tokens)).sum(1)
 
 
 def _regression(
@@ -125,15 +134,15 @@ def _best_regression(
 def fit(batch: Batch) -> Tables:
     if not (problems := list(filter(None, (choices_of(batch, case) for case in batch.cases)))):
         return {"entrance_readers": pd.DataFrame()}
-    ids, counts = torch.cat([own.options[own.options >= 0] for own in problems]).unique(return_counts=True)
+    ids, counts = torch.cat([choices.options[choices.options >= 0] for choices in problems]).unique(return_counts=True)
     tokens = ids[counts.argsort(descending=True, stable=True)[:MOST_TOKENS]]
-    allowed = torch.cat([_by_token(own, own.options >= 0, tokens) for own in problems]) > 0
-    weights = torch.cat([own.weights for own in problems])
-    tunes = torch.cat([torch.full(own.weights.shape, place % 3 == 2) for place, own in enumerate(problems)])
+    allowed = torch.cat([_by_token(choices, choices.options >= 0, tokens) for choices in problems]) > 0
+    weights = torch.cat([choices.weights for choices in problems])
+    tunes = torch.cat([torch.full(choices.weights.shape, place % 3 == 2) for place, choices in enumerate(problems)])
     rows = []
     for stream, choice in FITTED:
-        wanted = torch.cat([_by_token(own, own.chances[choice], tokens) for own in problems])
-        streams = torch.cat([own.streams[stream] for own in problems], dim=1)
+        wanted = torch.cat([_by_token(choices, choices.chances[choice], tokens) for choices in problems])
+        streams = torch.cat([choices.streams[stream] for choices in problems], dim=1)
         for layer, inputs in zip(
             [NO_STREAM, *layers_read(batch.rl.network.blocks)], [0 * streams[0], *streams], strict=True
         ):
@@ -146,11 +155,11 @@ def fit(batch: Batch) -> Tables:
     return {"entrance_readers": pd.DataFrame(rows)}
 
 
-def _predicted(reader: pd.DataFrame, stream: Tensor, own: Choices) -> Float[Tensor, "choice option"]:
+def _predicted(reader: pd.DataFrame, stream: Tensor, choices: Choices) -> Float[Tensor, "choice option"]:
     """A token that the reader never met gets the logit 0."""
     logits = stream @ torch.tensor(np.stack(reader["weights"])).T + torch.tensor(reader["bias"].to_numpy()).float()
-    by_option = (logits[:, None] * (own.options[..., None] == torch.tensor(reader["token"].to_numpy()))).sum(-1)
-    return by_option.masked_fill(own.options < 0, -torch.inf).softmax(-1)
+    by_option = (logits[:, None] * (choices.options[..., None] == torch.tensor(reader["token"].to_numpy()))).sum(-1)
+    return by_option.masked_fill(choices.options < 0, -torch.inf).softmax(-1)
 
 
 def judge(batch: Batch) -> Tables:
@@ -158,29 +167,30 @@ def judge(batch: Batch) -> Tables:
 
     Both stand beside the control's. A problem with no choice at its entrance has no rows.
     """
-    readers, rows = dict(list(batch.results.table("entrance_readers").groupby(["stream", "choice", "layer"]))), []
+    readers = dict(list(batch.results.table("entrance_readers").groupby(["stream", "choice", "layer"])))
+    rows = []
     for case in batch.cases if readers else ():
-        if not (own := choices_of(batch, case)):
+        if not (choices := choices_of(batch, case)):
             continue
-        lost = (own.chances[BASE] >= TAKEN) & (own.chances[RL] <= GIVEN_UP * own.chances[BASE])
-        masses = {f"given_up_{label}": _mass(own, chances, lost) for label, chances in own.chances.items()}
+        lost = (choices.chances[BASE] >= TAKEN) & (choices.chances[RL] <= GIVEN_UP * choices.chances[BASE])
+        masses = {f"given_up_{label}": _mass(choices, chances, lost) for label, chances in choices.chances.items()}
         for name, (fitted_on, read_from, choice) in internal_results.READERS.items():
-            control = _predicted(readers[fitted_on, choice, NO_STREAM], 0 * own.streams[read_from][0], own)
+            control = _predicted(readers[fitted_on, choice, NO_STREAM], 0 * choices.streams[read_from][0], choices)
             shared = masses | {
-                "control": _divergence(own, choice, control),
-                "given_up_control": _mass(own, control, lost),
+                "control": _divergence(choices, choice, control),
+                "given_up_control": _mass(choices, control, lost),
             }
-            for layer, stream in zip(layers_read(batch.rl.network.blocks), own.streams[read_from], strict=True):
-                guess = _predicted(readers[fitted_on, choice, layer], stream, own)
-                found = {"divergence": _divergence(own, choice, guess), "given_up": _mass(own, guess, lost)}
+            for layer, stream in zip(layers_read(batch.rl.network.blocks), choices.streams[read_from], strict=True):
+                guess = _predicted(readers[fitted_on, choice, layer], stream, choices)
+                found = {"divergence": _divergence(choices, choice, guess), "given_up": _mass(choices, guess, lost)}
                 rows.append({"problem": case.key, "reader": name, "layer": layer} | found | shared)
     return {"entrance_reading": pd.DataFrame(rows)}
 
 
-def _divergence(own: Choices, choice: str, guess: Tensor) -> float:
-    truth = own.chances[choice]
-    return float((torch.xlogy(truth, truth) - torch.xlogy(truth, guess.clamp(min=1e-12))).sum(-1) @ own.weights)
+def _divergence(choices: Choices, choice: str, guess: Tensor) -> float:
+    truth = choices.chances[choice]
+    return float((torch.xlogy(truth, truth) - torch.xlogy(truth, guess.clamp(min=1e-12))).sum(-1) @ choices.weights)
 
 
-def _mass(own: Choices, chances: Tensor, lost: Tensor) -> float:
-    return float((chances * lost).sum(-1) @ own.weights)
+def _mass(choices: Choices, chances: Tensor, lost: Tensor) -> float:
+    return float((chances * lost).sum(-1) @ choices.weights)

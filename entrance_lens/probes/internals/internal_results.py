@@ -43,10 +43,10 @@ def explained(rows: pd.DataFrame) -> Estimate:
 
 def reader_findings(run: Run) -> Iterator[str]:
     *_, rows = readings(run, BASE_FROM_RL).values()
-    *_, own = readings(run, next(iter(READERS))).values()
+    *_, of_the_base = readings(run, next(iter(READERS))).values()
     yield (
         f"After the last block, a linear probe explains {explained(rows):.0%} of the base's choice of entrance "
-        f"from RL's stream, and {explained(own):.0%} from the base's own ({len(rows)} problems). It gives the "
+        f"from RL's stream, and {explained(of_the_base):.0%} from the base's own ({len(rows)} problems). It gives the "
         f"openings that RL gave up a probability of {share(rows['given_up']):.2f}, beside "
         f"{share(rows['given_up_control']):.2f} for a probe with no stream, {share(rows['given_up_base']):.2f} in the "
         f"base and {share(rows['given_up_rl']):.2f} in RL."
@@ -79,7 +79,7 @@ def neuron_findings(run: Run) -> Iterator[str]:
 def lens(run: Run) -> pd.DataFrame:
     quantities = {"entrance_entropy": "entrance entropy (nats)", "feasible_access": "feasible access (probability)"}
     means = {name: means_by(run.table("lens"), ["checkpoint", "layer"], key) for key, name in quantities.items()}
-    parts = (panel("curve", by_checkpoint(run, own), "layer", name, DEPTH) for name, own in means.items())
+    parts = (panel("curve", by_checkpoint(run, table), "layer", name, DEPTH) for name, table in means.items())
     return figure(*parts, note=settings_line(run, top_p=False))
 
 
@@ -91,8 +91,8 @@ def residuals(run: Run) -> pd.DataFrame:
     }
     means = {name: means_by(run.table("residuals"), ["role", "layer"], key) for key, name in quantities.items()}
     parts = (
-        panel("curve", own, "layer", name, DEPTH, series=own["role"].map(partial(role_name, run)))
-        for name, own in means.items()
+        panel("curve", table, "layer", name, DEPTH, series=table["role"].map(partial(role_name, run)))
+        for name, table in means.items()
     )
     return figure(*parts, note=f"{run.manifest['problems']['studied']} problems")
 
@@ -149,7 +149,7 @@ def directions(run: Run) -> pd.DataFrame:
         STEERED_AT_RANDOM: ("steered at random", ""),
     }
     held = run.table("difference_shares").pivot(index="problem", columns="rank", values="share").cumsum(axis=1)
-    rows = pd.DataFrame([{"x": rank} | vars(share(own)) for rank, own in held.items()])
+    rows = pd.DataFrame([{"x": rank} | vars(share(held_share)) for rank, held_share in held.items()])
     block = run.table("difference_directions")["block"].iloc[0]
     whole = panel(
         "curve",

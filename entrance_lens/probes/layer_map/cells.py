@@ -1,11 +1,14 @@
-"""The map of each outcome by group of layers and span of positions, whether it is exact or sampled."""
+"""The map of each outcome by group of layers and span of positions, and where it points other probes and a repair."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 
 from entrance_lens.analysis import coverage, groups, judgement
 from entrance_lens.analysis.coverage import COVERAGE, CUT_OFF, LENGTH, PASS_AT_1, PASS_AT_K, Outcome, in_its_units
@@ -21,6 +24,7 @@ CELL_KEYS = ("block", "part", "position")
 MAP, ACCURACY_MAP, TRACE_MAP = "attribution", "accuracy_attribution", "trace_attribution"
 """Tables of one layout: the map of coverage or entropy, the exact one of pass@1, and the sampled one by block."""
 NEGLIGIBLE = 1e-4
+LEAST_STRENGTH = 0.25
 
 
 @dataclass(frozen=True)
@@ -198,7 +202,8 @@ def _by_position(by_role: pd.DataFrame) -> pd.DataFrame:
 
 
 def sampled_cells(run: Run, measure: Outcome) -> tuple[pd.DataFrame, pd.Series, bool]:
-    found, gap = credit.outcome_slopes(run, measure), coverage.sampled_gap(run, measure)
+    found = credit.outcome_slopes(run, measure)
+    gap = coverage.sampled_gap(run, measure)
     adds_up = found.agrees_with(gap)
     cells = found.pinned(gap) if adds_up else found.cells
     keys = [(*site, position) for site in credit.sites(cells.shape[1]) for position in found.positions]
@@ -265,3 +270,66 @@ def _chain_steps(run: Run, measure: str) -> pd.DataFrame:
     table = table.assign(value=table.groupby("problem")[measure].diff()).query("step > 0")
     whole = table["value"].notna().groupby(table["problem"]).transform("all")
     return table.loc[whole, ["problem", "blocks", "positions", "value"]]
+
+
+def lacks_a_map(run: Run) -> str | None:
+    if leading_outcome(run):
+        return None
+    return "No outcome is mapped, so the probes that start from it are left out."
+
+
+def leading_measure(run: Run) -> tuple[str, float]:
+    """That of the map which the answer tells, and the sign of its gap."""
+    outcome = str(leading_outcome(run))
+    return coverage.solving_outcomes(run)[outcome], math.copysign(1, of_outcome(run, outcome).gap.mean())
+
+
+def credited(run: Run, problems: Sequence[str], *keys: str) -> pd.DataFrame:
+    """[problem, keys]: the map's cells on these problems, in the gap's direction, summed by these keys."""
+    cells = finest(run, str(leading_outcome(run))).reindex(problems)
+    return cells.T.groupby(level=list(keys)).sum(min_count=1).T * leading_measure(run)[1]
+
+
+def top_blocks(run: Run, problems: Sequence[str], parts: Sequence[str], count: int) -> list[int]:
+    """Those whose branches of these kinds have most."""
+    cells = credited(run, problems, "block", "part").mean()
+    in_parts = cells[cells.index.get_level_values("part").isin(parts)]
+    return in_parts.groupby("block").sum().nlargest(count).index.tolist()
+
+
+@dataclass(frozen=True)
+class Trade:
+    """Each layer's part of two gaps, base minus RL: what moving it to the base's weights would bring.
+
+    A map's parts are means over the whole path, so they say where to look. Real blends say how far to go.
+    """
+
+    diversity: Float[np.ndarray, " layer"]
+    accuracy: Float[np.ndarray, " layer"]
+    margin: float
+
+    @property
+    def worth(self) -> Float[np.ndarray, " layer"]:
+        """Diversity, less accuracy at the rate at which the whole update trades the two."""
+        cost = -self.accuracy.sum()
+        rate = max(self.diversity.sum(), 0) / cost if cost > self.margin else 0
+        return self.diversity + rate * self.accuracy
+
+    def helpful(self) -> Bool[np.ndarray, " layer"]:
+        return (self.worth > 0) & (self.diversity > 0)
+
+    def best_run(self) -> Bool[np.ndarray, " layer"]:
+        """Of neighbouring layers, which a noisy map tells better than single ones.
+
+        >>> Trade(np.array([0.1, -0.2, 0.3, -0.1, 0.2]), np.zeros(5), margin=0.02).best_run().nonzero()[0].tolist()
+        [2, 3, 4]
+        """
+        before = np.append(0, self.worth.cumsum())
+        last = int(np.argmax(before[1:] - np.minimum.accumulate(before[:-1])))
+        first = last - int(np.argmin(before[last::-1]))
+        return np.isin(np.arange(len(self.worth)), range(first, last + 1))
+
+    def strength(self, layers: Bool[np.ndarray, " layer"]) -> float:
+        """The alpha at which blending these layers would use up the margin."""
+        cost = -self.accuracy[layers].sum()
+        return 1.0 if cost <= self.margin else max(LEAST_STRENGTH, round(self.margin / cost, 2))

@@ -55,7 +55,8 @@ Credit = Callable[[str, np.ndarray, Ends, float], np.ndarray]
 
 def credit_for_a_mean(problem: str, values: np.ndarray, ends: Ends, t: float) -> np.ndarray:
     """The baseline is the mean of the other samples, and of as many again from the two ends."""
-    count, at_ends = len(values), (1 - t) * ends.rl.mean() + t * ends.base.mean()
+    count = len(values)
+    at_ends = (1 - t) * ends.rl.mean() + t * ends.base.mean()
     baseline = (values.sum() - values + count * at_ends) / (2 * count - 1)
     return (values - baseline) / count
 
@@ -71,10 +72,12 @@ class CreditForFinding:
     """All that a problem's samples could find, or None if they are not listed."""
 
     def __call__(self, problem: str, values: np.ndarray, ends: Ends, t: float) -> np.ndarray:
-        labels, credits = self.labels(problem), []
+        labels = self.labels(problem)
+        credits = []
         hits = Counter(label for label in values if label and (labels is None or label in labels))
         found_once = sum(count == 1 for count in hits.values())
-        at_rl, at_base = Counter(ends.rl), Counter(ends.base)
+        at_rl = Counter(ends.rl)
+        at_base = Counter(ends.base)
         others = len(values) - 1
 
         def chance(label: str) -> float:
@@ -123,7 +126,8 @@ class Slopes:
 
     def finer(self, scores: Float[np.ndarray, "sample part"], gap: pd.Series) -> pd.DataFrame:
         """[problem, part], from the samples' scores for parts of the cells, such as heads. They are pinned likewise."""
-        terms, totals = self.credits[:, None] * scores, self.credits * self.totals
+        terms = self.credits[:, None] * scores
+        totals = self.credits * self.totals
         parts = pd.DataFrame(terms).groupby(self.places).sum().set_axis(self.problems)
         if not (totals.any() and self.agrees_with(gap)):
             return parts
@@ -140,7 +144,8 @@ def slopes_of(
     """`value` gives each sample's in either table. `scale` multiplies each problem's outcome."""
     columns = [column for column in path if column.startswith(SCORES)]
     scores = np.stack([np.stack(path[column]) for column in columns], axis=-1)
-    on_path, at_ends = value(path).to_numpy(), value(samples).to_numpy()
+    on_path = value(path).to_numpy()
+    at_ends = value(samples).to_numpy()
     end_rows = samples.groupby(["problem", "checkpoint"]).indices
     weights = np.zeros(len(path))
     for (problem, t), rows in path.groupby(["problem", "t"]).indices.items():
@@ -155,7 +160,8 @@ def slopes_of(
     cells = np.zeros((len(problems), *scores.shape[1:]))
     np.add.at(cells, places, terms)
     positions = [column.removeprefix(SCORES) for column in columns]
-    shares, totals = _noise_shares(terms, scores), scores.sum(axis=(1, 2))
+    shares = _noise_shares(terms, scores)
+    totals = scores.sum(axis=(1, 2))
     return Slopes(pd.Index(problems, name="problem"), positions, cells, shares, weights, totals, places)
 
 

@@ -186,7 +186,8 @@ def by_token(run: Run, measure: Outcome, problem: str | None = None) -> pd.DataF
     keys = ["problem", "t", "sample"]
     samples = credit.credited_tokens(run, measure)
     samples = samples[samples["problem"] == problem] if problem else samples
-    counts, positions = samples["scores"].map(len), np.array(list(map(groups.position_of, ROLES)))
+    counts = samples["scores"].map(len)
+    positions = np.array(list(map(groups.position_of, ROLES)))
     steps: list[int] = []
     texts: list[str] = []
     for row in samples.itertuples():

@@ -1,10 +1,4 @@
-"""What judges the map: whether its cells add up, exact swaps and Shapley values, and real swaps of blocks.
-
-Real swaps judge the map. A run of blocks is chosen on the selection problems, and swapped on the others.
-
-RL with the base's run of blocks *is* the base with RL's other layers. So two edited models give both directions, for
-the run and for all else.
-"""
+"""What judges the map: whether its cells add up, exact swaps and Shapley values, and real swaps of blocks."""
 
 import math
 from dataclasses import dataclass
@@ -90,7 +84,8 @@ class Completeness:
 def completeness(run: Run, name: str = MAP) -> Completeness:
     table = run.table(f"{name}_gap").sort_values("problem")  # As elsewhere, so that one gap has one interval.
     gap = table["base"] - table["rl"]
-    error, size = (table["attributed"] - gap).abs().mean(), gap.abs().mean()
+    error = (table["attributed"] - gap).abs().mean()
+    size = gap.abs().mean()
     return Completeness(
         mean(gap),
         float(error / size) if size else 0.0,
@@ -105,9 +100,11 @@ def shapley_check(run: Run) -> pd.DataFrame:
 
     They disagree if the interval of their difference excludes zero and the difference is over 5% of the gap.
     """
-    table, gap, rows = run.table("attribution"), completeness(run).gap.estimate, []
-    for (first, last), own in run.table("shapley").groupby(["first", "last"], sort=False):
-        exact = own.set_index("problem")["value"]
+    table = run.table("attribution")
+    gap = completeness(run).gap.estimate
+    rows = []
+    for (first, last), of_group in run.table("shapley").groupby(["first", "last"], sort=False):
+        exact = of_group.set_index("problem")["value"]
         summed = table[table["block"].between(first, last)].groupby("problem")["value"].sum()
         difference = mean(exact - summed)
         blocks = f"blocks {first}–{last}" if last > first else f"block {first}"
@@ -141,7 +138,13 @@ def leading_blocks(run: Run, outcome: str) -> Group:
 
 @dataclass(frozen=True)
 class Swapped:
-    """One outcome on the judging problems. Each effect is the model with the base's layers minus that without."""
+    """One outcome on the judging problems. Each effect is the model with the base's layers minus that without.
+
+    Real swaps judge the map. A run of blocks is chosen on the selection problems, and swapped on the others.
+
+    RL with the base's run of blocks *is* the base with RL's other layers. So two edited models give both directions,
+    for the run and for all else.
+    """
 
     blocks: Group
     gap: pd.Series
@@ -170,7 +173,8 @@ def judged_outcomes(run: Run) -> list[str]:
 
 
 def swapped(run: Run, outcome: str) -> Swapped:
-    table, measure = coverage.in_its_units(run, run.table(SWAPS)), coverage.solving_outcomes(run)[outcome]
+    table = coverage.in_its_units(run, run.table(SWAPS))
+    measure = coverage.solving_outcomes(run)[outcome]
     levels = table.pivot(index="problem", columns="kind", values=measure).dropna()
     blocks = tuple(map(int, table["blocks"].iloc[0]))
     by_group = cells.of_outcome(run, outcome, EACH_BLOCK).by_group

@@ -34,7 +34,8 @@ _PLACES = {
 
 
 def layer_findings(run: Run) -> Iterator[str]:
-    maps, kind = cells.maps(run), "sampled" if cells.is_sampled(run) else "exact"
+    maps = cells.maps(run)
+    kind = "sampled" if cells.is_sampled(run) else "exact"
     for outcome, found in maps.items():
         if found.is_established or outcome in coverage.solving_outcomes(run):
             yield _where(found, f"The {kind} gap in {outcome_name(run, outcome)}")
@@ -143,7 +144,8 @@ def same_layers(lost: LayerMap, accuracy: LayerMap, name: str) -> str:
     if (group := next((leader for leader in leaders if leader is not None), None)) is None:
         return f"{question} {UNSETTLED}: no group clearly leads either."
     excess = share_excess(lost.by_group[group], lost.gap, accuracy.by_group[group], accuracy.gap)
-    of_loss, of_gain = lost.share(group), accuracy.share(group)
+    of_loss = lost.share(group)
+    of_gain = accuracy.share(group)
     if leaders == (group, group):
         answer = "Yes, one group leads both"
     elif excess.excludes_zero:
@@ -157,12 +159,14 @@ def same_layers(lost: LayerMap, accuracy: LayerMap, name: str) -> str:
 
 
 def where(run: Run) -> str:
-    outcome, skipped = cells.leading_outcome(run), run.manifest.get("skipped", {})
+    outcome = cells.leading_outcome(run)
+    skipped = run.manifest.get("skipped", {})
     if not outcome and "attribution" in run.tables and "map" not in skipped:
         return f"The map below is of {metric_name(run)}, and does not say where solutions were lost."
     if not outcome:
         return skipped.get("map", "This run has no map of these outcomes. The probe 'attribution' draws one.")
-    found, name = cells.of_outcome(run, outcome), outcome if outcome == COVERAGE else outcome_name(run, outcome)
+    found = cells.of_outcome(run, outcome)
+    name = outcome if outcome == COVERAGE else outcome_name(run, outcome)
     if not found.adds_up:
         return f"The slopes do not add up to the gap in {name}, so the map cannot be trusted. The blends still can."
     if not found.is_established:
@@ -215,7 +219,8 @@ def _swaps_entry(run: Run, outcome: str) -> dict[str, Any]:
 
 def _attribution_entry(run: Run, name: str = cells.MAP) -> dict[str, Any]:
     whole = map_checks.completeness(run, name)
-    layers, roles = map_checks.by_problem(run, "layer", name), map_checks.by_problem(run, "role", name)
+    layers = map_checks.by_problem(run, "layer", name)
+    roles = map_checks.by_problem(run, "role", name)
     blocks = [layer for layer in layers if layer.isdigit()]
     other = layers.drop(columns=blocks).sum(axis=1)
     return {

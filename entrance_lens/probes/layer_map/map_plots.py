@@ -45,7 +45,8 @@ def heatmap(run: Run, outcome: str) -> pd.DataFrame:
 
 def exact_heatmap(run: Run, table: str) -> pd.DataFrame:
     """A finite format has few tokens, so each role gets a column."""
-    found, name = cells.of_table(run, table, True), metric_name(run, table)
+    found = cells.of_table(run, table, True)
+    name = metric_name(run, table)
     note = metric_line(run, table) + (attempts.note_on_missing(run) if "entropy" in name else "")
     return heatmap_of(found, name, note, partial(role_name, run))
 
@@ -59,9 +60,11 @@ def heatmap_of(
     ]
     rows += [{"series": COLUMN_SUM, "span": span} | vars(found.part(positions=span)) for span in found.by_positions]
     rows += [{"series": ROW_SUM, "y": group_name(group)} | vars(found.part(group)) for group in found.by_group]
-    table, title = pd.DataFrame(rows), f"Base minus RL in {name}: {found.total:+.3f}"
+    table = pd.DataFrame(rows)
+    title = f"Base minus RL in {name}: {found.total:+.3f}"
     is_entrance = (table["series"] == "cell") & (table["span"].map(groups.position_of, "ignore") == groups.ENTRANCE)
-    table["span"], quantity = table["span"].map(column_name, "ignore"), f"{_in_short(name)}, base minus RL"
+    table["span"] = table["span"].map(column_name, "ignore")
+    quantity = f"{_in_short(name)}, base minus RL"
     look = np.where(is_entrance, ENTRANCE_LOOK, "")
     return figure(panel("cell", table, "span", quantity, "token that is predicted", panel=title, look=look), note=note)
 
@@ -79,7 +82,8 @@ def _caption(name: str, colours: str) -> str:
 
 def _sampled(outcome: str, name: str, colours: str) -> Plot:
     notes = ((migrations.CHAIN, "The entrance's column includes any text before it."),)
-    title, table = f"The sampled map of {name}", partial(heatmap, outcome=outcome)
+    title = f"The sampled map of {name}"
+    table = partial(heatmap, outcome=outcome)
     return Plot(
         f"map_{outcome}",
         title,
@@ -122,7 +126,7 @@ PLOTS = (
 def _against_exact(run: Run, table: pd.DataFrame, exact: str, quantity: str) -> pd.DataFrame:
     """Each `name` has an exact estimate, and the map's in columns that end in `_map`."""
     mapped = table[["name"]].assign(**{key: table[f"{key}_map"] for key in VALUES})
-    parts = (panel("row", own, "name", quantity, series=name) for name, own in (("the map", mapped), (exact, table)))
+    parts = (panel("row", rows, "name", quantity, series=name) for name, rows in (("the map", mapped), (exact, table)))
     return figure(*parts, note=metric_line(run))
 
 

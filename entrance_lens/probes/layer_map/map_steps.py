@@ -15,31 +15,13 @@ from entrance_lens.measuring.interventions import Arm, unedited
 from entrance_lens.measuring.metrics import Metric
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.probes.layer_map import cells, credit, map_checks, sweeps
-from entrance_lens.probes.layer_map.exact_slopes import attribute, attribute_each
+from entrance_lens.probes.layer_map.integration import attribute, attribute_each, path_samples
 from entrance_lens.probes.layer_map.map import by_head
-from entrance_lens.probes.layer_map.path_slopes import path_samples, sampled_maps
-from entrance_lens.runs.manifest import digest
-from entrance_lens.runs.store import BASE, RL, Run
+from entrance_lens.runs.manifest import BASE, RL, digest
 from entrance_lens.stats.intervals import MIN_PROBLEMS
 
 METHOD = "slopes"
 """It keys the map's work, so that a stored run which grows does not mix in that of another method."""
-
-
-def maps_of(
-    base: Checkpoint,
-    rl: Checkpoint,
-    cases: Sequence[Case],
-    measures: Sequence[str],
-    samples: int,
-    sampling: Sampling,
-    seed: int,
-    stored: Run | None = None,
-) -> list[Tables]:
-    """For each measure, `attribution` and `attribution_gap`, outside a study's steps. `stored` may have the samples."""
-    if cases[0].task.format.finite:
-        return attribute_each(base, rl, cases, [metrics.of_outcome(name, samples) for name in measures], sampling)
-    return sampled_maps(base, rl, cases, measures, samples, sampling, seed, stored)
 
 
 def attribution_steps(batch: Batch) -> Iterator[Step]:

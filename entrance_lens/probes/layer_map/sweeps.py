@@ -1,12 +1,7 @@
-"""One intervention at a time, on each block and each window of blocks, in both directions.
+"""Interventions that are measured one at a time: on each block, window, head or cell, and on each set of thirds.
 
 A residual patch carries every earlier block with it, so its curve rises toward the last block wherever the
 change sits, and a patch of a block's own output leans late too. Module swaps and weight blends do not.
-
-Exact Shapley values over a few groups of sites, from every combination of swapped groups.
-
-The gradient map follows one path from RL to the base, with all gates moving together. Shapley values average over
-the paths that swap one whole group at a time. Both sum to the gap; they differ where groups interact.
 """
 
 import itertools
@@ -108,14 +103,20 @@ def sweep_heads(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric:
 
 
 def shapley(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], metric: Metric, sampling: Sampling) -> Tables:
-    """`shapley`, keyed by problem and the group's first and last block, which are -1 for the parts outside them."""
+    """`shapley`, keyed by problem and the group's first and last block, which are -1 for the parts outside them.
+
+    Exact Shapley values over a few groups of sites, from every combination of swapped groups.
+
+    The gradient map follows one path from RL to the base, with all gates moving together. Shapley values average over
+    the paths that swap one whole group at a time. Both sum to the gap; they differ where groups interact.
+    """
     blocks = divided(tuple(range(rl.network.blocks)), BLOCK_GROUPS)
     groups = [*map(branches, blocks), [site for site in rl.network.units if site.block is None]]
     coalitions = list(itertools.product((False, True), repeat=len(groups)))
     variants = [[ModuleSwap(base, sites) for sites in itertools.compress(groups, chosen)] for chosen in coalitions]
     values = shapley_weights(coalitions) @ measure(rl, cases, metric, metric.under(sampling), variants)
     keys = {"first": [*(part[0] for part in blocks), -1], "last": [*(part[-1] for part in blocks), -1]}
-    return {"shapley": stack(cases, [keys | {"value": own} for own in values.T])}
+    return {"shapley": stack(cases, [keys | {"value": of_case} for of_case in values.T])}
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,8 @@ def shift_by_group(run: Run) -> pd.DataFrame:
 
 def shift_ratios(run: Run) -> dict[str, Estimate]:
     table = shift_by_group(run)
-    per_token, summed = table["per_token"], table["shift"]
+    per_token = table["per_token"]
+    summed = table["shift"]
     retry = ratio(per_token["entrance"], per_token["first_retry"])
     return {
         "per_token_against_all_later": ratio(per_token["entrance"], per_token["all_later"]),
@@ -79,7 +80,7 @@ def shift_figure(run: Run) -> pd.DataFrame:
     table = shift(run).rename(columns={"shift": "total"}).assign(checkpoint="")
     table["step"] = table["step"].mask(table["role"] == Role.RETRY, -1)  # A retry is no step of a solution.
     note = f"{run.manifest['problems']['studied']} problems, all enumerated solutions, temperature 1"
-    return by_role_and_step(run, table, "log-probability, base minus RL (nats a token)", lambda own: own, note)
+    return by_role_and_step(run, table, "log-probability, base minus RL (nats a token)", lambda means: means, note)
 
 
 SHIFT = Plot(

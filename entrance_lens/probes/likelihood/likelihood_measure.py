@@ -1,11 +1,4 @@
-"""How likely each checkpoint finds the listed solutions, and the first few samples, at temperature 1.
-
-Negative log-likelihood of the enumerated solutions, by position, at temperature 1.
-
-The likelihood shift is the difference between two checkpoints' tables. Every solution counts equally, so
-the shift says how far a checkpoint moved from the whole solution set, not from what it would sample. In free reasoning
-the solutions follow sampled preambles, and their openings are scored again where the samples first retry.
-"""
+"""How likely each checkpoint finds the listed solutions, and the first few samples, at temperature 1."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -25,10 +18,17 @@ END = " (end)"
 
 
 def likelihood(checkpoint: Checkpoint, cases: Sequence[Case]) -> Tables:
-    """`likelihood`, keyed by problem, step and role. `tokens` and `nll` are per solution."""
-    trees, tables = [case.solution_tree for case in cases], []
+    """`likelihood`, keyed by problem, step and role. `tokens` and `nll` are per solution.
+
+    The likelihood shift is the difference between two checkpoints' tables. Every solution counts equally, so the shift
+    says how far a checkpoint moved from the whole solution set, not from what it would sample. In free reasoning the
+    solutions follow sampled preambles, and their openings are scored again where the samples first retry.
+    """
+    trees = [case.solution_tree for case in cases]
+    tables = []
     for scored in score(checkpoint, trees, uncapped(trees)):
-        roles, written = scored.tree.step_roles, scored.tree.written
+        roles = scored.tree.step_roles
+        written = scored.tree.written
         solutions = (roles[:, 0] != ROLE_INDEX[Role.RETRY]).sum()
         sums = by_step_and_role(written.nonzero()[1], roles[written], -scored.token_logprobs.numpy()[written])
         tables.append(
@@ -41,18 +41,20 @@ def examples(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], samples: p
     """`examples`, keyed by checkpoint, problem and sample. `shift` is RL's minus the base's NLL, at temperature 1."""
     groups = [samples[samples["problem"] == case.key] for case in cases]
     trees = [
-        Tree(case.prompt, [tuple(map(int, ids)) for ids in own["ids"]]) for case, own in zip(cases, groups, strict=True)
+        Tree(case.prompt, [tuple(map(int, ids)) for ids in of_case["ids"]])
+        for case, of_case in zip(cases, groups, strict=True)
     ]
     whole = uncapped(trees)
     tables = []
-    for own, before, after in zip(groups, score(base, trees, whole), score(rl, trees, whole), strict=True):
-        written, codec = before.tree.continuations, before.tree.prompt.codec
+    for of_case, before, after in zip(groups, score(base, trees, whole), score(rl, trees, whole), strict=True):
+        written = before.tree.continuations
+        codec = before.tree.prompt.codec
         shifts = [
             row[: len(ids)].tolist()
             for row, ids in zip(before.token_logprobs - after.token_logprobs, written, strict=True)
         ]
         tokens = [_pieces(codec, ids) for ids in written]
-        tables.append(own[["checkpoint", "problem", "sample"]].assign(tokens=tokens, shift=shifts))
+        tables.append(of_case[["checkpoint", "problem", "sample"]].assign(tokens=tokens, shift=shifts))
     return {"examples": pd.concat(tables, ignore_index=True)}
 
 
@@ -62,5 +64,6 @@ def first_samples(run: Run) -> pd.DataFrame:
 
 
 def _pieces(codec: Codec, ids: Sequence[int]) -> list[str]:
-    text, spans = codec.decode(ids), pairwise([0, *codec.offsets(ids)])
+    text = codec.decode(ids)
+    spans = pairwise([0, *codec.offsets(ids)])
     return [END if token in codec.end_ids else text[a:b] for token, (a, b) in zip(ids, spans, strict=True)]

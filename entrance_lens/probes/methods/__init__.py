@@ -14,15 +14,16 @@ from entrance_lens.stats.intervals import MIN_PROBLEMS, Estimate
 
 
 def _summary(run: Run) -> dict[str, Any]:
-    table, budgets = estimates(run), _budgets(run)
+    table = estimates(run)
+    budgets = _budgets(run)
     return {
         "arms": {
             arm: {
                 "control": method_estimates.control(run, arm),
                 "completions": int(budgets[arm]),
-                "measures": own.drop(columns="arm").set_index("measure").to_dict("index"),
+                "measures": of_arm.drop(columns="arm").set_index("measure").to_dict("index"),
             }
-            for arm, own in table.groupby("arm", sort=False)
+            for arm, of_arm in table.groupby("arm", sort=False)
         },
     }
 
@@ -34,7 +35,9 @@ def _budgets(run: Run) -> pd.Series:
 def _findings(run: Run) -> Iterator[str]:
     table = estimates(run)
     budgets = _budgets(run)
-    study, found, first = run.manifest["study"], table.set_index(["measure", "arm"]).sort_index(), table["arm"].iloc[0]
+    study = run.manifest["study"]
+    found = table.set_index(["measure", "arm"]).sort_index()
+    first = table["arm"].iloc[0]
     spent = f"{budgets.max():,}" if budgets.nunique() == 1 else f"an unequal {budgets.min():,} to {budgets.max():,}"
     seeds = ", ".join(map(str, study["seeds"]))
     yield f"{len(budgets)} arms were trained on {spent} completions each, with the seeds {seeds}."
@@ -47,14 +50,14 @@ def _findings(run: Run) -> Iterator[str]:
     if not study["votes"]:
         names["matched coverage"] = f"{trained_coverage_name(run)} at matched pass@1"
     for measure, name in names.items():
-        own = table[table["measure"] == f"{measure} against the control"]
-        clear = own[own["n"] >= MIN_PROBLEMS]
+        against_control = table[table["measure"] == f"{measure} against the control"]
+        clear = against_control[against_control["n"] >= MIN_PROBLEMS]
         sides = {"higher": clear[clear["low"] > 0], "lower": clear[clear["high"] < 0]}
-        if len(own):
+        if len(against_control):
             told = [f"{side} in {', '.join(map(repr, rows['arm']))}" for side, rows in sides.items() if len(rows)]
-            unclear = len(own) - sum(map(len, sides.values()))
+            unclear = len(against_control) - sum(map(len, sides.values()))
             if unclear:
-                told.append(f"not clearly different in {unclear} of {len(own)} arms")
+                told.append(f"not clearly different in {unclear} of {len(against_control)} arms")
             yield f"Against its control, {name} is {'; '.join(told)}."
     if not study["votes"]:
         reached = set(table.loc[table["measure"] == "matched coverage", "arm"])
@@ -64,7 +67,8 @@ def _findings(run: Run) -> Iterator[str]:
 
 
 def _methods(run: Run) -> list[str]:
-    study, found = run.manifest["study"], run.manifest["experiment"]
+    study = run.manifest["study"]
+    found = run.manifest["experiment"]
     how = "exact sums over the listed solutions, except for thickets" if found["exact"] else "estimated from samples"
     return [
         f"Each of {len(study['arms'])} arms was trained with the seeds {', '.join(map(str, study['seeds']))}.",

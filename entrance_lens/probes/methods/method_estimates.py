@@ -1,7 +1,5 @@
 """A study of training methods: every measure of every arm, beside its base and its control.
 
-Every measure of every arm of a study of training methods, beside its base and its control.
-
 Intervals allow for both other seeds and other problems, except for the crossover and calibration, which pool the seeds.
 """
 
@@ -47,9 +45,11 @@ def measured(run: Run, measure: str) -> pd.DataFrame:
     """[checkpoint, problem]. `votes N` is a majority's accuracy, and `errors PAIRS` a term of the error correlation."""
     kind, _, detail = measure.partition(" ")
     if kind == "votes":
-        table, measure = _vote_curves(run).query(f"votes == {detail}"), "accuracy"
+        table = _vote_curves(run).query(f"votes == {detail}")
+        measure = "accuracy"
     elif kind == "errors":
-        table, measure = _error_terms(run), detail
+        table = _error_terms(run)
+        measure = detail
     else:
         table = run.table("measures")
     return table.pivot(index="checkpoint", columns="problem", values=measure)
@@ -58,7 +58,7 @@ def measured(run: Run, measure: str) -> pd.DataFrame:
 def along(run: Run, arm: str, measure: str) -> np.ndarray:
     """[step, seed, problem]."""
     table = measured(run, measure)
-    return np.stack([table.loc[own].to_numpy(float) for _, own in checkpoints(run, arm).items()])
+    return np.stack([table.loc[keys].to_numpy(float) for _, keys in checkpoints(run, arm).items()])
 
 
 @derived
@@ -68,12 +68,14 @@ def samples_of(run: Run) -> dict[str, pd.DataFrame]:
 
 @derived
 def _vote_curves(run: Run) -> pd.DataFrame:
-    return pd.concat(vote_results.vote_curves(own, run.manifest["study"]["votes"]) for own in samples_of(run).values())
+    return pd.concat(
+        vote_results.vote_curves(samples, run.manifest["study"]["votes"]) for samples in samples_of(run).values()
+    )
 
 
 @derived
 def _error_terms(run: Run) -> pd.DataFrame:
-    terms = {key: vote_results.error_terms(own) for key, own in samples_of(run).items()}
+    terms = {key: vote_results.error_terms(samples) for key, samples in samples_of(run).items()}
     return pd.concat(terms, names=["checkpoint"]).reset_index()
 
 
@@ -94,14 +96,16 @@ def matched_level(run: Run, arm: str) -> float:
 
 def at_matched_accuracy(run: Run, arm: str) -> np.ndarray | None:
     """[seed, problem]: coverage where each seed first reaches the level, on the line between two checkpoints."""
-    level, accuracy, covered = matched_level(run, arm), along(run, arm, "pass_at_1").mean(2), along(run, arm, unit(run))
+    level = matched_level(run, arm)
+    accuracy = along(run, arm, "pass_at_1").mean(2)
+    covered = along(run, arm, unit(run))
     rows = []
-    for seed, own in enumerate(accuracy.T):
-        if not (own >= level).any():
+    for seed, of_seed in enumerate(accuracy.T):
+        if not (of_seed >= level).any():
             return None
-        after = int((own >= level).argmax())
+        after = int((of_seed >= level).argmax())
         before = max(after - 1, 0)
-        share = (level - own[before]) / (own[after] - own[before]) if after else 0.0
+        share = (level - of_seed[before]) / (of_seed[after] - of_seed[before]) if after else 0.0
         rows.append((1 - share) * covered[before, seed] + share * covered[after, seed])
     return np.stack(rows)
 
@@ -130,7 +134,8 @@ def _levels(run: Run, arm: str) -> Named:
     names = {"pass_at_1": "pass@1", unit(run): "coverage", "entrance_entropy": "entrance entropy"}
     names |= {"distinct": "distinct coverage"} if unit(run) in ("family", "canonical") else {}
     for measure, name in names.items():
-        values, level = along(run, arm, measure), crossed if measure == "entrance_entropy" else crossed_share
+        values = along(run, arm, measure)
+        level = crossed if measure == "entrance_entropy" else crossed_share
         yield name, level(values[-1])
         yield f"base's {name}", level(values[0])
         yield f"{name} against the base", crossed(values[-1] - values[0])
@@ -156,7 +161,7 @@ def _expansion(run: Run, arm: str) -> Named:
             yield f"{kind} {name.replace('_', ' ')}", level([table[name] for table in tables])
     accuracy, entropy = (along(run, arm, name).transpose(1, 2, 0) for name in ("pass_at_1", "token_entropy"))
     if accuracy.shape[2] >= expansion.MIN_LAW_POINTS:
-        fits = [expansion.fit_law(np.stack(own).mean(axis=1)) for own in zip(accuracy, entropy, strict=True)]
+        fits = [expansion.fit_law(np.stack(of_seed).mean(axis=1)) for of_seed in zip(accuracy, entropy, strict=True)]
         yield "entropy law's ceiling", across_seeds([fit["ceiling"] for fit in fits])
         yield "entropy law's R squared", across_seeds([fit["r_squared"] for fit in fits])
 
@@ -208,17 +213,18 @@ def _by_seed(table: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
 def _members(run: Run, arm: str) -> Named:
     if (table := rows_at(run, arm, "members")).empty:
         return
-    for n, own in table.groupby("n"):
-        lead, by_entrance = (_by_seed(own, own[name] - own["member"]) for name in ("thicket", "shared_entrances"))
+    for n, at_n in table.groupby("n"):
+        lead, by_entrance = (_by_seed(at_n, at_n[name] - at_n["member"]) for name in ("thicket", "shared_entrances"))
         yield f"lead over a member at {n}", crossed(lead)
         yield f"entrances' share of it at {n}", crossed_ratio(by_entrance, lead)
-    yield "members' entrance divergence", crossed(_by_seed(own, own["divergence"]))
+    yield "members' entrance divergence", crossed(_by_seed(at_n, at_n["divergence"]))
 
 
 def _layers(run: Run, arm: str) -> Named:
     if (table := rows_at(run, arm, "attribution")).empty:
         return
-    whole, layers = _by_seed(table, table["value"]), table["block"].map(lambda b: f"block {b}" if b >= 0 else "outside")
+    whole = _by_seed(table, table["value"])
+    layers = table["block"].map(lambda b: f"block {b}" if b >= 0 else "outside")
     yield "attributed gap", crossed(whole)
     for layer in sorted(layers.unique(), key=lambda name: name == "outside"):
         yield f"gap in {layer}", crossed(_by_seed(table, table["value"] * (layers == layer)))

@@ -19,7 +19,8 @@ def _votes(run: Run) -> bool:
 
 
 def study_line(run: Run, samples: int | None = None) -> str:
-    study, sampling = run.manifest["study"], run.manifest["experiment"]["sampling"]
+    study = run.manifest["study"]
+    sampling = run.manifest["experiment"]["sampling"]
     return (
         f"{len(study['seeds'])} seeds, {run.manifest['problems']['studied']} problems, "
         f"n = {samples or study['samples']}, {sampling_words(sampling)}"
@@ -34,7 +35,9 @@ def by_arm(run: Run, name: str) -> pd.DataFrame:
 
 def arm_rows(run: Run, quantities: Mapping[str, str]) -> pd.DataFrame:
     tables = {quantity: by_arm(run, name) for name, quantity in quantities.items()}
-    parts = [panel("row", own, "arm", quantity) for quantity, own in tables.items() if own["estimate"].notna().any()]
+    parts = [
+        panel("row", table, "arm", quantity) for quantity, table in tables.items() if table["estimate"].notna().any()
+    ]
     return figure(*parts, note=study_line(run))
 
 
@@ -44,7 +47,8 @@ def levels(run: Run) -> pd.DataFrame:
 
 
 def frontier(run: Run) -> pd.DataFrame:
-    numbered, paths = {arm: f"{n} {arm}" for n, arm in enumerate(method_estimates.arms(run), 1)}, list[pd.DataFrame]()
+    numbered = {arm: f"{n} {arm}" for n, arm in enumerate(method_estimates.arms(run), 1)}
+    paths = list[pd.DataFrame]()
     for arm, name in numbered.items():
         x, y = (
             method_estimates.along(run, arm, key).mean(axis=(1, 2)) for key in ("pass_at_1", method_estimates.unit(run))
@@ -52,7 +56,8 @@ def frontier(run: Run) -> pd.DataFrame:
         if x[-1] >= 0.75 * x[0] or not paths:
             paths.append(pd.DataFrame({"x": x, "estimate": y, "series": name, "look": "numbered"}))
     starts = pd.concat([path[:1] for path in paths]).drop_duplicates("x").assign(series="base", look="ring")
-    level, both = method_estimates.matched_level(run, next(iter(numbered))), pd.concat(paths)
+    level = method_estimates.matched_level(run, next(iter(numbered)))
+    both = pd.concat(paths)
     line = pd.DataFrame(
         {"x": level, "estimate": both["estimate"].agg(["min", "max"]), "series": "matched pass@1", "look": "guide"}
     )
@@ -84,10 +89,12 @@ def expansion(run: Run) -> pd.DataFrame:
 
 def reliability(run: Run) -> pd.DataFrame:
     tables = {
-        arm: own for arm in method_estimates.arms(run) if len(own := method_estimates.rows_at(run, arm, "confidence"))
+        arm: stated
+        for arm in method_estimates.arms(run)
+        if len(stated := method_estimates.rows_at(run, arm, "confidence"))
     }
     samples = int(run.table("confidence")["sample"].max()) + 1
-    bins = [vote_results.reliability(own).assign(series=arm) for arm, own in tables.items()]
+    bins = [vote_results.reliability(stated).assign(series=arm) for arm, stated in tables.items()]
     of_base = method_estimates.rows_at(run, next(iter(tables)), "confidence", 0)
     before = vote_results.reliability(of_base).assign(series="base", look=BASE)
     return figure(reliability_panel(pd.concat([before, *bins])), note=study_line(run, samples))
@@ -134,8 +141,10 @@ PLOTS = (
 
 
 def vote_curves(run: Run) -> pd.DataFrame:
-    counts, arms, parts = sorted(run.manifest["study"]["votes"]), run.manifest["study"]["arms"], []
-    base, own = (
+    counts = sorted(run.manifest["study"]["votes"])
+    arms = run.manifest["study"]["arms"]
+    parts = []
+    base, trained = (
         pd.concat(by_arm(run, f"{whose}vote of {n}").assign(votes=n) for n in counts) for whose in ("base's ", "")
     )
     kinds = {
@@ -143,18 +152,20 @@ def vote_curves(run: Run) -> pd.DataFrame:
     }
     for kind in dict.fromkeys(kinds.values()):
         shown = [base[base["arm"] == next(iter(arms))].assign(series="base", look=BASE)]
-        shown += [own[own["arm"] == arm].assign(series=arm) for arm in arms if kinds[arm] == kind]
+        shown += [trained[trained["arm"] == arm].assign(series=arm) for arm in arms if kinds[arm] == kind]
         parts.append(panel("curve", pd.concat(shown), "votes", VOTE, "votes", panel=kind))
     return figure(*parts, note=study_line(run))
 
 
 def vote_contrasts(run: Run) -> pd.DataFrame:
-    most, rivals = max(run.manifest["study"]["votes"]), ("base", "control", "step-matched control")
+    most = max(run.manifest["study"]["votes"])
+    rivals = ("base", "control", "step-matched control")
     return arm_rows(run, {f"vote against the {rival}": f"vote of {most}, against the {rival}" for rival in rivals})
 
 
 def votes_over_training(run: Run) -> pd.DataFrame:
-    most, parts = max(run.manifest["study"]["votes"]), []
+    most = max(run.manifest["study"]["votes"])
+    parts = []
     kept = [arm for arm in method_estimates.arms(run) if method_estimates.checkpoints(run, arm).shape[1] > 2]
     quantities = {"pass_at_1": "pass@1", f"votes {most}": f"{VOTE} of {most}", "errors all": CORRELATION}
     for measure, quantity in quantities.items():

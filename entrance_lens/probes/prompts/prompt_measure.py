@@ -78,8 +78,8 @@ def steering(
         return
     groups = sample(model, [case.prompt for case in told], max(1, samples // 2), sampling, seed=seed) if told else []
     for (case, (first, second)), *pair in zip(named.items(), groups[::2], groups[1::2], strict=True):
-        written = ([case.task.verify(case.problem, one.text).entrance for one in own] for own in pair)
-        lead_of_first = [np.mean([(label == first) - (label == second) for label in own]) for own in written]
+        written = ([case.task.verify(case.problem, one.text).entrance for one in group] for group in pair)
+        lead_of_first = [np.mean([(label == first) - (label == second) for label in openings]) for openings in written]
         yield {"problem": case.key, "obeyed": float(lead_of_first[0] - lead_of_first[1]) / 2}
 
 

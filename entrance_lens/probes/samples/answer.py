@@ -1,10 +1,6 @@
 """The first paragraph of a report, on what changed, and what a reader should know before trusting it.
 
 It is for a reader who has seen nothing else, so each term is defined where it first appears.
-
-The answer that leads a report: what changed, where, whether the paper's claim holds, and what may confound it.
-
-It is for a reader who has seen nothing else, so each term is defined where it first appears.
 """
 
 import json
@@ -47,7 +43,8 @@ def _within_the_budget(run: Run, text: str) -> str:
 
 def _measures(run: Run) -> Iterator[tuple[str, str]]:
     """Each with its definition."""
-    unit, count = run.manifest["study"]["unit"], run.manifest["study"]["samples"]
+    unit = run.manifest["study"]["unit"]
+    count = run.manifest["study"]["samples"]
     if coverage.verified(run):
         yield "Accuracy (pass@1, the share of samples that are correct)", PASS_AT_1
     if coverage.is_a_count(run):

@@ -49,7 +49,8 @@ def gained_and_lost(base: pd.DataFrame, trained: pd.DataFrame, units: pd.Series 
 
     def found_in_halves(samples: pd.DataFrame) -> list[set[tuple]]:
         right = samples.loc[samples["correct"], ["sample", *keys]].dropna()
-        rows, halves = right[keys].to_numpy(object), right["sample"].to_numpy() % 2
+        rows = right[keys].to_numpy(object)
+        halves = right["sample"].to_numpy() % 2
         return [set(map(tuple, rows[halves == half])) for half in (0, 1)]
 
     def only(one: set[tuple], other: set[tuple]) -> pd.Series:
@@ -57,7 +58,8 @@ def gained_and_lost(base: pd.DataFrame, trained: pd.DataFrame, units: pd.Series 
         found = pd.Series([counts[problem] for problem in problems], problems, float)
         return found if units is None else found / units.reindex(problems)
 
-    (even, odd), (after_even, after) = found_in_halves(base), found_in_halves(trained)
+    (even, odd) = found_in_halves(base)
+    (after_even, after) = found_in_halves(trained)
     return pd.DataFrame(
         {
             "gained": only(after_even | after, even | odd),
@@ -87,8 +89,10 @@ def _fitted(name: str, means: np.ndarray) -> np.ndarray:
 @np.errstate(divide="ignore", invalid="ignore")
 def fit_law(means: np.ndarray) -> dict[str, np.ndarray]:
     """From [..., accuracy or entropy, checkpoint]."""
-    r, x = means[..., 0, :], np.exp(means[..., 1, :])
-    dr, dx = r - r.mean(-1, keepdims=True), x - x.mean(-1, keepdims=True)
+    r = means[..., 0, :]
+    x = np.exp(means[..., 1, :])
+    dr = r - r.mean(-1, keepdims=True)
+    dx = x - x.mean(-1, keepdims=True)
     a = -(dr * dx).sum(-1) / (dx**2).sum(-1)
     b = r.mean(-1) + a * x.mean(-1)
     return {"a": a, "b": b, "ceiling": b - a, "r_squared": a**2 * (dx**2).sum(-1) / (dr**2).sum(-1)}
@@ -97,7 +101,8 @@ def fit_law(means: np.ndarray) -> dict[str, np.ndarray]:
 @derived
 def entries(run: Run) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    labels, samples = checkpoint_labels(run), run.table("samples")
+    labels = checkpoint_labels(run)
+    samples = run.table("samples")
     if coverage.verified(run) and RL in labels:
         curves = coverage.curves(run).query(f"k <= {run.manifest['study']['samples']}")
         passes = (
@@ -154,8 +159,10 @@ def _means_of(table: pd.DataFrame) -> dict[str, dict[str, float]]:
 
 
 def entropy_law_figure(run: Run) -> pd.DataFrame:
-    accuracy, entropy = coverage.sampled(run, "pass", 1), token_entropy_of(run)
-    law, rows = {k: v["estimate"] for k, v in entries(run)["entropy_law"].items()}, []
+    accuracy = coverage.sampled(run, "pass", 1)
+    entropy = token_entropy_of(run)
+    law = {k: v["estimate"] for k, v in entries(run)["entropy_law"].items()}
+    rows = []
     for label in checkpoint_names(run):
         x = mean(entropy[label])
         rows.append({"x": x.estimate, "x_low": x.low, "x_high": x.high} | vars(share(accuracy[label])))

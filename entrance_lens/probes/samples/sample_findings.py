@@ -62,7 +62,8 @@ def _doubts(run: Run) -> list[str]:
 
 def summary(run: Run) -> dict[str, Any]:
     if kind_of(run) == "scored":
-        samples, problems = run.table("samples"), run.manifest["problems"]
+        samples = run.table("samples")
+        problems = run.manifest["problems"]
         entries = {
             "problems": problems["studied"],
             "completions": len(samples),
@@ -99,12 +100,13 @@ def other_units(run: Run) -> list[str]:
     """Those that count something else than the study's does, each once."""
     if not coverage.has_texts(run):
         return []
-    own = unit_name(run, run.manifest["study"]["unit"])
-    return [unit for unit, name in UNIT_NAMES.items() if unit_name(run, unit) == name != own]
+    in_the_study = unit_name(run, run.manifest["study"]["unit"])
+    return [unit for unit, name in UNIT_NAMES.items() if unit_name(run, unit) == name != in_the_study]
 
 
 def accuracy_and_coverage(run: Run) -> Iterator[str]:
-    loss, study = judgement.loss(run), run.manifest["study"]
+    loss = judgement.loss(run)
+    study = run.manifest["study"]
     accuracy = coverage.sampled(run, "pass", 1)
     if loss.status == "barely_solved":
         weak = accuracy[[BASE, RL]].mean().max() < 0.25
@@ -146,7 +148,8 @@ def accuracy_and_coverage(run: Run) -> Iterator[str]:
 
 
 def _pool(run: Run) -> Iterator[str]:
-    solutions, samples = run.table("solutions"), run.table("samples")
+    solutions = run.table("solutions")
+    samples = run.table("samples")
     if empty := run.manifest["problems"]["studied"] - solutions["problem"].nunique():
         fate = "count as zero in" if coverage.is_a_count(run) else "are left out of"
         yield f"No solution is known of {empty} problems, which {fate} coverage."
@@ -193,8 +196,9 @@ def _free_reasoning(run: Run) -> Iterator[str]:
 
 
 def measures_by_problem(run: Run, label: str) -> dict[str, pd.Series]:
-    own = "checkpoint == @label"
-    samples, labels = run.table("samples").query(own), attempts.label_entropy(run).query(own)
+    of_this_one = "checkpoint == @label"
+    samples = run.table("samples").query(of_this_one)
+    labels = attempts.label_entropy(run).query(of_this_one)
     measures = {
         "pass_at_1": coverage.sampled(run, "pass", 1)[label],
         "pass_at_n": coverage.sampled(run, "pass")[label],
@@ -224,7 +228,9 @@ def measures_by_problem(run: Run, label: str) -> dict[str, pd.Series]:
 
 
 def _what_was_read(run: Run) -> Iterator[str]:
-    samples, problems, n = run.table("samples"), run.manifest["problems"], run.manifest["study"]["samples"]
+    samples = run.table("samples")
+    problems = run.manifest["problems"]
+    n = run.manifest["study"]["samples"]
     right = f"{samples['correct'].sum():,} are correct" if coverage.verified(run) else "they are not verified"
     yield f"There are {len(samples):,} completions of {problems['studied']:,} problems, and {right}."
     if lacks_texts(run):

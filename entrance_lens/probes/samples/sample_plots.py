@@ -35,7 +35,8 @@ _ENDINGS = {"if the base's cut-off samples end well": BASE, "if RL's cut-off sam
 
 
 def against_k(run: Run) -> pd.DataFrame:
-    curves, listed = coverage.curves(run), coverage.enumerated(run)
+    curves = coverage.curves(run)
+    listed = coverage.enumerated(run)
     curves = curves[curves["k"].isin(np.geomspace(1, run.manifest["study"]["samples"], 16).round())]
     titles = {"pass": "pass@k"} | {
         unit: name for unit, name in UNIT_NAMES.items() if listed and unit_name(run, unit) == name
@@ -46,14 +47,15 @@ def against_k(run: Run) -> pd.DataFrame:
         title: by_checkpoint(run, means_by(curves, ["checkpoint", "k"], key, share)) for key, title in titles.items()
     }
     parts = (
-        panel("curve", own, "k", quantities[name], "k (samples)", panel=name, scale="log")
-        for name, own in means.items()
+        panel("curve", table, "k", quantities[name], "k (samples)", panel=name, scale="log")
+        for name, table in means.items()
     )
     return figure(*parts, note=settings_line(run))
 
 
 def trajectory(run: Run) -> pd.DataFrame:
-    unit, names = run.manifest["study"]["unit"], checkpoint_names(run)
+    unit = run.manifest["study"]["unit"]
+    names = checkpoint_names(run)
     sampled = attempts.label_entropy(run).pivot(index="problem", columns="checkpoint", values="corrected")
     series: dict[str, dict[str, pd.DataFrame]] = {
         "entropy (nats)": {"entrance (sampled)" if labels_by_pattern(run) else "first calculation (sampled)": sampled}
@@ -61,14 +63,14 @@ def trajectory(run: Run) -> pd.DataFrame:
     if coverage.verified(run):
         series = {"pass@1 (share of samples)": {"pass@1": coverage.sampled(run, "pass", 1)}} | series
     if coverage.enumerated(run):
-        covered = {coverage_name(run, own): coverage.sampled(run, own) for own in (unit, "distinct")}
+        covered = {coverage_name(run, counted): coverage.sampled(run, counted) for counted in (unit, "distinct")}
         series = {"number found" if coverage.is_a_count(run) else "coverage (share found)": covered} | series
     if "access" in run.tables:
         series["entropy (nats)"]["entrance (teacher-forced)"] = attempts.exact_entropy(run)
     parts = (
         panel(
             "curve",
-            estimates({names[k]: own[k] for k in names}, share),
+            estimates({names[k]: levels[k] for k in names}, share),
             "name",
             quantity,
             "checkpoint",
@@ -76,7 +78,7 @@ def trajectory(run: Run) -> pd.DataFrame:
             scale="names",
         )
         for quantity, lines in series.items()
-        for name, own in lines.items()
+        for name, levels in lines.items()
     )
     return figure(*parts, note=settings_line(run) + attempts.note_on_missing(run))
 
@@ -110,8 +112,10 @@ TRAJECTORY = Plot(
 
 
 def always_solved(run: Run) -> pd.DataFrame:
-    study, names = run.manifest["study"], checkpoint_names(run)
-    half, parts = study["samples"] // 2, []
+    study = run.manifest["study"]
+    names = checkpoint_names(run)
+    half = study["samples"] // 2
+    parts = []
     quantity = f"coverage@{half} of {unit_name(run, study['unit'])}"
     groups = {"all problems": coverage.sampled(run, study["unit"], half), "always solved": coverage.always_solved(run)}
     for group, table in groups.items():
@@ -187,9 +191,10 @@ AGAINST_THE_LIMIT = Plot(
 
 
 def entropy(run: Run) -> pd.DataFrame:
-    table, quantity = run.table("entropy").eval("total = entropy * tokens"), "next-token entropy (nats)"
+    table = run.table("entropy").eval("total = entropy * tokens")
+    quantity = "next-token entropy (nats)"
     return by_role_and_step(
-        run, table, quantity, lambda own: by_checkpoint(run, own, pair_only=True), settings_line(run), share
+        run, table, quantity, lambda means: by_checkpoint(run, means, pair_only=True), settings_line(run), share
     )
 
 

@@ -128,13 +128,15 @@ def beside_the_control(run: Run) -> dict[str, BesideControl]:
 
 
 def _beside(rl: cells.LayerMap, control: cells.LayerMap) -> BesideControl:
-    parts, shares = {}, {}
+    parts = {}
+    shares = {}
     places: list[tuple[str, Group | None, str | None]] = [
         (group_name(group), group, None) for group in rl.by_group if group in control.by_group
     ]
     places += [(POSITION_NAMES[span], None, span) for span in rl.by_positions if span in control.by_positions]
     for name, group, span in places:
-        ours, theirs = rl.values(group, span), control.values(group, span)
+        ours = rl.values(group, span)
+        theirs = control.values(group, span)
         parts[name] = Paired(rl.part(group, span), control.part(group, span), mean(ours - theirs))
         if rl.is_established and control.is_established:
             excess = share_excess(ours, rl.gap, theirs, control.gap)
@@ -180,7 +182,8 @@ def summary(run: Run) -> dict[str, Any]:
 
 
 def of_temperature(run: Run) -> str:
-    found, best = explained(run), best_temperature(run)
+    found = explained(run)
+    best = best_temperature(run)
     at_an_end = ", the last that was tried" if is_at_an_end(run) else ""
     told = (
         f"The base fits RL's entrance best at temperature {best:.2g}{at_an_end}. That explains "
@@ -200,9 +203,9 @@ def of_control(run: Run, control: Run) -> Iterator[str]:
             f"reward-free control, and {found.gap.rl:+.3f} for RL."
         )
         differing = [
-            f"{name}, {own.rl.estimate:.0%} for RL against {own.control.estimate:.0%} ({own.difference:+.0%})"
-            for name, own in found.shares.items()
-            if own.difference.excludes_zero
+            f"{name}, {paired.rl.estimate:.0%} for RL against {paired.control.estimate:.0%} ({paired.difference:+.0%})"
+            for name, paired in found.shares.items()
+            if paired.difference.excludes_zero
         ]
         if not found.shares:
             yield f"{told} They are not both established, so their shares are not compared."
@@ -215,9 +218,12 @@ def of_control(run: Run, control: Run) -> Iterator[str]:
 
 
 def temperature_fit(run: Run) -> pd.DataFrame:
-    table, whole = by_temperature(run, "divergence"), change(run)["whole"].mean()
+    table = by_temperature(run, "divergence")
+    whole = change(run)["whole"].mean()
     shown = table.loc[:, table.mean() <= MOST_SHOWN * whole + 1e-9]
-    rows = [{"x": x, "series": "left unexplained", "look": RL} | vars(mean(own)) for x, own in shown.items()]
+    rows = [
+        {"x": x, "series": "left unexplained", "look": RL} | vars(mean(divergence)) for x, divergence in shown.items()
+    ]
     half = {"series": "half of RL's change", "look": "muted", "estimate": whole / 2}
     rows += [{"x": x} | half for x in (shown.columns.min(), shown.columns.max())]
     fit = panel("curve", pd.DataFrame(rows), "x", "RL's divergence at the entrance (nats)", "the base's temperature")
@@ -235,13 +241,18 @@ def temperature_fit(run: Run) -> pd.DataFrame:
 
 
 def beside_control(run: Run, outcome: str) -> pd.DataFrame:
-    found, name = beside_the_control(run)[outcome], as_measured(run, outcome_name(run, outcome))
+    found = beside_the_control(run)[outcome]
+    name = as_measured(run, outcome_name(run, outcome))
     quantity = f"gap in {name}, base minus the checkpoint"
     parts = {"the whole gap": found.gap, **found.parts}
     sides = {"RL": "rl", "reward-free control": "control", "RL's gap minus the control's": "difference"}
     panels = [
         panel(
-            "row", estimates({place: getattr(own, side) for place, own in parts.items()}), "name", quantity, panel=title
+            "row",
+            estimates({place: getattr(paired, side) for place, paired in parts.items()}),
+            "name",
+            quantity,
+            panel=title,
         )
         for title, side in sides.items()
     ]

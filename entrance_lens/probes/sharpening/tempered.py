@@ -35,7 +35,8 @@ def tempered(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], sampling: 
     `same_favourite` says whether its likeliest opening is RL's, and `keeps_favourite` whether it is the one that the
     base has at the study's temperature. A problem in which RL writes no entrance has no rows.
     """
-    trees, plain = [case.entrance_tree for case in cases], without_top_p(sampling)
+    trees = [case.entrance_tree for case in cases]
+    plain = without_top_p(sampling)
     temperatures = [value for value in (sampling.temperature * FACTORS).tolist() if value >= MIN_TEMPERATURE]
     variants = [[Temperature(value)] for value in temperatures]
     of_base = {
@@ -47,14 +48,14 @@ def tempered(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], sampling: 
             continue
         usual = of_base[sampling.temperature, index]
         for temperature in temperatures:
-            own = of_base[temperature, index]
-            assert own is not None and usual is not None
+            of_tempered = of_base[temperature, index]
+            assert of_tempered is not None and usual is not None
             yield {
                 "problem": case.key,
                 "temperature": temperature,
-                "divergence": float(special.rel_entr(of_rl, own.clip(min=1e-300)).sum()),
-                "same_favourite": bool(own.argmax() == of_rl.argmax()),
-                "keeps_favourite": bool(own.argmax() == usual.argmax()),
+                "divergence": float(special.rel_entr(of_rl, of_tempered.clip(min=1e-300)).sum()),
+                "same_favourite": bool(of_tempered.argmax() == of_rl.argmax()),
+                "keeps_favourite": bool(of_tempered.argmax() == usual.argmax()),
             }
 
 

@@ -60,7 +60,8 @@ def halfway(run: Run) -> Halfway | None:
         judgement.is_established(run, measure) for measure in arms.outcome_columns(run).values()
     ):
         return None
-    along, values = lost.columns.to_numpy(float), np.stack([lost, gained], axis=1)
+    along = lost.columns.to_numpy(float)
+    values = np.stack([lost, gained], axis=1)
 
     def combined(*weights: int) -> Estimate:
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -70,7 +71,8 @@ def halfway(run: Run) -> Halfway | None:
 
 
 def _findings(run: Run) -> Iterator[str]:
-    name, axis = outcome_name(run, arms.diversity_outcome(run)), axis_name(run)
+    name = outcome_name(run, arms.diversity_outcome(run))
+    axis = axis_name(run)
     if not (found := halfway(run)):
         yield (
             f"To say whether {name} changes before pass@1 takes a checkpoint between the two ends, and a clear change "
@@ -99,15 +101,19 @@ def _leader(by_group: pd.DataFrame, name: str) -> str:
 
 
 def _figure(run: Run) -> pd.DataFrame:
-    curves, maps, over = [], [], axis_name(run)
+    curves = []
+    maps = []
+    over = axis_name(run)
     for measure, outcome, (verb, sign) in zip(
         MEASURES, arms.outcome_columns(run), (("lost", 1), ("gained", -1)), strict=True
     ):
         name = f"{as_measured(run, outcome_name(run, outcome))} {verb}"
-        curves += [{"x": step, "series": name} | vars(mean(sign * own)) for step, own in totals(run, measure).items()]
+        curves += [
+            {"x": step, "series": name} | vars(mean(sign * total)) for step, total in totals(run, measure).items()
+        ]
         cells = [
-            {"x": step, "y": group} | vars(mean(sign * own))
-            for (step, group), own in parts_by_step(run, measure).items()
+            {"x": step, "y": group} | vars(mean(sign * part))
+            for (step, group), part in parts_by_step(run, measure).items()
         ]
         maps.append(
             panel(

@@ -4,7 +4,7 @@ import pandas as pd
 
 from entrance_lens.analysis import arms, groups
 from entrance_lens.measuring.batch import Batch
-from entrance_lens.probes.layer_map.map_steps import maps_of
+from entrance_lens.probes.layer_map.integration import maps_of
 from entrance_lens.runs.manifest import BASE, RL
 
 
@@ -13,10 +13,12 @@ def when(batch: Batch) -> pd.DataFrame:
 
     Diversity is coverage, or pass@k where that is not defined. The methods are those of the study's own map.
     """
-    run, samples = batch.results, batch.results.table("samples")
+    run = batch.results
+    samples = batch.results.table("samples")
     samples = samples.assign(checkpoint=samples["checkpoint"].map({BASE: BASE, batch.checkpoint: RL}))
     of_this_pair = run.with_tables({"samples": samples.dropna(subset="checkpoint")})
-    measures, settings = list(arms.outcome_columns(run).values()), (batch.samples, batch.sampling, batch.seed)
+    measures = list(arms.outcome_columns(run).values())
+    settings = (batch.samples, batch.sampling, batch.seed)
     maps = maps_of(batch.base, batch.model, batch.cases, measures, *settings, of_this_pair)
 
     setting = run.manifest["study"]["groups"] or (groups.EACH_BLOCK if batch.is_exact else groups.THIRDS)

@@ -1,20 +1,19 @@
 """Which tokens decide the outcome, and how few of them carry the gap?"""
 
-from entrance_lens.probes.layer_map.leads import lacks_a_map
+from entrance_lens.probes.layer_map.cells import lacks_a_map
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Deferred, Probe, on_request
 from entrance_lens.probes.tokens import token_results as results
 from entrance_lens.tasks.task import Enumerable
 
-DECISIVE = Deferred("entrance_lens.probes.tokens.decisive")
-FORKS = Deferred("entrance_lens.probes.tokens.forks")
+MEASURE = Deferred("entrance_lens.probes.tokens.token_measure")
 SECTION = "Which tokens, and when"
 
 PROBES = [
     Probe(
         "decisive",
-        DECISIVE.decisive_tokens,
+        MEASURE.decisive_tokens,
         of="pair",
-        fit=DECISIVE.thresholds,
+        fit=MEASURE.thresholds,
         after=("attribution",),
         unless=lacks_a_map,
         tables={
@@ -27,7 +26,7 @@ PROBES = [
         requires=(ONE_SET_OF_LAYERS, VERIFIER),
         # Where answers are only checked, it stands in for the probes that need a list of solutions.
         by_default=lambda task, _: task.traits.reads_answers and not isinstance(task, Enumerable),
-        completions=DECISIVE.completions,
+        completions=MEASURE.decisive_completions,
         section=SECTION,
         plots=[results.CROSS_SAMPLING, results.DIVERGENCE],
         finding=results.decisive_findings,
@@ -35,7 +34,7 @@ PROBES = [
     ),
     Probe(
         "forks",
-        FORKS.forks,
+        MEASURE.forks,
         of="pair",
         tables={"forks": "problem writer finisher step length role same correct truncated"},
         settings=(),
@@ -43,7 +42,7 @@ PROBES = [
         reads_trees=False,
         requires=(ONE_SET_OF_LAYERS, VERIFIER),
         by_default=on_request,
-        completions=FORKS.completions,
+        completions=MEASURE.fork_completions,
         section=SECTION,
         plots=[results.FORKS],
         finding=results.fork_findings,

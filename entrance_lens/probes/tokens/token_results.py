@@ -97,16 +97,21 @@ def parting_by_role(run: Run) -> pd.DataFrame:
 def decided_along(run: Run, writer: str, finisher: str) -> pd.DataFrame:
     """[problem, share of the trace that is kept]: that chance, interpolated between cuts."""
     cuts = _forks(run, writer, finisher).groupby("problem")
-    curves = {problem: np.interp(GRID, own["step"] / own["length"], own["same"]) for problem, own in cuts}
+    curves = {
+        problem: np.interp(GRID, of_problem["step"] / of_problem["length"], of_problem["same"])
+        for problem, of_problem in cuts
+    }
     return pd.DataFrame.from_dict(curves, "index", columns=GRID)
 
 
 def decisive_findings(run: Run) -> Iterator[str]:
-    dose, method = decisive_dose(run), chosen_by(run)
+    dose = decisive_dose(run)
+    method = chosen_by(run)
     for writer, other in ((RL, BASE), (BASE, RL)):
         sizes = handed(run, writer, method)
         for outcome in arms.outcome_columns(run):
-            found, name = arms.response(run, TABLE, outcome, writer), outcome_name(run, outcome)
+            found = arms.response(run, TABLE, outcome, writer)
+            name = outcome_name(run, outcome)
             if not found.is_established:
                 yield from [f"Decisive tokens: {unsettled(found, name)}"] if writer == RL else []
                 continue
@@ -171,7 +176,8 @@ def cross_sampling(run: Run) -> pd.DataFrame:
     parts = []
     for writer, title in WRITING.items():
         for outcome in arms.outcome_columns(run):
-            found, name = arms.response(run, TABLE, outcome, writer), outcome_name(run, outcome)
+            found = arms.response(run, TABLE, outcome, writer)
+            name = outcome_name(run, outcome)
             rows = [
                 {"x": 100 * size.estimate, "series": method, "look": look} | vars(found.closed(method, dose))
                 for method, look in ({chosen_by(run): "stress"} | CONTROL_LOOKS).items()
@@ -185,7 +191,9 @@ def cross_sampling(run: Run) -> pd.DataFrame:
 
 
 def divergence(run: Run) -> pd.DataFrame:
-    by_role, shares, by_position = [], [], []
+    by_role = []
+    shares = []
+    by_position = []
     last = run.table("divergence")["step"].max() + 1
     width = -(-last // POSITION_BINS)
     for writer, name in PAIR_NAMES.items():
@@ -198,7 +206,9 @@ def divergence(run: Run) -> pd.DataFrame:
         )
         steps = run.table("divergence").query("writer == @writer")
         sums = steps.groupby([steps["step"] // width * width, "problem"])[["total", "tokens"]].sum()
-        by_position += [{"x": x} | style | vars(mean(own["total"] / own["tokens"])) for x, own in sums.groupby("step")]
+        by_position += [
+            {"x": x} | style | vars(mean(in_bin["total"] / in_bin["tokens"])) for x, in_bin in sums.groupby("step")
+        ]
     return figure(
         panel("row", pd.concat(by_role), "name", "divergence a token (nats)", panel="By role"),
         panel(
@@ -218,12 +228,13 @@ def divergence(run: Run) -> pd.DataFrame:
 def forks_figure(run: Run) -> pd.DataFrame:
     parts = []
     for writer, whose in ((BASE, "The base's traces"), (RL, "RL's traces")):
-        curves, rises = [], []
+        curves = []
+        rises = []
         for finisher, name in PAIR_NAMES.items():
             style = {"series": f"finished by {name}", "look": finisher}
             along, by_role = (way(run, writer, finisher) for way in (decided_along, decided_by_role))
-            curves += [{"x": np.round(100 * x)} | style | vars(share(own)) for x, own in along.items()]
-            rises.append(estimates({role_name(run, role): own for role, own in by_role.items()}).assign(**style))
+            curves += [{"x": np.round(100 * x)} | style | vars(share(chance)) for x, chance in along.items()]
+            rises.append(estimates({role_name(run, role): rise for role, rise in by_role.items()}).assign(**style))
         parts.append(
             panel(
                 "curve", pd.DataFrame(curves), "x", "chance of the same outcome", "trace that is kept (%)", panel=whose

@@ -1,15 +1,4 @@
-"""The confidence that samples state, and whether a thicket's members settle on different entrances.
-
-The confidence that a model states after each solution, in a format that has one.
-
-The random numbers are those of the samples, so these are the same samples, carried on past the stop text.
-
-Whether a thicket's members settle on different entrances, and how much of its coverage that explains.
-
-Three coverages are exact sums over the listed solutions. `member` is a member's own, and `thicket` that of equal shares
-from all. `shared_entrances` is a member's if it opened as the whole thicket does and then went on in its own way. So
-`shared_entrances - member` is what the entrances alone add, of the thicket's lead `thicket - member`.
-"""
+"""The confidence that samples state, and whether a thicket's members settle on different entrances."""
 
 from collections.abc import Sequence
 
@@ -24,7 +13,10 @@ from entrance_lens.tasks.judging import verdict
 
 
 def confidence(checkpoint: Checkpoint, cases: Sequence[Case], count: int, sampling: Sampling, seed: int) -> Tables:
-    """`confidence`, keyed by problem and sample. It is missing where none is stated."""
+    """`confidence`, keyed by problem and sample. It is missing where none is stated.
+
+    The random numbers are those of the samples, so these are the same samples, carried on past the stop text.
+    """
     groups = sample(checkpoint, [case.open_prompt for case in cases], count, sampling, seed=seed)
     columns = [
         {
@@ -39,28 +31,35 @@ def confidence(checkpoint: Checkpoint, cases: Sequence[Case], count: int, sampli
 
 @torch.no_grad()
 def members(thicket: Thicket, cases: Sequence[Case], sampling: Sampling, unit: str, counts: Sequence[int]) -> Tables:
-    """`members`, keyed by problem and n. `divergence` is the information, in nats, in the entrance about the member."""
+    """`members`, keyed by problem and n. `divergence` is the information, in nats, in the entrance about the member.
+
+    Three coverages are exact sums over the listed solutions. `member` is a member's own, and `thicket` that of equal
+    shares from all. `shared_entrances` is a member's if it opened as the whole thicket does and then went on in its own
+    way. So `shared_entrances - member` is what the entrances alone add, of the thicket's lead `thicket - member`.
+    """
     trees = [tree for case in cases for tree in (case.entrance_tree, case.solution_tree)]
     scores = [[s.logprobs for s in score(member, trees, without_top_p(sampling))] for member in thicket.members()]
     rows = []
     for index, case in enumerate(cases):
-        access = torch.stack([case.entrances.probabilities(own[2 * index]) for own in scores]).clamp(min=1e-300)
+        access = torch.stack([case.entrances.probabilities(of_member[2 * index]) for of_member in scores]).clamp(
+            min=1e-300
+        )
         opening = [
             case.entrances.labels.index(solution.family or str(case.task.judge(case.problem, solution.text).entrance))
             for solution in case.solutions
         ]
-        written = torch.stack([own[2 * index + 1] for own in scores])
+        written = torch.stack([of_member[2 * index + 1] for of_member in scores])
         reopened = written + (access.mean(0) / access).log()[:, opening]
-        own, shared = (torch.stack(list(map(case.units[unit].probabilities, x))) for x in (written, reopened))
+        alone, shared = (torch.stack(list(map(case.units[unit].probabilities, x))) for x in (written, reopened))
         shares = access / access.sum(1, keepdim=True)
         divergence = float(entropy(shares.mean(0).log()) - entropy(shares.log()).mean())
         rows.append(
             [
                 {
                     "n": n,
-                    "member": float(covered(own, n)),
+                    "member": float(covered(alone, n)),
                     "shared_entrances": float(covered(shared, n)),
-                    "thicket": float(1 - ((1 - own.clamp(max=1)) ** (n / len(own))).prod(0).mean()),
+                    "thicket": float(1 - ((1 - alone.clamp(max=1)) ** (n / len(alone))).prod(0).mean()),
                     "divergence": divergence,
                 }
                 for n in counts

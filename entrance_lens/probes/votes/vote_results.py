@@ -1,7 +1,5 @@
 """The majority vote, how far samples' errors go together, and how well a stated confidence is calibrated.
 
-Majority vote over each problem's samples, and how far their errors go together.
-
 A sample with no answer casts no vote, a problem with no votes is wrong, and a tie is split evenly. Samples that have a
 `member` are a thicket's, and votes are drawn from its members in equal shares.
 """
@@ -17,7 +15,8 @@ import pandas as pd
 
 from entrance_lens.analysis.naming import checkpoint_labels, settings_line
 from entrance_lens.drawing.panels import Plot, by_checkpoint, checkpoint_names, estimates, figure, panel
-from entrance_lens.runs.store import BASE, RL, Run, derived, is_compared, kind_of
+from entrance_lens.runs.manifest import BASE, RL
+from entrance_lens.runs.store import Run, derived, is_compared, kind_of
 from entrance_lens.stats.estimators import member_of, strata
 from entrance_lens.stats.intervals import Estimate, mean, means_by, ratio, share, statistic
 from entrance_lens.tasks import catalogue
@@ -40,16 +39,18 @@ def vote_counts(samples: int) -> list[int]:
 
 def vote_curves(samples: pd.DataFrame, counts: Sequence[int]) -> pd.DataFrame:
     """Keyed by checkpoint, problem and votes: the chance that the vote is right, for counts up to the samples drawn."""
-    groups, rows = samples.groupby(KEYS, sort=False).indices, []
-    answers, correct = pd.factorize(samples["answer"])[0], samples["correct"].to_numpy(float)
+    groups = samples.groupby(KEYS, sort=False).indices
+    rows = []
+    answers = pd.factorize(samples["answer"])[0]
+    correct = samples["correct"].to_numpy(float)
     members = strata(samples)
     most = int(np.clip(BALLOTS_IN_ALL // len(groups), FEWEST_BALLOTS, MOST_BALLOTS))
-    for key, own in groups.items():
-        by_member = members(own)
+    for key, of_problem in groups.items():
+        by_member = members(of_problem)
         given = answers[by_member.flatten()]
         cast = given[:, None] == np.unique(given[given >= 0])
         right = correct[by_member.flatten()] @ cast / cast.sum(axis=0)
-        for votes in (count for count in counts if count <= len(own)):
+        for votes in (count for count in counts if count <= len(of_problem)):
             tally = _ballots(*by_member.shape, votes, most) @ cast.astype(np.float32)
             leaders = (tally == tally.max(axis=1, keepdims=True, initial=0)) & (tally > 0)
             rows.append((*key, votes, (leaders @ right / leaders.sum(axis=1).clip(min=1)).mean()))
@@ -86,7 +87,8 @@ def error_terms(samples: pd.DataFrame) -> pd.DataFrame:
     wrong = (~samples["correct"]).astype(float)
     centred = wrong - wrong.groupby([member, samples["problem"]]).mean().groupby(level=0).mean().loc[member].to_numpy()
     cells = pd.DataFrame({"n": 1, "sum": centred, "square": centred**2}).groupby([samples["problem"], member]).sum()
-    total, squared = cells.groupby("problem").sum(), (cells**2).groupby("problem").sum()
+    total = cells.groupby("problem").sum()
+    squared = (cells**2).groupby("problem").sum()
     return pd.DataFrame(
         {
             "all": (total["sum"] ** 2 - total["square"]) / (total["n"] ** 2 - total["n"]).replace(0, np.nan),
@@ -108,7 +110,8 @@ def majority(run: Run) -> pd.Series:
 
 def are_cast(run: Run) -> bool:
     """Not where only a verified completion has an answer, since the vote would borrow the verifier."""
-    samples, borrows = run.table("samples"), catalogue.answers_only_if_verified(run.manifest["study"])
+    samples = run.table("samples")
+    borrows = catalogue.answers_only_if_verified(run.manifest["study"])
     return not borrows and "answer" in samples and bool(samples["answer"].notna().any())
 
 
@@ -169,7 +172,8 @@ def _binned(table: pd.DataFrame) -> list[pd.DataFrame]:
 
 
 def _votes_figure(run: Run) -> pd.DataFrame:
-    means, names = means_by(curves(run), ["checkpoint", "votes"], "accuracy", share), checkpoint_names(run)
+    means = means_by(curves(run), ["checkpoint", "votes"], "accuracy", share)
+    names = checkpoint_names(run)
     parts = [panel("curve", by_checkpoint(run, means), "votes", VOTE, "votes", scale="log")]
     most = means[means["votes"] == means["votes"].max()].set_index("checkpoint").reindex(list(names))
     if len(names) > 1:
@@ -177,10 +181,10 @@ def _votes_figure(run: Run) -> pd.DataFrame:
         peak = most.nlargest(1, "estimate").assign(series="the peak", look="ring")
         parts.append(panel("curve", pd.concat([most, peak]), "name", VOTE, "checkpoint", scale="names"))
     for pairs, series in PAIRS.items():
-        own = {names[k]: found[pairs] for k in names if pairs in (found := error_correlations(run, k))}
-        if own:
+        correlations = {names[k]: found[pairs] for k in names if pairs in (found := error_correlations(run, k))}
+        if correlations:
             parts.append(
-                panel("curve", estimates(own), "name", CORRELATION, "checkpoint", series=series, scale="names")
+                panel("curve", estimates(correlations), "name", CORRELATION, "checkpoint", series=series, scale="names")
             )
     return figure(*parts, note=settings_line(run))
 
@@ -191,7 +195,7 @@ def reliability_panel(bins: pd.DataFrame) -> pd.DataFrame:
 
 
 def _reliability_figure(run: Run) -> pd.DataFrame:
-    bins = [reliability(own).assign(checkpoint=k) for k, own in run.table("confidence").groupby("checkpoint")]
+    bins = [reliability(stated).assign(checkpoint=k) for k, stated in run.table("confidence").groupby("checkpoint")]
     return figure(reliability_panel(by_checkpoint(run, pd.concat(bins))), note=settings_line(run))
 
 

@@ -23,7 +23,7 @@ SHARES = ("changed", "changed_in_bfloat16", "beyond_rounding")
 def update_by_layer(run: Run) -> pd.DataFrame:
     table = run.table("spectrum")
     return pd.DataFrame.from_dict(
-        {layer: update_of(own) for layer, own in table.groupby(layers_of(table), sort=False)}, "index"
+        {layer: update_of(matrices) for layer, matrices in table.groupby(layers_of(table), sort=False)}, "index"
     )
 
 
@@ -57,7 +57,8 @@ def _ranks_finding(run: Run) -> Iterator[str]:
 
 def _weights_figure(run: Run) -> pd.DataFrame:
     table = run.table("weights").eval("estimate = 100 * relative_change")
-    inside, outside = table[table["block"] >= 0], table[table["block"] < 0].drop_duplicates("tensor")
+    inside = table[table["block"] >= 0]
+    outside = table[table["block"] < 0].drop_duplicates("tensor")
     names = inside["tensor"].map(lambda name: re.split(r"\.\d+\.", name)[-1].removesuffix(".weight"))
     rest = ", ".join(f"{row.tensor} {row.relative_change:.1%}" for row in outside.itertuples())
     cells = panel("cell", inside, "block", "change (% of the base's norm)", "block", y=names, scale="positive")
@@ -82,7 +83,7 @@ def _spectrum_figure(run: Run) -> pd.DataFrame:
 def _ranks_figure(run: Run) -> pd.DataFrame:
     diversity = arms.diversity_outcome(run)
     column = arms.outcome_columns(run)[diversity]
-    x, y = (arms.dose_levels(run, "ranks", own) for own in ("pass_at_1", column))
+    x, y = (arms.dose_levels(run, "ranks", measure) for measure in ("pass_at_1", column))
     lines = {
         (RL, arms.TOP): ("RL, top k removed", "stress"),
         (RL, arms.RANDOM): ("RL, moved as far at random", "muted"),

@@ -1,7 +1,5 @@
 """The update itself: how far each tensor moved, how sparse and low in rank that is, and what its top directions do.
 
-The update itself: how sparse and how low in rank it is, and what its top singular directions do.
-
 Weights that were stored in bfloat16 differ by rounding too. So an entry counts as `beyond_rounding` only if it moved by
 more than one step of that format, and a singular value only if it is above what such rounding alone could give.
 """
@@ -67,8 +65,10 @@ def relative_change(base: Checkpoint, rl: Checkpoint) -> dict[str, float]:
 
 def describe_change(before: Tensor, after: Tensor) -> tuple[dict[str, Any], Directions]:
     """A row of `spectrum` for one matrix, and the directions of its change."""
-    before, after = before.float(), after.float()
-    change, step = after - before, _bfloat16_step(torch.maximum(before.abs(), after.abs()))
+    before = before.float()
+    after = after.float()
+    change = after - before
+    step = _bfloat16_step(torch.maximum(before.abs(), after.abs()))
     rounded = sum(torch.equal(weight, weight.bfloat16().float()) for weight in (before, after))
     variance = rounded * step.square() / 12
     floor = float(variance.sum(0).max().sqrt() + variance.sum(1).max().sqrt())  # The top singular value of such noise.
@@ -95,7 +95,9 @@ def _bfloat16_step(size: Tensor) -> Tensor:
 
 def spectrum(batch: Batch) -> Tables:
     """`spectrum`, a row for each matrix, and `top_directions`: the singular vectors of the few largest changes."""
-    tensor_names, rows, tops = {id(weight): name for name, weight in batch.rl.model.named_parameters()}, [], []
+    tensor_names = {id(weight): name for name, weight in batch.rl.model.named_parameters()}
+    rows = []
+    tops = []
     for site, unit in batch.rl.network.units.items():
         for name, weight in unit.named_parameters():
             if weight.ndim == 2 and (tensor := tensor_names.pop(id(weight), None)):  # A tied one counts once.
@@ -113,7 +115,8 @@ def ranks(batch: Batch) -> pd.DataFrame:
 
     The directions come from the weights alone, so every problem tests them.
     """
-    sites, arms = tuple(batch.rl.network.units), unedited(batch.base, batch.rl)
+    sites = tuple(batch.rl.network.units)
+    arms = unedited(batch.base, batch.rl)
     for label, model, other in ((RL, batch.rl, batch.base), (BASE, batch.base, batch.rl)):
         for rank in RANKS_TRIED[batch.is_exact]:
             for method, seed in ((TOP, None), (RANDOM, batch.seed)):

@@ -57,7 +57,8 @@ def answer_opening(expression: Node) -> str:
 
 def openings(expression: Node) -> set[str]:
     """Every way to open it: as one written expression, or with a calculation that can be done first."""
-    found, inner = {answer_opening(expression)}, [expression]
+    found = {answer_opening(expression)}
+    inner = [expression]
     for node in inner:
         children = [child for child in (node.left, node.right) if isinstance(child, Node)]
         inner += children
@@ -75,7 +76,8 @@ def calculation_orders(expression: Expression) -> Iterator[tuple[Node, ...]]:
         for right in calculation_orders(expression.right):
             slots = range(len(left) + len(right))
             for taken in itertools.combinations(slots, len(left)):
-                lefts, rights = iter(left), iter(right)
+                lefts = iter(left)
+                rights = iter(right)
                 yield (*(next(lefts if slot in taken else rights) for slot in slots), expression)
 
 

@@ -87,7 +87,7 @@ def final_answer(completion: str) -> str:
     for phrase in list(ANSWER_PHRASE.finditer(text))[-MARKS_READ:]:
         line = text[phrase.end() : line_end(text, phrase, MAX_ANSWER_CHARACTERS)]
         marked += [] if "\\boxed" in line and marked else [(phrase.end(), line)]
-    candidates = [lines[0] for _, own in sorted(marked) if (lines := _lines(own))]
+    candidates = [lines[0] for _, text_marked in sorted(marked) if (lines := _lines(text_marked))]
     whole = [line for line in candidates if _CALCULATION.search(plain_operators(line)) or _ABSTENTION.match(line)]
     if not (lines := whole or candidates or ([] if marked else _lines(text))):
         raise Rejected(Reason.NO_ANSWER)
@@ -222,7 +222,10 @@ def read_steps(trace: str, numbers: Sequence[int], separator: str) -> Expression
     for step in plain_operators(trace).split(separator):
         if not (match := _STEP.fullmatch(step)):
             raise Rejected(Reason.SYNTAX)
-        left, operator, right, result = int(match[1]), match[2], int(match[3]), int(match[4])
+        left = int(match[1])
+        operator = match[2]
+        right = int(match[3])
+        result = int(match[4])
         node = Node(take(left), operator, take(right))
         if operator == "/" and right == 0:
             raise Rejected(Reason.DIVISION_BY_ZERO)

@@ -240,7 +240,8 @@ class Countdown:
         judgement = self.verify(problem, completion, retries=not self.format.finite)
         if not judgement.correct:
             return judgement
-        solutions, text = self.solutions(problem), self.format.until_stop(completion).strip()
+        solutions = self.solutions(problem)
+        text = self.format.until_stop(completion).strip()
         stays = any(s.family == judgement.entrance and s.distinct == judgement.distinct for s in solutions)
         listed = any(solution.text.strip() == text for solution in solutions)
         return dataclasses.replace(judgement, family=judgement.entrance if stays else None, listed=listed)
@@ -261,7 +262,8 @@ class Countdown:
                 calculation = "".join(map(str, next(ex.calculation_orders(found.tree))[0]))
                 trace_opening = _opening(calculation)
         entrance = answer_opening if self.format.opening == "answer" else trace_opening
-        openings, right = (entrance, trace_opening, answer_opening, calculation), found.reason is None
+        openings = (entrance, trace_opening, answer_opening, calculation)
+        right = found.reason is None
         units = (None, found.canonical if right else None, found.distinct)
         judgement = Judgement(right, found.reason, *openings, *units, retries=tries, answer=found.canonical)
         if not right:
@@ -328,7 +330,8 @@ def held_out(task: "Countdown", at_most: int, seed: int) -> list["Puzzle"]:
 
 def candidates(task: "Countdown", seed: int, draws: int) -> Iterator["Puzzle"]:
     """Problems in random order, no two with the same numbers and target."""
-    rng, space = random.Random(seed), task.format.problems
+    rng = random.Random(seed)
+    space = task.format.problems
     numbers = range(space.numbers[0], space.numbers[1] + 1)
     targets = range(space.targets[0], space.targets[1] + 1)
     if sum(len(numbers) ** size for size in space.sizes) * len(targets) <= LISTABLE_SPACE:

@@ -106,7 +106,8 @@ def trees(numbers: Sequence[int], target: int) -> list[Node]:
         found: list[Expression] = []
         for left, right in _splits(part):
             for a, operator, b in _calculations(left, right, value):
-                lefts, rights = build(left, a), build(right, b)
+                lefts = build(left, a)
+                rights = build(right, b)
                 if len(found) + len(lefts) * len(rights) > MAX_TREES:
                     raise TooManySolutions(
                         f"{list(numbers)} -> {target} has over {MAX_TREES:,} written solutions, "
@@ -188,7 +189,8 @@ def expression_chance(prefix: str, numbers: Sequence[int], trees: Iterable[Node]
 
 
 def _choices(pattern: re.Pattern[str], text: str, numbers: Sequence[int]) -> Choices:
-    available, choices = list(map(str, numbers)), []
+    available = list(map(str, numbers))
+    choices = []
     for is_result, symbol in pattern.findall(text):
         if is_result:
             available.append(symbol)

@@ -56,7 +56,8 @@ class Sums(Countdown):
 
     def verify(self, problem: Puzzle, completion: str, *, retries: bool = False) -> Judgement:
         text = self.format.until_stop(completion)
-        steps, last = super().verify(problem, text), _LAST_RESULT.search(text)
+        steps = super().verify(problem, text)
+        last = _LAST_RESULT.search(text)
         answer = str(int(last[1])) if last else None
         reason = None if answer == str(problem.target) else Reason.WRONG_VALUE if last else Reason.NO_ANSWER
         valid = steps.correct and not re.search(r"[-*/]", text)

@@ -33,7 +33,8 @@ class Repeats:
 
     def refuse(self, row: Any, checkpoint: str, place: str) -> None:
         response = lookup(row, "response.body") or row
-        identity, choices = lookup(response, "id"), lookup(response, "choices")
+        identity = lookup(response, "id")
+        choices = lookup(response, "choices")
         if identity is None or not isinstance(choices, list):
             return
         for choice in choices:
@@ -84,8 +85,10 @@ class CompletionFiles:
         checkpoint: str | None = None,
         partial: bool = False,
     ) -> None:
-        self.files, self.task = file_lists.checkpoint_of_each(sources), task
-        self.checkpoint, self.partial = checkpoint, partial
+        self.files = file_lists.checkpoint_of_each(sources)
+        self.task = task
+        self.checkpoint = checkpoint
+        self.partial = partial
         # A recorded reward stands in where the kit has no verifier of its own.
         rewards = {"reward": ()} if isinstance(task, TextTask) and not task.traits.reads_answers else {}
         self.columns = Columns(problem_columns(task) | COLUMNS | rewards, renamed)

@@ -79,13 +79,15 @@ class ProblemIndex:
     def __init__(
         self, rows: Iterable[tuple[str, Any]], task: Task, columns: Columns, read: Callable[[Any], Problem]
     ) -> None:
-        self.task, self.columns = task, columns
+        self.task = task
+        self.columns = columns
         self._by_id: dict[str, Problem] = {}
         self._by_words: dict[str, dict[Problem, None]] = defaultdict(dict)
         self._with_prompt = lru_cache(maxsize=4096)(self._find)
         for place, row in rows:
             try:
-                problem, key = read(row), columns.get(row, "id")
+                problem = read(row)
+                key = columns.get(row, "id")
                 if key is not None and self._by_id.setdefault(str(key).strip(), problem) != problem:
                     raise InputError(f"the id {str(key)[:80]!r} already names another problem.")
                 self._by_words[_words(self._asked(problem, row))][problem] = None
@@ -93,10 +95,8 @@ class ProblemIndex:
                 raise InputError(f"{place}: {error}") from None
 
     def problem_of(self, row: Any) -> Problem:
-        key, prompt = (
-            self.columns.get(row, "id"),
-            read_question(self.columns.get(row, "prompt") or lookup(row, "input")),
-        )
+        key = self.columns.get(row, "id")
+        prompt = read_question(self.columns.get(row, "prompt") or lookup(row, "input"))
         if key is not None and str(key).strip() in self._by_id:
             return self._by_id[str(key).strip()]
         if prompt is None or (key is not None and self._by_id):

@@ -157,7 +157,8 @@ def _has_a_row_a_line(path: Path, name: str) -> bool:
 def _csv(path: Path, name: str, wanted: list[str]) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_WHOLE_BYTES))
     for needed, separator in itertools.product((2, 1), ",;\t|"):
-        reader, header = csv.reader(_lines(path, name), delimiter=separator, skipinitialspace=True), None
+        reader = csv.reader(_lines(path, name), delimiter=separator, skipinitialspace=True)
+        header = None
         try:
             for cells in reader:
                 if header is None:

@@ -58,7 +58,9 @@ def find_math_openings(text: str, question: str) -> list[Opening]:
     ['1/2*6', '6+4']
     """
     found: list[Opening] = []
-    asked, place, end = _calculations_of(question), 0, len(text)
+    asked = _calculations_of(question)
+    place = 0
+    end = len(text)
     while opening := next(_calculations(text, place, end, asked), None):
         if not found and (reasoning_ends := openings.END_OF_REASONING.search(text, opening.end)):
             end = reasoning_ends.start()
@@ -85,7 +87,8 @@ def _calculations(text: str, start: int, end: int, asked: frozenset[str]) -> Ite
 def _operation(text: str, first: re.Match[str]) -> Opening | None:
     if not (second := _SECOND.match(text, first.end())) or (_TIED.match(text, first.end()) and not second["unit"]):
         return None
-    before, link = text[max(0, first.start() - 12) : first.start()], "operator" if second["operator"] else "bracket"
+    before = text[max(0, first.start() - 12) : first.start()]
+    link = "operator" if second["operator"] else "bracket"
     closes = text[first.end() : second.start(link)].replace(r"\right", "").strip()[:1]
     if openings.NUMBERING.search(before) or _PART_OF_A_TERM.search(before):
         return None

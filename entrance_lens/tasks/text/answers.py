@@ -34,7 +34,8 @@ class Marked(NamedTuple):
 
 def tagged(completion: str) -> list[Marked]:
     """What stands in each pair of answer tags. An unclosed tag counts only if no pair holds anything."""
-    pairs, opened = [], None
+    pairs = []
+    opened = None
     for tag in _TAG.finditer(completion):
         if tag[1] and opened is not None:
             pairs.append(Marked(completion[opened : tag.start()], tag.end()))
@@ -60,10 +61,12 @@ def boxed(completion: str) -> list[Marked]:
 
 def _boxes(completion: str) -> Iterator[tuple[int, Marked]]:
     """Each innermost box that holds something, with the place where it starts."""
-    box, depth = None, 0
+    box = None
+    depth = 0
     for mark in _BOX_OR_BRACE.finditer(completion):
         if mark[1]:
-            box, depth = mark, 1
+            box = mark
+            depth = 1
         elif box and not (depth := depth + (mark[0] == "{") - (mark[0] == "}")):
             if (inside := completion[box.end() : mark.start()]).strip():
                 yield box.start(), Marked(inside, mark.end())

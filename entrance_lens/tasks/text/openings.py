@@ -95,10 +95,12 @@ def find_openings(text: str, question: str = "", given: Sequence[int] = ()) -> l
     ['30+', '20-']
     """
     found: list[Opening] = []
-    fresh, available = Counter(map(str, given)), Counter[str]()
+    fresh = Counter(map(str, given))
+    available = Counter[str]()
     previous = 0
     for chain in dropwhile(partial(is_copied, text, question, given), chains(text)):
-        used, between = Counter(chain.operands), text[previous : chain.opening.start]
+        used = Counter(chain.operands)
+        between = text[previous : chain.opening.start]
         if found and END_OF_REASONING.search(between):
             break
         if not found or starts_again(between, used, available, fresh):
@@ -117,7 +119,8 @@ def find_entrance(text: str, question: str = "", given: Sequence[int] = ()) -> l
 
 def is_copied(text: str, question: str, given: Sequence[int], chain: Chain) -> bool:
     """An expression from the question still counts if it is of the given numbers or, with none, is worked out."""
-    written, asked = _bare(text[chain.opening.start : chain.expression_end]), _bare(question)
+    written = _bare(text[chain.opening.start : chain.expression_end])
+    asked = _bare(question)
     if written not in asked:
         return False
     worked = Counter(chain.operands) <= Counter(map(str, given)) if given else chain.end > chain.expression_end
@@ -141,7 +144,8 @@ def starts_again(between: str, used: Counter[str], available: Counter[str], fres
 def chains(text: str) -> Iterator[Chain]:
     place = 0
     while first := _OPERAND.search(text, place):
-        place, before = first.end(), text[max(0, first.start() - 40) : first.start()]
+        place = first.end()
+        before = text[max(0, first.start() - 40) : first.start()]
         step = _STEP.match(text, place)
         if not step or NUMBERING.search(before) or (step["operator"] == "}{" and not _FRACTION.search(before)):
             continue

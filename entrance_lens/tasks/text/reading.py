@@ -73,7 +73,8 @@ class FreeText(NamedTuple):
     """The one under way."""
 
     def after(self, piece: str) -> "FreeText":
-        attempts, sentence = self.attempts, self.sentence + piece
+        attempts = self.attempts
+        sentence = self.sentence + piece
         while end := _end_of_sentence(sentence):
             attempts, _ = _read(self.rules, attempts, sentence[:end])
             sentence = sentence[end:]
@@ -162,14 +163,16 @@ def _read(rules: Rules, attempts: _Attempts, sentence: str) -> tuple[_Attempts, 
 
 
 def _by_given_numbers(rules: Rules, attempts: _Attempts, sentence: str) -> tuple[_Attempts, int]:
-    fresh, end = Counter(map(str, rules.given)), 0
+    fresh = Counter(map(str, rules.given))
+    end = 0
     for chain in openings.chains(sentence):
         if not attempts.count and openings.is_copied(sentence, rules.question, rules.given, chain):
             continue
         between = attempts.cues + " " + sentence[end : chain.opening.start]
         available = Counter(attempts.available)
         if not attempts.count or openings.starts_again(between, Counter(chain.operands), available, fresh):
-            attempts, available = replace(attempts, count=attempts.count + 1, operations=0), fresh
+            attempts = replace(attempts, count=attempts.count + 1, operations=0)
+            available = fresh
         left = tuple(sorted(chain.leaves(available).elements()))
         attempts = replace(attempts, available=left, operations=attempts.operations + len(chain.operands) - 1, cues="")
         end = chain.end
