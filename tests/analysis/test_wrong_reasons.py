@@ -52,7 +52,10 @@ def test_prompts_fail_only_for_a_model_that_reads_instructions(obeyed, gain, ver
 def test_the_entrance_cannot_beat_a_retry_that_hardly_happens(retrying, verdict):
     table = arms_of({("base_logits", "entrance", 1.0): 0.2, ("base_logits", "first retry", 1.0): 0.0})
     table["unreached"] = np.where(table["window"] == "first retry", SAMPLES - retrying, 0)
-    assert CLAIMS["entrance_beats_midway"].judge(run_of(arms=table, arm_samples=pd.DataFrame())).verdict == verdict
+    assert (
+        CLAIMS["entrance_beats_midway"].judge(run_of(arms=table, arm_samples=pd.DataFrame({"reason": []}))).verdict
+        == verdict
+    )
 
 
 def forced_run(*, retries, frequent_succeeds=2):
@@ -62,7 +65,7 @@ def forced_run(*, retries, frequent_succeeds=2):
     access = access.assign(feasible=True, access=shares, access_no_top_p=shares, execution=0.25)
     forced = calibration.grid(checkpoint=["base", "rl"], problem=NAMES, forced=["a", "b"], sample=range(8))
     stays = forced["sample"] < np.where(forced["forced"] == "a", frequent_succeeds, 2)
-    forced = forced.assign(family=forced["forced"].where(stays).astype("string"), retries=retries)
+    forced = forced.assign(family=forced["forced"].where(stays).astype("string"), retries=retries, reason=None)
     chance = calibration.grid(problem=NAMES, family=["a", "b"]).assign(chance=0.1)
     return run_of(access=access, forced_samples=forced, families=chance)
 

@@ -161,7 +161,7 @@ def test_a_table_is_drawn_on_given_axes_and_no_setting_changes(stored):
     assert dict(matplotlib.rcParams) == before
     with pytest.raises(InputError, match="4 panels, and 2 axes"):
         plot(table, ax=Figure().subplots(2))
-    with pytest.raises(InputError, match=r"no figure 'votes'\. It has: attribution"):
+    with pytest.raises(InputError, match=r"no figure 'votes'\. It has: coverage"):
         figure_table(open_run(stored), "votes")
 
 
