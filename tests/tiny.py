@@ -61,6 +61,59 @@ CONFIGS = {
     "gpt2": _SHAPE | {"n_positions": 512, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": _SHAPE | {"intermediate_size": 48},
 }
+_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+_DELTA_NET = _GROUPED | {
+    "head_dim": 8,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8),
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
+_GEMMA4 = _GROUPED | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5, "vocab_size_per_layer_input": 300}
+NEWER_IN_THE_TABLE = {
+    "granite": _GROUPED | {"residual_multiplier": 0.5, "embedding_multiplier": 3.0, "logits_scaling": 0.7},
+    "ministral3": _GROUPED | {"head_dim": 8},
+    "glm4": _GROUPED | {"head_dim": 8},
+    "qwen3_moe": _GROUPED | _MOE,
+}
+WITH_THEIR_OWN_FORWARD = {
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _MOE,
+    "qwen3_next": _DELTA_NET | _MOE,
+    "gpt_oss": _GROUPED | _WINDOW | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma4_text": _GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "hidden_size_per_layer_input": 8,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 16,
+        "final_logit_softcapping": 3.0,
+    },
+    "nemotron_h": _GROUPED
+    | _ROUTED
+    | {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["mamba", "mlp", "attention", "moe"],
+        "moe_shared_expert_intermediate_size": 16,
+        **dict.fromkeys(("head_dim", "mamba_head_dim", "ssm_state_size", "chunk_size"), 8),
+        "mamba_num_heads": 4,
+        "n_groups": 2,
+    },
+    "deepseek_v3": _GROUPED
+    | _ROUTED
+    | {
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim"), 8),
+        "qk_rope_head_dim": 4,
+    },
+}
+EVERY_CONFIG = CONFIGS | NEWER_IN_THE_TABLE | WITH_THEIR_OWN_FORWARD
 
 
 @dataclass(frozen=True)
@@ -99,7 +152,7 @@ def byte_tokenizer(corpus=("With 1, 2 make 3: (1 + 2) * 3 - 4 / 5\n",), *, singl
 def random_model(family, seed=0, **changes):
     torch.manual_seed(seed)
     ids = {"vocab_size": 300, "bos_token_id": None, "eos_token_id": 0, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **(CONFIGS[family] | ids | changes))
+    config = transformers.AutoConfig.for_model(family, **(EVERY_CONFIG[family] | ids | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for weight in model.parameters():

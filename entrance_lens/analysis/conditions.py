@@ -106,6 +106,13 @@ def _if_implausible(run: Run) -> Iterator[str]:
         yield "Some samples are unlikely to be their checkpoint's."
 
 
+def without_slopes(part: str, run: Run) -> str | None:
+    """Why the model's `heads` or `neurons` are not ranked."""
+    if part not in run.manifest.get("parts_without_slopes", ()):
+        return None
+    return f"No {part} are ranked: the map sees only whole branches where a model has experts or its own forward pass."
+
+
 def too_few_correct(run: Run) -> str | None:
     """Why no intervention is measured."""
     if judgement.loss(run).status != "barely_solved":

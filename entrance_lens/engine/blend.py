@@ -1,6 +1,8 @@
 """Weight blends, as twins of the changed sites that stand beside an untouched model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.pytorch_utils import Conv1D
 
+from entrance_lens.models.half_precision import in_pieces, rounded_stochastically
 from entrance_lens.models.parts import Network, Unit, neuron_count
 from entrance_lens.models.sites import Site
 
@@ -19,28 +22,29 @@ ROUNDING = 1e-3
 _known = WeakIdKeyDictionary()
 """By one matrix and then the other: how often each has been written to, the rank that was kept, and the directions."""
 _factors = WeakIdKeyDictionary()
-MAX_ROUNDING = 0.1
+Rule = Callable[[Tensor, Tensor, str], Tensor]
+"""From a weight, the donor's and their name, the moved weight."""
 
 
 class Directions(NamedTuple):
-    left: Float[Tensor, "row rank"]
-    values: Float[Tensor, " rank"]
-    right: Float[Tensor, "column rank"]
+    left: Float[Tensor, "*expert row rank"]
+    values: Float[Tensor, "*expert rank"]
+    right: Float[Tensor, "*expert column rank"]
 
     def top(self, rank: int) -> "Directions":
         return Directions(*(part[..., :rank].cpu().clone() for part in self))
 
 
-def decompose(difference: Float[Tensor, "row column"]) -> Directions:
+def decompose(difference: Float[Tensor, "*expert row column"]) -> Directions:
     """The whole of it. A difference of zero has no directions."""
     if not difference.any():
-        return Directions(difference[:, :0], difference[0, :0], difference.T[:, :0])
+        return Directions(difference[..., :0], difference[..., 0, :0], difference.mT[..., :0])
     left, values, right = torch.linalg.svd(difference, full_matrices=False)
-    return Directions(left, values, right.T)
+    return Directions(left, values, right.mT)
 
 
 def top_directions(weight: Tensor, theirs: Tensor, rank: int) -> Directions:
-    """Those of `theirs` minus `own`."""
+    """Those of `theirs` minus `weight`."""
     by_other = _known.setdefault(weight, WeakIdKeyDictionary())
     versions = (weight._version, theirs._version)
     then, kept, found = by_other.get(theirs, (None, 0, None))
@@ -56,7 +60,7 @@ def exact_factors(weight: Tensor, donor: Tensor) -> tuple[Tensor, Tensor] | None
     by_donor = _factors.setdefault(weight, WeakIdKeyDictionary())
     versions = (weight._version, donor._version)
     if by_donor.get(donor, (None,))[0] != versions:
-        by_donor[donor] = versions, _factorised((donor - weight).detach())
+        by_donor[donor] = versions, _factorised((donor - weight.to(donor.device)).detach())
     return by_donor[donor][1]
 
 
@@ -77,7 +81,36 @@ def _factorised(difference: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def blend(network: Network, donor: Network, sites: Sequence[Site], alpha: float) -> Network:
-    return move(network, donor, sites, lambda weight, theirs: torch.lerp(weight.float(), theirs.float(), alpha))
+    return move(network, donor, sites, partial(_between, alpha=alpha))
+
+
+def _between(weight: Tensor, theirs: Tensor, name: str, alpha: float) -> Tensor:
+    """An end of the way takes no memory, and no whole tensor is ever in float32."""
+    if alpha in (0, 1):
+        return theirs.to(weight.dtype) if alpha else weight
+    pairs = zip(in_pieces(weight), in_pieces(theirs), strict=True)
+    return rounded_stochastically((torch.lerp(a.float(), b.float(), alpha) for a, b in pairs), weight, name)
+
+
+@contextmanager
+def blended_in_place(network: Network, donor: Network, sites: Sequence[Site], alpha: float) -> Iterator[Network]:
+    """For a blend that has no room beside the two checkpoints. Until it ends, the network's own tensors hold the blend.
+
+    It yields the network as it was, with these sites' weights on the host, from where they are copied back.
+    """
+    on_host = {
+        site: {name: weight.detach().to("cpu", copy=True) for name, weight in network.units[site].named_parameters()}
+        for site in sites
+    }
+    try:
+        for site in on_host:
+            for name, (weight, theirs) in _pairs(network.units[site], donor.units[site]).items():
+                weight.detach().copy_(_between(weight, theirs, f"{site}.{name}", alpha))
+        yield network.replacing({site: network.units[site].with_weights(on_host[site]) for site in on_host})
+    finally:
+        for site, weights in on_host.items():
+            for name, weight in weights.items():
+                network.units[site].get_parameter(name).detach().copy_(weight)
 
 
 def shift_at_random(network: Network, donor: Network, sites: Sequence[Site], alpha: float, seed: int) -> Network:
@@ -87,7 +120,7 @@ def shift_at_random(network: Network, donor: Network, sites: Sequence[Site], alp
         direction = torch.randn(weight.shape, generator=generator).to(weight.device)
         return weight.float() + direction * (alpha * (theirs.float() - weight.float()).norm() / direction.norm())
 
-    return move(network, donor, sites, shifted)
+    return move(network, donor, sites, _rounding(shifted))
 
 
 def blend_low_rank(
@@ -96,14 +129,19 @@ def blend_low_rank(
     generator = None if seed is None else torch.Generator().manual_seed(seed)
 
     def moved(weight: Tensor, theirs: Tensor) -> Tensor:
-        if weight.ndim != 2:
+        if not is_matrices(weight):
             return weight.float()
         left, values, right = top_directions(weight, theirs, rank)
         if generator:
             left, right = (torch.linalg.qr(torch.randn(side.shape, generator=generator)).Q for side in (left, right))
-        return weight.float() + alpha * (left * values).to(weight.device) @ right.to(weight.device).T
+        return weight.float() + alpha * (left * values[..., None, :]).to(weight.device) @ right.to(weight.device).mT
 
-    return move(network, donor, sites, moved)
+    return move(network, donor, sites, _rounding(moved))
+
+
+def is_matrices(weight: Tensor) -> bool:
+    """One matrix, or one for each expert. A depthwise convolution has three axes too, and one of them has length 1."""
+    return weight.ndim == 2 or (weight.ndim == 3 and min(weight.shape) > 1)
 
 
 def blend_neurons(
@@ -126,39 +164,32 @@ def blend_neurons(
         share = shares.get(id(weight), torch.zeros(()))
         return torch.lerp(weight.float(), theirs.float(), share.to(weight.device))
 
-    return move(network, donor, sites, moved)
+    return move(network, donor, sites, _rounding(moved))
 
 
-def move(network: Network, donor: Network, sites: Sequence[Site], rule: Callable[[Tensor, Tensor], Tensor]) -> Network:
-    """The network with each weight of these sites replaced by `rule(own, donor's)`, which is in float32.
+def _rounding(in_float32: Callable[[Tensor, Tensor], Tensor]) -> Rule:
+    return lambda weight, theirs, name: rounded_stochastically(in_pieces(in_float32(weight, theirs)), weight, name)
 
-    A weight that both checkpoints tie to another site's is moved once and stays tied. A site runs in
-    float32 where the model's dtype would round its move by over a tenth; otherwise small updates would
-    vanish and sites with large ones would seem to matter more.
+
+@torch.no_grad()
+def move(network: Network, donor: Network, sites: Sequence[Site], rule: Rule) -> Network:
+    """The network with each weight of these sites moved by the rule.
+
+    A weight that both checkpoints tie to another site's is moved once and stays tied.
     """
     moved: dict[tuple[int, int], Tensor] = {}
     for site in dict.fromkeys(sites):
-        pairs = _pairs(network.units[site], donor.units[site]).values()
-        fresh = {(id(weight), id(theirs)): (weight, theirs) for weight, theirs in pairs}
-        fresh = {key: pair for key, pair in fresh.items() if key not in moved}
-        exact = {key: rule(weight, theirs) for key, (weight, theirs) in fresh.items()}
-        if network.dtype != torch.float32:
-            distance = sum((exact[key] - weight).square().sum() for key, (weight, _) in fresh.items())
-            rounding = sum((weight.to(network.dtype) - weight).square().sum() for weight in exact.values())
-            if rounding <= MAX_ROUNDING**2 * distance:
-                exact = {key: weight.to(network.dtype) for key, weight in exact.items()}
-        moved |= exact
+        for name, (weight, theirs) in _pairs(network.units[site], donor.units[site]).items():
+            if (id(weight), id(theirs)) not in moved:
+                moved[id(weight), id(theirs)] = rule(weight, theirs, f"{site}.{name}")
 
     twins: dict[Site, Unit] = {}
     for site, unit in network.units.items():
         if site.block is None or site in sites:
-            named = _pairs(unit, donor.units[site])
-            if any((id(weight), id(theirs)) in moved for weight, theirs in named.values()):
-                weights = {
-                    name: moved.get((id(weight), id(theirs)), weight) for name, (weight, theirs) in named.items()
-                }
-                dtype = max((weight.dtype for weight in weights.values()), key=lambda dtype: dtype.itemsize)
-                twins[site] = unit.with_weights({name: weight.to(dtype) for name, weight in weights.items()})
+            named = _pairs(unit, donor.units[site]).items()
+            weights = {name: moved.get((id(weight), id(theirs)), weight) for name, (weight, theirs) in named}
+            if any((id(weight), id(theirs)) in moved for _, (weight, theirs) in named):
+                twins[site] = unit.with_weights(weights)
     return network.replacing(twins)
 
 

@@ -1,10 +1,13 @@
 """How much goes into one batch: what a budget of working memory allows, and half of that after running out."""
 
 import gc
+import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -16,10 +19,17 @@ from entrance_lens.progress import say
 LOGIT_COPIES = 16
 """A quarter of the budget goes to logits, which take up to four copies."""
 CPU_BYTES = 1 << 30
-GPU_SHARE = 0.25
+GPU_SHARE, GPU_SAMPLING_SHARE = 0.5, 0.8
+"""Of a GPU's free memory. Sampling gets more, since what it holds is counted and not estimated."""
+BLEND_SHARE = 0.5
+"""A blend that would take more of a GPU's free memory is written over its recipient."""
+SAVED_FOR_BACKWARD = 3.2
+"""Times what a block makes of a token. It is twice that by the shapes, and 1.6 times as much again as measured."""
 MAX_CPU_TOKENS = 2048
 """For one thread. Far beyond this, activations leave the processor's cache and a pass gets slower."""
 MAX_GPU_TOKENS = 32_768
+_OUT_OF_MEMORY = re.compile("can't allocate memory|CUDA (driver )?error: out of memory|_STATUS_ALLOC_FAILED")
+"""In a plain RuntimeError: from the CPU's allocator, CUDA itself, and libraries such as cuBLAS and cuDNN."""
 T = TypeVar("T")
 
 
@@ -30,12 +40,13 @@ class Costs:
     config: Any
     itemsize: int
 
-    @property
+    @cached_property
     def keys_and_values(self) -> int:
         """Of one token in one block."""
-        heads = self.config.num_attention_heads
-        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
-        return 2 * width * getattr(self.config, "num_key_value_heads", heads) * self.itemsize
+        stated = self.config.to_dict()  # A config whose blocks differ refuses these as attributes.
+        heads = getattr(self.config, "num_attention_heads", 1)
+        width = stated.get("head_dim") or self.config.hidden_size // heads
+        return 2 * width * (stated.get("num_key_value_heads") or heads) * self.itemsize
 
     @property
     def block(self) -> int:
@@ -54,7 +65,7 @@ class Costs:
         blocks = self.config.num_hidden_layers
         if recomputed:
             return 4 * self.block + blocks * self.config.hidden_size * self.itemsize
-        return 2 * blocks * self.block + 3 * 4 * self.config.vocab_size
+        return int(SAVED_FOR_BACKWARD * blocks * self.block) + 3 * 4 * self.config.vocab_size
 
     @property
     def sampled_logits(self) -> int:
@@ -80,7 +91,7 @@ def memory_budget(gigabytes: float | None) -> Iterator[None]:
     """The working memory of `sample` and `score` inside it, beside the weights. Once halved, it stays so inside it.
 
     Args:
-        gigabytes: With None, 1 GB on a CPU, and a quarter of a GPU's free memory.
+        gigabytes: With None, 1 GB on a CPU, and on a GPU four fifths of the free memory to sample, or half to score.
     """
     if gigabytes is not None and not gigabytes > 0:
         raise InputError(f"A memory budget must be above 0 GB, not {gigabytes}.")
@@ -98,11 +109,13 @@ def _allowed(allowance: _Allowance) -> Iterator[None]:
 
 
 class Budget:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    """Make it after any blend, whose weights are then counted."""
+
+    def __init__(self, checkpoint: Checkpoint, share: float = GPU_SHARE) -> None:
         self.network = checkpoint.network
         self.costs = Costs(checkpoint.model.config, self.network.dtype.itemsize)
         self.allowance = _allowance.get() or _Allowance()
-        self.bytes = self.allowance.given or default_bytes(self.network.device)
+        self.bytes = self.allowance.given or default_bytes(self.network.device, share)
 
     def shared(self) -> AbstractContextManager[None]:
         """Engine calls inside it have this budget, with its halvings."""
@@ -159,15 +172,17 @@ def most_tokens(device: torch.device, threads: int) -> int:
     return MAX_CPU_TOKENS if threads == 1 else min(2 * threads * MAX_CPU_TOKENS, MAX_GPU_TOKENS)
 
 
-def default_bytes(device: torch.device, weights: float = 0) -> int:
-    """On a GPU, a share of what no process uses, beside `weights` that are yet to be loaded."""
+def free_bytes(device: torch.device) -> float:
+    """What no process uses on a GPU. A CPU's memory is not counted."""
     if device.type != "cuda":
-        return CPU_BYTES
+        return math.inf
     unclaimed, _ = torch.cuda.mem_get_info(device)
-    held_and_idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return max(1, int(GPU_SHARE * (unclaimed + held_and_idle - weights)))
+    return unclaimed + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def default_bytes(device: torch.device, share: float) -> int:
+    return max(1, int(share * free_bytes(device))) if device.type == "cuda" else CPU_BYTES
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On a CPU, torch raises a plain RuntimeError."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

@@ -1,6 +1,7 @@
 """The paged cache of keys and values, how many rows it has room for, and the plain decoding step over it."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -99,6 +100,10 @@ class PromptCache:
         padded = [np.pad(place, (0, self.lengths.max() - len(place))) for place in places]
         self._nodes = torch.as_tensor(np.stack(padded), device=forest.device)
         self.stored: dict[Hashable, list[Float[Tensor, "prompt kv_head position d_head"]]] = {}
+
+    @property
+    def bytes(self) -> int:
+        return sum(held.nbytes for pair in self.stored.values() for held in pair)
 
     def attend(self, owner: Hashable, heads: Heads) -> Float[Tensor, "token head d_head"]:
         self.stored[owner] = [x[self._nodes].transpose(1, 2).contiguous() for x in (heads.key, heads.value)]
@@ -233,14 +238,16 @@ class Room:
     bytes: float
     token_bytes: int
     """One token's keys and values, in all attention modules."""
-    logit_bytes: int
-    """One row's logits, with their copies."""
+    row_overhead: int
+    """One row's logits with their copies, and all else that it holds whatever its length."""
     most_rows: int
     max_new_tokens: int
+    refills: bool = True
+    """Whether rows can start while others are under way."""
 
     @property
     def most_pages(self) -> int:
-        return int(self.bytes // (PAGE * self.token_bytes))
+        return max(0, int(self.bytes // (PAGE * self.token_bytes)))
 
     def rows_of(self, tokens: int) -> int:
         """How many rows of this length fit."""
@@ -256,6 +263,8 @@ class Room:
 
     def starting(self, live: Int[np.ndarray, " row"], waiting: Int[np.ndarray, " other"], expected: int) -> int:
         """How many of the waiting rows start now. Both kinds are given by the tokens that they have drawn."""
+        if len(live) and not self.refills:
+            return 0
         free = self.bytes - self._cost(live.clip(min=expected)).sum()
         next_up = waiting[: self.most_rows - len(live)]
         count = int((self._cost(next_up.clip(min=expected)).cumsum() <= free).sum())
@@ -268,7 +277,7 @@ class Room:
         return max(1, int((self._cost(lengths).cumsum() <= self.bytes).sum()))
 
     def _cost(self, lengths: Int[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:
-        return pages_for(lengths) * (PAGE * self.token_bytes) + self.logit_bytes
+        return pages_for(lengths) * (PAGE * self.token_bytes) + self.row_overhead
 
 
 class Feed(NamedTuple):
@@ -287,12 +296,15 @@ class PlainStep:
     def __init__(self, prefill: Pass, prompts: PromptCache, most_pages: int) -> None:
         self.prefill = prefill
         self.cache = PagedCache(prompts, most_pages)
-        self.has_hooks = any(isinstance(edit, Hook) for edit in prefill.plan.edits)
 
     def __call__(self, feed: Feed) -> Pass:
         network = self.prefill.network
-        # Small operations cost less in inference mode, but a user's hook could not keep its tensors for autograd.
-        with torch.no_grad() if self.has_hooks else torch.inference_mode():
+        with cheapest_mode(self.prefill.plan):
             self.cache.advance(feed.parents, feed.trees)
-            tokens = Tokens(*torch.as_tensor(feed.tokens, device=network.device))
+            tokens = Tokens.of(feed.tokens, network.device, are_long=self.prefill.tokens.are_long)
             return Pass(feed.plan, network, tokens, self.cache.attend, self.prefill.keep)
+
+
+def cheapest_mode(plan: Plan) -> AbstractContextManager[object]:
+    """Small operations cost less in inference mode, but a user's hook could not keep its tensors for autograd."""
+    return torch.no_grad() if any(isinstance(edit, Hook) for edit in plan.edits) else torch.inference_mode()

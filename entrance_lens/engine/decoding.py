@@ -3,14 +3,13 @@
 When memory runs out, the youngest rows give up their pages and wait again. Their tokens are kept, and are fed through
 the model once more before they draw another, so nothing that they draw changes.
 
-The fixed step is on trial beside the plain one at first, and gives way if it ever fails.
+On an accelerator, where no edit asks for roles, a step is launched before the text of the last one is read. The host
+then reads while the device computes, and a row that a stop text ends costs one token more.
 """
 
 import hashlib
-import os
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -20,101 +19,20 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from entrance_lens import progress
-from entrance_lens.engine.budget import is_out_of_memory
-from entrance_lens.engine.cache import PAGE, Feed, PlainStep, PromptCache, Room
+from entrance_lens.engine.cache import Feed, Room
 from entrance_lens.engine.distribution import entropy, next_token
-from entrance_lens.engine.edits import ActivationPatch, Edit, Hook, OtherPrompt, Record, at_positions
-from entrance_lens.engine.fixed_step import FixedStep
+from entrance_lens.engine.edits import Record, at_positions
 from entrance_lens.engine.forward import Pass
 from entrance_lens.engine.plan import Plan
 from entrance_lens.engine.prompts import ROLE_INDEX, role_indices
-from entrance_lens.errors import InputError
-from entrance_lens.models.sites import FINAL_NORM, UNEMBEDDING, Site
-from entrance_lens.progress import say
+from entrance_lens.engine.step_choice import GaveWay
+from entrance_lens.models.sites import UNEMBEDDING, Site
 from entrance_lens.tasks.format import Sampling
 from entrance_lens.tasks.roles import EARLY_ROLES, ROLES, Reading
 
-VARIABLE = "ENTRANCE_LENS_STEP"
-LEAST_TOKENS = 64
-"""Under a lower length limit, compiling takes longer than it saves."""
-TRIAL_STEPS = PAGE + 8
-TOLERANCES = {2: 0.1, 4: 1e-3, 8: 1e-3}
-"""By the bytes of the dtype: how far a row's last stream may be from the plain one, over that one's norm."""
-_agreed: Counter[tuple[object, ...]] = Counter()
-"""The steps on which the two have agreed in this process, for each kind of model and edits."""
-_failed: set[tuple[object, ...]] = set()
 FIRST_STEPS = 128
 """The tables of steps begin this wide and double, so that a high length limit costs nothing by itself."""
 _AFTER_THE_ENTRANCE = frozenset(ROLES) - EARLY_ROLES
-
-
-class GaveWay(Exception):
-    """The cache went with the fixed step, so the rows must be computed again."""
-
-
-def choose_step(prefill: Pass, prompts: PromptCache, room: Room) -> Callable[[Feed], Pass]:
-    plain = PlainStep(prefill, prompts, room.most_pages)
-    if not _wants_fixed(prefill, room.max_new_tokens) or _kind(prefill) in _failed:
-        return plain
-    return _OnTrial(FixedStep(prefill, prompts, room.most_pages), plain)
-
-
-def _wants_fixed(prefill: Pass, max_new_tokens: int) -> bool:
-    asked = os.environ.get(VARIABLE, "").strip().lower()
-    network = prefill.network
-    if asked not in ("", "plain", "compiled"):
-        raise InputError(f"{VARIABLE} may be 'plain' or 'compiled', not '{asked}'.")
-    if any(map(_needs_the_host, prefill.plan.edits)) or any(unit.away for unit in network.units.values()):
-        return False
-    return asked == "compiled" if asked else network.device.type == "cuda" and max_new_tokens >= LEAST_TOKENS
-
-
-def _needs_the_host(edit: Edit) -> bool:
-    """The readout comes after the step, so a hook there does not."""
-    if isinstance(edit, ActivationPatch):
-        return edit.subspace is not None or isinstance(edit.donor, OtherPrompt)
-    if isinstance(edit, Hook):
-        return isinstance(edit.donor, OtherPrompt) or not set(edit.sites) <= {FINAL_NORM, UNEMBEDDING}
-    return False
-
-
-def _kind(prefill: Pass) -> tuple[object, ...]:
-    plan = prefill.plan
-    network = prefill.network
-    config = plan.checkpoint.model.config
-    return config.model_type, config.hidden_size, network.dtype, network.device, frozenset(map(type, plan.edits))
-
-
-class _OnTrial:
-    """Tokens are always drawn from the fixed step, so a result does not depend on when the trial ended."""
-
-    def __init__(self, fixed: FixedStep, plain: PlainStep) -> None:
-        self.fixed = fixed
-        self.kind = _kind(fixed.prefill)
-        self.plain: PlainStep | None = plain
-
-    def __call__(self, feed: Feed) -> Pass:
-        try:
-            done = self.fixed(feed)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            first_line = str(error).strip().partition("\n")[0][:200]
-            raise self._gave_way(f"failed ({type(error).__name__}: {first_line})") from error
-        if self.plain is None or _agreed[self.kind] >= TRIAL_STEPS:
-            self.plain = None
-            return done
-        expected = self.plain(feed).stream.float()
-        off = float(((done.stream[: len(expected)] - expected).norm(dim=1) / expected.norm(dim=1)).max())
-        if not off <= TOLERANCES[done.network.dtype.itemsize]:
-            raise self._gave_way(f"differs from the plain one by {off:.2g} of the stream's norm")
-        _agreed[self.kind] += 1
-        return done
-
-    def _gave_way(self, reason: str) -> GaveWay:
-        _failed.add(self.kind)
-        say(f"note: the compiled decoding step {reason}. The plain step takes over, and is slower on a GPU.")
-        return GaveWay()
 
 
 @dataclass(frozen=True)
@@ -160,7 +78,7 @@ class Draws:
         self._recorded: list[dict[Site, list[Tensor]]] = [{site: [] for site in record.sites} for _ in rows]
         self._empty: dict[Site, Tensor] = {}
 
-    def draw(self, done: Pass, rows: np.ndarray, nodes: np.ndarray) -> None:
+    def draw(self, done: Pass, rows: np.ndarray, nodes: np.ndarray, row_roles: np.ndarray) -> None:
         """The next token of each row, from its node of the pass. All rows come back from the device at once."""
         steps = self.lengths[rows]
         if steps.max() == self.ids.shape[1]:
@@ -173,15 +91,11 @@ class Draws:
         roles = done.tokens.roles[chosen]
         table = next_token(outputs[UNEMBEDDING], roles, self.sampling, done.plan.temperatures)
         tokens = table.draw(row_nodes, uniforms).where(forced < 0, forced)
-        columns = (
-            tokens,
-            table.of(row_nodes, tokens).where(forced < 0, 0),
-            entropy(table.logprobs)[row_nodes],
-            roles[row_nodes],
-        )
+        columns = (tokens, table.of(row_nodes, tokens).where(forced < 0, 0), entropy(table.logprobs)[row_nodes])
         drawn = torch.stack([column.float() for column in columns]).cpu().numpy()  # Exact for ids under 2 ** 24.
         at = rows, steps
-        self.ids[at], self.logprobs[at], self.entropies[at], self.roles[at] = drawn
+        self.ids[at], self.logprobs[at], self.entropies[at] = drawn
+        self.roles[at] = row_roles
         self.lengths[rows] += 1
         for site in self.record.sites:
             wanted = np.isin(self.roles[at], role_indices(self.record.roles))
@@ -243,7 +157,7 @@ class _Live:
     prefixes: np.ndarray
     """Each row's."""
     texts: list[_Written]
-    """Each prefix's, as are the rest."""
+    """Each prefix's, as are the rest. Where the host reads behind the device, they lack their newest token."""
     parents: np.ndarray
     """The prefix of the step before that it grew from, or -1."""
     leaders: np.ndarray
@@ -266,35 +180,44 @@ class _Live:
 
 
 class Decoding:
-    def __init__(self, draws: Draws, prefill: Pass, prompts: PromptCache, roots: np.ndarray, room: Room) -> None:
+    def __init__(
+        self, draws: Draws, prefill: Pass, new_step: Callable[[], Callable[[Feed], Pass]], roots: np.ndarray, room: Room
+    ) -> None:
         """`roots` has each prompt's last node in the prefill."""
         self.draws = draws
         self.prefill = prefill
         self.roots = roots
         self.room = room
-        self.prompts = prompts
-        self.step = choose_step(prefill, prompts, room)
+        self.new_step = new_step
         self.only_at = cache(prefill.plan.only_at)
         self.trees, self.places, _ = np.array(draws.rows).T
-        self.waiting = np.arange(len(draws.rows))
+        self.waiting = np.flatnonzero(~draws.ended & ~self._outgrows(draws.prompt_lengths + draws.lengths))
         self.fed = np.zeros(len(draws.rows), dtype=np.int64)
         """How many of each row's tokens its prefix has."""
         readings = {row.tree: prompt.reading for row, prompt in zip(draws.rows, draws.prompts, strict=True)}
         self.unwritten = [_Written(readings[tree]) for tree in range(len(roots))]
-        self._reported = (0, 0.0)
+        self.reads_behind = prefill.network.device.type != "cpu" and not (prefill.plan.at_roles or prefill.plan.swaps)
+        self._reported = (int(draws.lengths.sum()), float(draws.ended.sum()))
+
+    def _outgrows(self, lengths: np.ndarray) -> np.ndarray:
+        """Under LongRoPE, a row that passes the short context is left for a decoding from the long rotation."""
+        return self.prefill.network.is_long(lengths) & (not self.prefill.tokens.are_long)
 
     def run(self) -> None:
+        step = self.new_step()
         nobody = self.waiting[:0]
         live = self._admit(_Live(nobody, nobody, [], nobody, nobody))
         while len(live.rows):
             live = self._fit(live)
             try:
-                done = self.step(self._feed(live))
+                done = step(self._feed(live))
             except GaveWay:
-                self.step = choose_step(self.prefill, self.prompts, self.room)
+                step = self.new_step()
                 live = self._admit(self._only_oldest(live, 0))
                 continue
-            self._draw(done, live.rows, live.prefixes)
+            if self.reads_behind:
+                live = self._caught_up(live)
+            self._draw(done, live.rows, live.prefixes, live.texts)
             live = self._admit(self._grown(live.rows, live.prefixes, live.texts))
             self._report()
 
@@ -314,7 +237,7 @@ class Decoding:
                 break
             new, self.waiting = np.split(self.waiting, [count])
             self.fed[new] = 0
-            self._draw(self.prefill, new, self.roots[self.trees[new]])
+            self._draw(self.prefill, new, self.trees[new], self.unwritten)
             live = live.followed_by(self._grown(new, self.trees[new], self.unwritten))
         return live
 
@@ -336,11 +259,13 @@ class Decoding:
         tokens = np.stack([self.draws.ids[leaders, steps], positions, roles, self.places[leaders]])
         return Feed(plan, tokens, live.parents, self.trees[leaders])
 
-    def _draw(self, done: Pass, rows: np.ndarray, nodes: np.ndarray) -> None:
+    def _draw(self, done: Pass, rows: np.ndarray, prefixes: np.ndarray, texts: list[_Written]) -> None:
         """A row that is being computed again has its next token already."""
         is_due = self.fed[rows] == self.draws.lengths[rows]
         if is_due.any():
-            self.draws.draw(done, rows[is_due], nodes[is_due])
+            roles = np.array([ROLE_INDEX[text.reading.role] for text in texts])
+            nodes = self.roots[prefixes] if done is self.prefill else prefixes
+            self.draws.draw(done, rows[is_due], nodes[is_due], roles[prefixes[is_due]])
 
     def _grown(self, rows: np.ndarray, prefixes: np.ndarray, texts: list[_Written]) -> _Live:
         """Take in each row's next token. Rows that have the same one after the same prefix still share a prefix."""
@@ -349,15 +274,29 @@ class Decoding:
         _, first, child_of = np.unique(prefixes << 32 | tokens, return_index=True, return_inverse=True)
         leaders = rows[first]
         parents = prefixes[first]
-        grown = list(map(self._extended, [texts[p] for p in parents], leaders.tolist(), tokens[first].tolist()))
-        stopped = np.array([text is None for text in grown])
-        goes_on = ~stopped & (self.fed[leaders] < self.room.max_new_tokens)
-        self.draws.ended[rows] = ~goes_on[child_of]
-        self.draws.truncated[rows] = (~goes_on & ~stopped)[child_of]
+        has_room = self.fed[leaders] < self.room.max_new_tokens
+        stays = has_room & ~self._outgrows(self.draws.prompt_lengths[leaders] + self.fed[leaders])
+        grown = []
+        for parent, row, token, can_wait in zip(parents, leaders.tolist(), tokens[first].tolist(), stays, strict=True):
+            is_read_later = self.reads_behind and can_wait and token not in self.draws.prompts[row].codec.end_ids
+            grown.append(texts[parent] if is_read_later else self._extended(texts[parent], row, token))
+        stopped = np.array([text is None for text in grown], dtype=bool)
+        self.draws.ended[rows] = (stopped | ~has_room)[child_of]
+        self.draws.truncated[rows] = (~has_room & ~stopped)[child_of]
+        goes_on = stays & ~stopped
         kept = goes_on[child_of]
         renumbered = goes_on.cumsum() - 1
         texts = [text for text, is_live in zip(grown, goes_on, strict=True) if text and is_live]
         return _Live(rows[kept], renumbered[child_of[kept]], texts, parents[goes_on], leaders[goes_on])
+
+    def _caught_up(self, live: _Live) -> _Live:
+        """Read the tokens that the running step was fed. Rows that stop there leave, and no prefix moves."""
+        newest = self.draws.ids[live.leaders, self.fed[live.leaders] - 1]
+        read = list(map(self._extended, live.texts, live.leaders.tolist(), newest.tolist()))
+        stopped = np.array([text is None for text in read])[live.prefixes]
+        self.draws.ended[live.rows[stopped]] = True
+        texts = [text or before for text, before in zip(read, live.texts, strict=True)]
+        return replace(live, rows=live.rows[~stopped], prefixes=live.prefixes[~stopped], texts=texts)
 
     def _extended(self, text: _Written, row: int, token: int) -> _Written | None:
         """The text with the row's newest token, or None if that token ends it."""

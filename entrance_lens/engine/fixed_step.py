@@ -170,7 +170,9 @@ class FlexCache:
 
     def _make_room(self, needed: int) -> None:
         if self.start + needed > self.size:
-            size = self.start + max(needed, min(self.most_pages, int(GROWTH * needed)))
+            # On CUDA the pools take their whole size at once, since the recorded graphs would not outlast a move.
+            wanted = self.most_pages if self.prompts.forest.device.type == "cuda" else int(GROWTH * needed)
+            size = self.start + max(needed, min(self.most_pages, wanted, MASK_LENGTH - self.start))
             more = (0, 0, 0, (size - self.size) * PAGE)
             for owner, pool in self.pools.items():
                 self.pools[owner] = Pool(pad(pool.keys, more), pad(pool.values, more))

@@ -3,12 +3,17 @@
 A mask over the whole row would be quadratic in its length. But in depth-first order, the only earlier nodes
 that a run of nodes can see are the ancestors of its first node. So attention goes tile by tile, each tile
 against itself and those ancestors, and its cost is linear in the number of nodes.
+
+A tile's own mask is still quadratic in the depth. So a deep forest goes strand by strand, with no mask where it can. A
+strand is a run of nodes in which each is the child of the one before.
 """
 
 import itertools
+import math
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +21,18 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from entrance_lens.engine.tree import Tree
 from entrance_lens.models.parts import Heads, attend
 from entrance_lens.tasks.roles import ROLES, Role
 
 MIN_TILE = 32
+DEEP = 512
+"""From so many positions on, a forest goes by strands, unless those are many and short. It is also the most queries
+that share one mask there."""
+VERY_DEEP = 4096
+"""From so many on, it always does."""
 KEY_MULTIPLE = 16
 """A tile's keys are padded to this. On a CPU, PyTorch's kernel takes up to twice as long where some are left over."""
 
@@ -33,15 +43,18 @@ def tiled(count: int, depth: int) -> Int[np.ndarray, "tile query"]:
     return np.arange(-(-count // size) * size).reshape(-1, size)
 
 
-def without_a_table_of_scores(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """Masked attention by CUDA's memory-efficient kernel, which wants a key for every query head.
+def without_a_table_of_scores(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Attention by a fused kernel. With no mask it is causal.
 
-    With grouped keys torch would take its plain kernel, which holds every score at once, or cuDNN's, which is built
-    anew for each shape. The plain one remains for heads of a width that the efficient one refuses.
+    On CUDA each query head gets keys of its own. With grouped keys torch would take its plain kernel, which holds every
+    score at once, or cuDNN's, which is built anew for each shape. The plain one remains for odd widths of head.
     """
-    key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
-    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    group = query.shape[1] // key.shape[1]
+    kernel = partial(scaled_dot_product_attention, attn_mask=mask, is_causal=mask is None, scale=scale)
+    if not query.is_cuda:
+        return kernel(query, key, value, enable_gqa=group > 1)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return kernel(query, key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1))
 
 
 @dataclass(frozen=True)
@@ -79,7 +92,7 @@ class Tiles:
         size = self.visible.shape[1]
         used = -(-count // size)
         places = self.keys[:used].clamp(max=len(keys) - 1)
-        padded = torch.nn.functional.pad(heads.query, (0, 0, 0, 0, 0, used * size - count))
+        padded = pad(heads.query, (0, 0, 0, 0, 0, used * size - count))
         query = padded.unflatten(0, (used, size)).transpose(1, 2)
         key, value = (
             x.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2) for x in (keys, values)
@@ -92,13 +105,8 @@ class Tiles:
             mixed = self._through_pattern(heads, query, key, value, mask == 0)
         elif heads.softcap:
             mixed = attend(heads, query, key, value, mask == 0)
-        elif query.is_cuda:
-            mixed = without_a_table_of_scores(query, key, value, mask[:, None], heads.scale)
         else:
-            grouped = key.shape[1] != query.shape[1]
-            mixed = scaled_dot_product_attention(
-                query, key, value, mask[:, None], scale=heads.scale, enable_gqa=grouped
-            )
+            mixed = without_a_table_of_scores(query, key, value, mask[:, None], heads.scale)
         return rearrange(mixed, "tile head node d -> (tile node) head d")[:count]
 
     def _through_pattern(self, heads: Heads, query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
@@ -116,6 +124,41 @@ class Tiles:
 
 
 @dataclass(frozen=True)
+class Strand:
+    length: int
+    ancestors: Int[Tensor, " position"]
+
+    def attend(self, heads: Heads, query: Tensor, key: Tensor, value: Tensor) -> Float[Tensor, "node head d_head"]:
+        """From all nodes' heads, and the strand's own rows of them."""
+        before = len(self.ancestors)
+        if before:
+            key = torch.cat([heads.key.index_select(0, self.ancestors), key])
+            value = torch.cat([heads.value.index_select(0, self.ancestors), value])
+        query, key, value = (rearrange(x, "t h d -> 1 h t d") for x in (query, key, value))
+        sees_all_before = not heads.softcap and key.shape[2] <= (heads.window or math.inf)
+        if sees_all_before and before <= self.length:
+            # The causal kernel wants a query for every key. Those of the ancestors are zeros, and are thrown away.
+            padded = pad(query, (0, 0, before, 0)) if before else query
+            mixed = without_a_table_of_scores(padded, key, value, None, heads.scale)[:, :, before:]
+        else:
+            parts = enumerate(query.split(DEEP, dim=2))
+            mixed = torch.cat([_masked(heads, part, key, value, before + DEEP * i) for i, part in parts], dim=2)
+        return rearrange(mixed, "1 h t d -> t h d")
+
+
+def _masked(heads: Heads, query: Tensor, key: Tensor, value: Tensor, first: int) -> Tensor:
+    """Attention within one sequence, for the queries from the position `first` on."""
+    stop = first + query.shape[2]
+    start = max(0, first + 1 - heads.window) if heads.window else 0
+    key, value = (x[:, :, start:stop] for x in (key, value))
+    distance = torch.arange(first, stop, device=key.device)[:, None] - torch.arange(start, stop, device=key.device)
+    visible = (distance >= 0) & heads.within_window(distance)
+    if heads.softcap:
+        return attend(heads, query, key, value, visible[None])
+    return without_a_table_of_scores(query, key, value, visible, heads.scale)
+
+
+@dataclass(frozen=True)
 class Tokens:
     """The tokens of one forward pass."""
 
@@ -129,9 +172,17 @@ class Tokens:
     variants: Int[Tensor, " token"] | None = None
     samples: Int[Tensor, " token"] | None = None
     """Where tokens are about to be drawn: how many samples draw one after each."""
+    are_long: bool = False
+    """Whether their sequences exceed LongRoPE's short context."""
+
+    @classmethod
+    def of(cls, columns: Int[np.ndarray, "4 token"], device: torch.device, *, are_long: bool = False) -> "Tokens":
+        ids, positions, roles, prompts = torch.as_tensor(columns, device=device)
+        return cls(ids, positions, roles, prompts, are_long=are_long)
 
     def take(self, rows: Int[Tensor, " row"] | slice) -> "Tokens":
-        return Tokens(**{name: column[rows] for name, column in vars(self).items() if column is not None})
+        taken: dict[str, Any] = {name: column[rows] for name, column in vars(self).items() if torch.is_tensor(column)}
+        return replace(self, **taken)
 
 
 @dataclass(frozen=True)
@@ -145,15 +196,15 @@ class Forest:
     prompts: np.ndarray
     parents: np.ndarray
     ends: np.ndarray
+    are_long: bool = False
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @cached_property
     def tokens(self) -> Tokens:
-        return Tokens(
-            *torch.as_tensor(np.stack([self.ids, self.positions, self.roles, self.prompts]), device=self.device)
-        )
+        columns = np.stack([self.ids, self.positions, self.roles, self.prompts])
+        return Tokens.of(columns, self.device, are_long=self.are_long)
 
     @property
     def depth(self) -> int:
@@ -176,7 +227,22 @@ class Forest:
         place = np.append(0, kept.cumsum())
         parents = np.where(self.parents < 0, -1, place[self.parents])
         columns = (self.ids, self.positions, self.roles, self.prompts, parents, place[self.ends])
-        return Forest(self.device, *(column[kept] for column in columns))
+        return replace(Forest(self.device, *(column[kept] for column in columns)), are_long=self.are_long)
+
+    def path_to(self, node: int) -> Int[np.ndarray, " position"]:
+        """Its ancestors, and then itself."""
+        return np.flatnonzero(self.ends[: node + 1] > node)
+
+    @cached_property
+    def _strands(self) -> list[Strand]:
+        """Empty where tiles suit the forest better."""
+        starts = np.flatnonzero((self.parents != np.arange(len(self)) - 1) | (self.parents < 0)).tolist()
+        if self.depth < VERY_DEEP and (self.depth < DEEP or len(self) < MIN_TILE * len(starts)):
+            return []
+        return [
+            Strand(stop - start, torch.as_tensor(self.path_to(start)[:-1], device=self.device))
+            for start, stop in itertools.pairwise([*starts, len(self)])
+        ]
 
     @cached_property
     def _tiles(self) -> Tiles:
@@ -194,11 +260,16 @@ class Forest:
         return Tiles.of(keys, visible, self.positions[queries], self.positions[keys], self.depth, self.device)
 
     def attend(self, owner: Hashable, heads: Heads) -> Float[Tensor, "token head d_head"]:
-        return self._tiles.attend(heads, heads.key, heads.value)
+        if heads.at_pattern or not self._strands:
+            return self._tiles.attend(heads, heads.key, heads.value)
+        lengths = [strand.length for strand in self._strands]
+        own = zip(*(x.split(lengths) for x in (heads.query, heads.key, heads.value)), strict=True)
+        mixed = [strand.attend(heads, *parts) for strand, parts in zip(self._strands, own, strict=True)]
+        return mixed[0] if len(mixed) == 1 else torch.cat(mixed)
 
 
 def pack(
-    trees: Sequence[Tree], indices: Sequence[int], device: torch.device, shared: int
+    trees: Sequence[Tree], indices: Sequence[int], device: torch.device, shared: int, *, are_long: bool = False
 ) -> tuple[Forest, list[np.ndarray]]:
     """The forest, and for each tree its nodes' places in it. All trees have their first `shared` nodes in common.
 
@@ -210,7 +281,7 @@ def pack(
     for tree, index, place, start in zip(trees, indices, places, starts, strict=False):
         parents = np.where(tree.parents < 0, -1, place[tree.parents])
         columns[:, place] = tree.ids, tree.positions, tree.roles, np.full(len(tree), index), parents, tree.ends + start
-    return Forest(device, *columns), places
+    return replace(Forest(device, *columns), are_long=are_long), places
 
 
 def common_start(trees: Sequence[Tree]) -> int:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -15,13 +16,14 @@ from entrance_lens.engine.forest import Forest, Tokens
 from entrance_lens.engine.plan import Donor, Plan
 from entrance_lens.engine.prompts import has_role
 from entrance_lens.errors import InputError
-from entrance_lens.models.parts import Heads, MlpBranch, Network, Positions, Unit
-from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site
+from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.models.parts import Attend, AttentionBranch, Heads, MlpBranch, Network, Positions, Unit
+from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, INSIDE, UNEMBEDDING, Part, Site
 
 Attention = Callable[[Hashable, Heads], Tensor]
 """Attention for a pass's tokens. The first argument names whose keys and values these are."""
 
-_INSIDE = {"attention": ("pattern", "head", "heads"), "mlp": ("neurons",)}
+_PROJECTED = ("queries", "keys", "values")
 
 
 class Pass:
@@ -38,31 +40,33 @@ class Pass:
         donors: Mapping[Donor, "Pass"] | None = None,
         needs_logits: bool = True,
         recompute: bool = False,
+        token_gates: Mapping[Site, Float[Tensor, "token 1"]] = {},
     ) -> None:
         """`donors` holds their passes, if these are made already. With `recompute`, the backward pass runs each block
-        again, and only the streams between blocks are kept for it."""
+        again, and only the streams between blocks are kept for it. `token_gates` are added to the plan's `Gates`."""
         self.plan = plan
         self.network = network
         self.tokens = tokens
         self.keep = keep
-        self.positions = Positions(tokens.positions)
+        self.token_gates = token_gates
+        self.positions = Positions(tokens.positions, tokens.are_long)
         self.kept: dict[Site, Tensor] = {}
         if donors is None:
             donors = {donor: donor_pass(donor, tokens, attention, sites) for donor, sites in plan.donors.items()}
         self.donors = donors
         self._inside = {(site.part, site.block) for site in (*plan.patches, *keep)}
-
-        def visit(site: Site, given: Tensor) -> Tensor:
-            return self._visit(site, given, attention)
-
-        stream, start = self._start()
         end = network.blocks if needs_logits else min(max(map(network.depth, keep)) + 1, network.blocks)
+        self.stream = self._through_blocks(attention, end, recompute=recompute)
+
+    def _through_blocks(self, attention: Attention, end: int, *, recompute: bool) -> Float[Tensor, "token d_model"]:
+        visit = partial(self._visit, attention=attention)
+        stream, start = self._start()
         for block in range(start, end):
             if recompute:
-                stream = recomputed(network.run_block, stream, visit, block, use_reentrant=False)
+                stream = recomputed(self.network.run_block, stream, visit, block, use_reentrant=False)
             else:
-                stream = network.run_block(stream, visit, block)
-        self.stream = stream
+                stream = self.network.run_block(stream, visit, block)
+        return stream
 
     def _start(self) -> tuple[Tensor, int]:
         """The stream, and the block that it goes into."""
@@ -88,21 +92,23 @@ class Pass:
         return reader.kept
 
     def _visit(self, site: Site, given: Tensor, attention: Attention | None = None) -> Tensor:
+        """A site's output: the recipient's, mixed with each swap's by that one's gate, and then patched and kept."""
         if site.part in ("middle", "residual"):
             return self._finish(site, given)
         is_taken = site in self.plan.taken and not self._looks_inside(site)
-        swaps = [] if is_taken else [(swap, self._gate(swap, site)) for swap in self.plan.swaps.get(site, ())]
-        by_token = self._picks_tokens(site)
+        gates = {} if is_taken else self._gates(site)
+        by_token = self._picks_tokens(site) and not any(gate.requires_grad for gate in gates.values())
         if is_taken:
             (swap,) = self.plan.swaps[site]
             output = self._call(swap.donor.network.units[site], site, given, swap, attention)
-        elif by_token and len(swaps) == 1 and not swaps[0][1].requires_grad:
-            output = self._call_on(swaps[0][1] != 1, site, given)
+        elif by_token and len(gates) == 1:
+            (gate,) = gates.values()
+            output = self._recipients_where(gate != 1, site, given)
         else:
             output = self._call(self.network.units[site], site, given, None, attention)
-        for swap, gate in swaps:
+        for swap, gate in gates.items():
             unit = swap.donor.network.units[site]
-            if not by_token or gate.requires_grad:
+            if not by_token:
                 theirs = self._call(unit, site, given, swap, attention)
                 output = output.float().lerp(theirs.float(), gate[:, None])
             elif len(rows := gate.nonzero()[:, 0]):
@@ -115,36 +121,58 @@ class Pass:
         return site.part not in ("attention", "embedding") and not self._looks_inside(site)
 
     def _looks_inside(self, site: Site) -> bool:
-        return any((part, site.block) in self._inside for part in _INSIDE.get(site.part, ()))
+        return any((part, site.block) in self._inside for part in INSIDE.get(site.part, ()))
 
-    def _call_on(self, needed: Bool[Tensor, " token"], site: Site, given: Tensor) -> Tensor:
+    def _recipients_where(self, needed: Bool[Tensor, " token"], site: Site, given: Tensor) -> Tensor:
         """The recipient's output for the tokens that need it, and zeros for the others."""
         rows = needed.nonzero()[:, 0]
         output = self._call(self.network.units[site], site, given[rows], None, None)
         return output.new_zeros(len(given), output.shape[1]).index_copy(0, rows, output)
 
     def _call(self, unit: Unit, site: Site, given: Tensor, owner: Hashable, attention: Attention | None) -> Tensor:
-        def attend(heads: Heads) -> Tensor:
-            assert attention
-            if owner is None and ("pattern", site.block) in self._inside:
-                heads = replace(heads, at_pattern=partial(self._finish, Site("pattern", site.block)))
-            mixed = attention((owner, site), heads)
-            if owner is None and ("head", site.block) in self._inside:
-                sites = [Site("head", site.block, head) for head in range(mixed.shape[1])]
-                mixed = torch.stack([self._finish(s, z) for s, z in zip(sites, mixed.unbind(1), strict=True)], dim=1)
-            if owner is None and ("heads", site.block) in self._inside:
-                mixed = self._finish(Site("heads", site.block), mixed.flatten(1)).view_as(mixed)
-            return mixed
+        """Run one site's modules. `owner` is the swap that they come from, or None for the recipient's.
 
-        if owner is None and isinstance(unit, MlpBranch) and self._looks_inside(site):
-            unit = unit.tapped(lambda values: self._finish(Site("neurons", site.block), values.to(given.device)))
+        Only the recipient's are patched and recorded inside.
+        """
+        assert attention or site.part != "attention"
+        attend: Any = attention and partial(attention, (owner, site))
+        if owner is None and self._looks_inside(site):
+            if isinstance(unit, MlpBranch):
+                given = self._finish(Site("mlp_input", site.block), given)
+            if isinstance(unit, MlpBranch) and ("neurons", site.block) in self._inside:
+                unit = unit.tapped(lambda values: self._finish(Site("neurons", site.block), values.to(given.device)))
+            if isinstance(unit, AttentionBranch):
+                attend = partial(self._attend_and_patch, site.block, attend)
+            if isinstance(unit, AttentionBranch) and any((part, site.block) in self._inside for part in _PROJECTED):
+                unit = unit.tapped(lambda part, values: self._finish(Site(part, site.block), values.to(given.device)))
         return unit.run(given, self.positions, attend)
 
+    def _attend_and_patch(self, block: int | None, attend: Attend, heads: Heads) -> Float[Tensor, "token head d_head"]:
+        def side_by_side(part: Part, by_head: Tensor) -> Tensor:
+            if (part, block) not in self._inside:
+                return by_head
+            return self._finish(Site(part, block), by_head.flatten(1)).view(by_head.shape)
+
+        query = side_by_side("rotated_queries", heads.query)
+        heads = replace(heads, query=query, key=side_by_side("rotated_keys", heads.key))
+        if ("pattern", block) in self._inside:
+            heads = replace(heads, at_pattern=partial(self._finish, Site("pattern", block)))
+        mixed = attend(heads)
+        if ("head", block) in self._inside:
+            by_head = [self._finish(Site("head", block, head), z) for head, z in enumerate(mixed.unbind(1))]
+            mixed = torch.stack(by_head, dim=1)
+        return side_by_side("heads", mixed)
+
+    def _gates(self, site: Site) -> dict[ModuleSwap | Gates, Float[Tensor, " token"]]:
+        return {swap: self._gate(swap, site) for swap in self.plan.swaps.get(site, ())}
+
     def _gate(self, swap: ModuleSwap | Gates, site: Site) -> Float[Tensor, " token"]:
+        """The donor's share in each token's output, from 0 to 1."""
         if isinstance(swap, ModuleSwap):
             return self._acts(swap, None).float()
-        values = swap.values[:, swap.sites.index(site)].to(self.network.device, torch.float32)
-        return values[self.tokens.prompts, self.tokens.roles]
+        by_prompt_and_role = swap.values[:, swap.sites.index(site)].to(self.network.device, torch.float32)
+        gate = by_prompt_and_role[self.tokens.prompts, self.tokens.roles]
+        return gate + self.token_gates[site][:, 0] if site in self.token_gates else gate
 
     def _acts(self, edit: ActivationPatch | Hook | ModuleSwap, variant: int | None) -> Bool[Tensor, " token"]:
         here = has_role(self.tokens.roles, edit.roles)
@@ -189,13 +217,20 @@ class Pass:
         return output.index_put((here,), (given if changed is None else changed).to(output))
 
 
+def as_read_by(donor: Donor, tokens: Tokens) -> tuple[Checkpoint, Tokens]:
+    """The donor's checkpoint, and the tokens with its own prompt, if it has one."""
+    if not isinstance(donor, OtherPrompt):
+        return donor, tokens
+    other = torch.tensor(donor.prompt.ids, device=tokens.ids.device)
+    in_prompt = tokens.positions < len(other)
+    return donor.checkpoint, replace(
+        tokens, ids=torch.where(in_prompt, other[tokens.positions * in_prompt], tokens.ids)
+    )
+
+
 def donor_pass(donor: Donor, tokens: Tokens, attention: Attention, keep: Collection[Site]) -> Pass:
     """A checkpoint's own run, as far as the last site that is kept."""
-    checkpoint = donor.checkpoint if isinstance(donor, OtherPrompt) else donor
-    if isinstance(donor, OtherPrompt):
-        other = torch.tensor(donor.prompt.ids, device=tokens.ids.device)
-        in_prompt = tokens.positions < len(other)
-        tokens = replace(tokens, ids=torch.where(in_prompt, other[tokens.positions * in_prompt], tokens.ids))
+    checkpoint, tokens = as_read_by(donor, tokens)
 
     def own_attention(owner: Hashable, heads: Heads) -> Tensor:
         return attention((donor, owner), heads)

@@ -19,7 +19,7 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from entrance_lens.engine.blend import exact_factors
-from entrance_lens.models.parts import Attend, Heads, Positions, Unit
+from entrance_lens.models.parts import Attend, Heads, Unit
 
 _MATRICES = (nn.Linear, Conv1D)
 Slope = Callable[[Tensor, Tensor], Float[Tensor, "*token gate"]]
@@ -35,7 +35,7 @@ class Update:
         self.donor = donor
 
     def change(self, given: Tensor) -> Tensor:
-        update = {name: self.donor.get_parameter(name) - weight for name, weight in self.module.named_parameters()}
+        update = {name: _minus(self.donor.get_parameter(name), own) for name, own in self.module.named_parameters()}
         if isinstance(self.module, nn.Embedding):
             return _with(self.module, update).forward(given)
         at_update = _with(self.module, {name: weight.float() for name, weight in update.items()})
@@ -53,13 +53,13 @@ class MatrixUpdate(Update):
     def __init__(self, module: Any, donor: Any) -> None:
         super().__init__(module, donor)
         self.weights = module.weight, donor.weight
-        self.bias = None if module.bias is None else donor.bias - module.bias
+        self.bias = None if module.bias is None else _minus(donor.bias, module.bias)
         self.is_transposed = isinstance(module, Conv1D)
         self.factors = exact_factors(*self.weights)
 
     def _matrices(self) -> list[Tensor]:
         """In the order in which they multiply the input."""
-        matrices = list(self.factors or [self.weights[1] - self.weights[0]])
+        matrices = list(self.factors or [_minus(self.weights[1], self.weights[0])])
         return matrices if self.is_transposed else [matrix.T for matrix in reversed(matrices)]
 
     def change(self, given: Tensor) -> Tensor:
@@ -91,9 +91,15 @@ def updates(unit: Unit, donor: Unit) -> dict[str, Update]:
     found: dict[str, Update] = {}
     for name, module in _with_weights(unit).items():
         other = donor.get_submodule(name)
-        if not all(map(torch.equal, module.parameters(recurse=False), other.parameters(recurse=False))):
+        pairs = zip(module.parameters(recurse=False), other.parameters(recurse=False), strict=True)
+        if not all(torch.equal(weight.to(theirs.device), theirs) for weight, theirs in pairs):
             found[name] = (MatrixUpdate if isinstance(module, _MATRICES) else Update)(module, other)
     return found
+
+
+def _minus(donors: Tensor, recipients: Tensor) -> Tensor:
+    """The recipient's weight is on the host while a blend is written over it."""
+    return donors - recipients.to(donors.device)
 
 
 def has_experts(unit: Unit) -> bool:
@@ -209,19 +215,6 @@ class GatedAttention(Gated):
 
     def _reads_the_parts(self, name: str) -> bool:
         return True
-
-
-class GatedExperts(Gated):
-    """Experts are no plain matrices. So here the path mixes the two sites' outputs, and the gate moves that mix."""
-
-    def __init__(self, unit: Unit, donor: Unit, t: float) -> None:
-        super().__init__(unit, {})
-        self.donor = donor
-        self.t = t
-
-    def forward(self, given: Tensor, positions: Positions | None = None, attend: Any = None) -> Tensor:
-        of_recipient, of_donor = (unit(given, positions, attend).float() for unit in (self.unit, self.donor))
-        return of_recipient.lerp(of_donor, self.t + self.gates.to(given.device))
 
 
 class _ZeroGate(torch.autograd.Function):

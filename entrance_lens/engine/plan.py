@@ -1,7 +1,8 @@
 """A run's edits, checked and sorted by where they act."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from entrance_lens.engine.blend import blend, blend_low_rank, blend_neurons, shift_at_random
+from entrance_lens.engine.blend import blend, blend_low_rank, blend_neurons, blended_in_place, shift_at_random
+from entrance_lens.engine.budget import BLEND_SHARE, free_bytes, is_out_of_memory
 from entrance_lens.engine.edits import (
     ActivationPatch,
     Edit,
@@ -120,7 +122,7 @@ class Plan:
         self.replaced: dict[Site, Unit] = {}
         """Where a swap covers every role, the recipient's module need not run at all."""
         self.taken: set[Site] = set()
-        """Where a swap covers every role that is still to come."""
+        """Sites that one swap takes over wholly, for every role that is still to come."""
         self.patches: dict[Site, list[tuple[ActivationPatch | Hook, int | None]]] = {}
         """Each with its variant, where several run together."""
         self.donors: dict[Donor, set[Site]] = {}
@@ -206,16 +208,42 @@ class Plan:
     def network(self) -> Network:
         """The network with the weight edits applied. Its twins are freed when the caller drops it."""
         network = self.checkpoint.network
-        for edit in self.edits:
-            if isinstance(edit, LowRankBlend):
-                network = blend_low_rank(network, edit.donor.network, edit.sites, edit.alpha, edit.rank, edit.seed)
-            elif isinstance(edit, NeuronSwap):
-                network = blend_neurons(network, edit.donor.network, edit.sites, edit.alpha, edit.neurons)
-            elif isinstance(edit, WeightBlend):
-                network = blend(network, edit.donor.network, edit.sites, edit.alpha)
-            elif isinstance(edit, RandomShift):
-                network = shift_at_random(network, edit.donor.network, edit.sites, edit.alpha, edit.seed)
+        try:
+            for edit in self.edits:
+                network = _with_weight_edit(network, edit)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"{network.device} has no room for the blended weights beside both checkpoints. Use --dtype bfloat16, "
+                "or spread the models with --device-map."
+            ) from None
         return network.replacing(self.replaced)
+
+    @contextmanager
+    def networks(self) -> Iterator[tuple[Network, Network]]:
+        """The edited network, and the unedited one, for work that runs only the first and so can do without a twin."""
+        large = self._blend_without_room()
+        if large is None:
+            yield self.network(), self.checkpoint.network
+            return
+        in_blocks = [site for site in large.sites if site.block is not None]
+        outside = [site for site in large.sites if site.block is None]
+        with blended_in_place(self.checkpoint.network, large.donor.network, in_blocks, large.alpha) as unedited:
+            edited = blend(self.checkpoint.network, large.donor.network, outside, large.alpha)
+            yield edited.replacing(self.replaced), unedited
+
+    def _blend_without_room(self) -> WeightBlend | None:
+        """Only a plain blend, where no other edit moves weights or reads the recipient's."""
+        network = self.checkpoint.network
+        moves = [edit for edit in self.edits if isinstance(edit, WeightBlend | RandomShift)]
+        if len(moves) != 1 or type(moves[0]) is not WeightBlend or moves[0].alpha in (0, 1):
+            return None
+        if self.donors or any(getattr(edit, "donor", None) is self.checkpoint for edit in self.edits):
+            return None
+        size = sum(weight.nbytes for site in moves[0].sites for weight in network.units[site].parameters())
+        is_spread = any(unit.away for unit in network.units.values())
+        return moves[0] if size > BLEND_SHARE * free_bytes(network.device) and not is_spread else None
 
     @cached_property
     def prompt_lengths(self) -> Int[Tensor, " prompt"]:
@@ -253,6 +281,18 @@ class Plan:
                     f"The {type(edit).__name__} never fired: no position had the role "
                     f"{' or '.join(edit.roles)}. Choose a role that this format reaches."
                 )
+
+
+def _with_weight_edit(network: Network, edit: Edit) -> Network:
+    if isinstance(edit, LowRankBlend):
+        return blend_low_rank(network, edit.donor.network, edit.sites, edit.alpha, edit.rank, edit.seed)
+    if isinstance(edit, NeuronSwap):
+        return blend_neurons(network, edit.donor.network, edit.sites, edit.alpha, edit.neurons)
+    if isinstance(edit, WeightBlend):
+        return blend(network, edit.donor.network, edit.sites, edit.alpha)
+    if isinstance(edit, RandomShift):
+        return shift_at_random(network, edit.donor.network, edit.sites, edit.alpha, edit.seed)
+    return network
 
 
 def _shares(swap: ModuleSwap | Gates, roles: Collection[Role]) -> dict[Site, set[float]]:

@@ -4,24 +4,31 @@ Each prompt is computed once. After it, one token is computed for each distinct 
 samples share it, and a sample that has finished costs nothing more.
 """
 
+import math
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
-from entrance_lens.engine.budget import Budget
+from entrance_lens.engine.budget import GPU_SAMPLING_SHARE, Budget
 from entrance_lens.engine.cache import PAGE, PromptCache, Room
 from entrance_lens.engine.decoding import Decoding, Draws, Row, Sample
 from entrance_lens.engine.edits import Edit, ForcedPrefix, Record, differs_by_prompt, on_device
-from entrance_lens.engine.forest import common_start, pack
+from entrance_lens.engine.forest import Forest, common_start, pack
 from entrance_lens.engine.forward import Pass
+from entrance_lens.engine.own_pass import OwnPass, OwnStep, Rows
 from entrance_lens.engine.plan import Plan, check_draw, check_length, check_use
 from entrance_lens.engine.prompts import Prompt, Question, as_prompt
+from entrance_lens.engine.step_choice import choose_step, wants_fixed
 from entrance_lens.engine.tree import Tree
 from entrance_lens.errors import InputError
 from entrance_lens.models.checkpoint import Checkpoint, Model, Thicket, as_checkpoint
 from entrance_lens.models.codec import check_context
+from entrance_lens.models.own_forward import OwnNetwork
+from entrance_lens.models.parts import Network
 from entrance_lens.tasks.format import Sampling
 
 WAITING = 4
@@ -127,51 +134,92 @@ def _sample(
     edits: Sequence[Edit],
     record: Record,
 ) -> list[list[Sample]]:
-    edits = [on_device(edit, checkpoint.network.device) for edit in edits]
-    plan = Plan(checkpoint, edits, prompts)
-    budget = Budget(checkpoint)
-    network = plan.network()
-    costs = budget.costs
-    per_token = plan.attention_modules * costs.keys_and_values
+    plan = Plan(checkpoint, [on_device(edit, checkpoint.network.device) for edit in edits], prompts)
+    with plan.networks() as (network, _):
+        return _Sampling(plan, network, numbers, sampling, seed, record).samples()
 
-    by_place = any(map(differs_by_prompt, edits))
-    groups = _alike({place: prompt for place, prompt in enumerate(prompts) if numbers[place]}, by_place)
-    trees = [Tree(prompts[group[0]]) for group in groups]
 
-    def room() -> Room:
-        return Room(budget.allowed, per_token, costs.sampled_logits, budget.fit(1), sampling.max_new_tokens)
+class _Sampling:
+    def __init__(
+        self,
+        plan: Plan,
+        network: Network,
+        numbers: Sequence[Sequence[int]],
+        sampling: Sampling,
+        seed: int,
+        record: Record,
+    ) -> None:
+        self.plan = plan
+        self.network = network
+        self.numbers = numbers
+        self.sampling = sampling
+        self.seed = seed
+        self.record = record
+        self.budget = Budget(plan.checkpoint, GPU_SAMPLING_SHARE)
+        self.token_bytes = plan.attention_modules * self.budget.costs.keys_and_values
+        self.by_place = any(map(differs_by_prompt, plan.edits))
+        wanted = {place: prompt for place, prompt in enumerate(plan.prompts) if numbers[place]}
+        self.groups = _alike(wanted, self.by_place)
+        self.trees = [Tree(plan.prompts[group[0]]) for group in self.groups]
 
-    def prompt_tokens() -> int:
-        return budget.fit(4 * (per_token + costs.block))
-
-    def work(batch: range) -> tuple[list[Row], list[Sample], np.ndarray]:
-        batch_trees = [trees[index] for index in batch]
-        forest, nodes = pack(
-            batch_trees, [groups[i][0] for i in batch], network.device, 0 if by_place else common_start(batch_trees)
-        )
-        cache = PromptCache(forest, nodes)
-        prefill = Pass(plan, network, forest.tokens, cache.attend, record.sites)
-        rows = [
-            Row(tree, place, n) for tree, group in enumerate(batch) for place in groups[group] for n in numbers[place]
+    def samples(self) -> list[list[Sample]]:
+        in_tokens = self._prompt_tokens() / (WAITING * self._room().rows_of(PAGE))
+        sizes = [
+            max(len(tree), int(sum(len(self.numbers[place]) for place in group) * in_tokens))
+            for tree, group in zip(self.trees, self.groups, strict=True)
         ]
-        draws = Draws(rows, plan, sampling, seed, record)
-        Decoding(draws, prefill, cache, np.array([place[-1] for place in nodes]), room()).run()
-        reached = plan.reached(draws.roles, draws.prompt_lengths - 1, draws.prompt_lengths)
-        return rows, [draws.result(row, not fired.all()) for row, fired in enumerate(reached)], reached
+        samples: list[list[Sample]] = [[] for _ in self.plan.prompts]
+        reached = []
+        for draws in self.budget.run(sizes, self._prompt_tokens, self._draw):
+            reached.append(self.plan.reached(draws.roles, draws.prompt_lengths - 1, draws.prompt_lengths))
+            for index, (row, fired) in enumerate(zip(draws.rows, reached[-1], strict=True)):
+                samples[row.place].append(draws.result(index, not fired.all()))
+        self.plan.require_fired(reached)
+        return samples
 
-    in_tokens = prompt_tokens() / (WAITING * room().rows_of(PAGE))
-    sizes = [
-        max(len(tree), int(sum(len(numbers[place]) for place in group) * in_tokens))
-        for tree, group in zip(trees, groups, strict=True)
-    ]
-    samples: list[list[Sample]] = [[] for _ in prompts]
-    reached = []
-    for rows, drawn, fired in budget.run(sizes, prompt_tokens, work):
-        reached.append(fired)
-        for row, one in zip(rows, drawn, strict=True):
-            samples[row.place].append(one)
-    plan.require_fired(reached)
-    return samples
+    def _room(self) -> Room:
+        budget = self.budget
+        return Room(
+            budget.allowed, self.token_bytes, budget.costs.sampled_logits, budget.fit(1), self.sampling.max_new_tokens
+        )
+
+    def _prompt_tokens(self) -> int:
+        """Their keys stay for the whole batch, so they get an eighth of the memory."""
+        return self.budget.fit(8 * self.token_bytes + 4 * self.budget.costs.block)
+
+    def _draw(self, batch: range) -> Draws:
+        rows = [
+            Row(tree, place, number)
+            for tree, group in enumerate(batch)
+            for place in self.groups[group]
+            for number in self.numbers[place]
+        ]
+        draws = Draws(rows, self.plan, self.sampling, self.seed, self.record)
+        trees = [self.trees[index] for index in batch]
+        places = [self.groups[index][0] for index in batch]
+        shared = 0 if self.by_place else common_start(trees)
+        for are_long in (False, True):
+            if not draws.ended.all():
+                self._decode(draws, *pack(trees, places, self.network.device, shared, are_long=are_long))
+        return draws
+
+    def _decode(self, draws: Draws, forest: Forest, nodes: Sequence[np.ndarray]) -> None:
+        room = self._room()
+        roots = np.array([of_prompt[-1] for of_prompt in nodes])
+        if isinstance(self.network, OwnNetwork):
+            rows = Rows.of(nodes, forest.device, cached=True)
+            step = OwnStep(OwnPass(self.plan, self.network, forest.tokens, rows, self.record.sites))
+            room = replace(room, row_overhead=room.row_overhead + step.prompt_bytes, refills=False)
+            Decoding(draws, step.prefill, lambda: step, roots, room).run()
+            return
+        prompts = PromptCache(forest, nodes)
+        prefill = Pass(self.plan, self.network, forest.tokens, prompts.attend, self.record.sites)
+        copies = 1 + wants_fixed(prefill, room.max_new_tokens)  # The fixed step has the prompts in its own pages too.
+        room = replace(room, bytes=room.bytes - copies * prompts.bytes)
+        most_pages = min(room.most_pages, len(draws.rows) * math.ceil(room.max_new_tokens / PAGE))
+        Decoding(
+            draws, prefill, partial(choose_step, prefill, prompts, most_pages, room.max_new_tokens), roots, room
+        ).run()
 
 
 def _alike(prompts: Mapping[int, Prompt], by_place: bool) -> list[list[int]]:

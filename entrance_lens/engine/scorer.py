@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,16 @@ from torch import Tensor
 
 from entrance_lens.engine.budget import Budget
 from entrance_lens.engine.edits import Edit, Record, at_positions, differs_by_prompt
-from entrance_lens.engine.forest import common_start, pack
-from entrance_lens.engine.forward import Pass, donor_passes
+from entrance_lens.engine.forest import VERY_DEEP, common_start, pack
+from entrance_lens.engine.forward import donor_passes
+from entrance_lens.engine.own_pass import over_forest, tokens_computed
 from entrance_lens.engine.plan import Plan, check_length, check_use
 from entrance_lens.engine.prompts import Question, as_prompt, role_indices
 from entrance_lens.engine.tree import Scored, Tree
 from entrance_lens.engine.variants import Edges, Reader, swept_scores
 from entrance_lens.errors import InputError
 from entrance_lens.models.checkpoint import Checkpoint, Model, Thicket, as_checkpoint
+from entrance_lens.models.own_forward import OwnNetwork
 from entrance_lens.models.sites import Site
 from entrance_lens.tasks.format import Sampling
 
@@ -98,7 +101,30 @@ def score_variants(
             yield variant, index, mixed([of_member[variant][index] for of_member in members])
     elif variants:
         check_length(checkpoint, max((int(tree.positions.max()) + 1 for tree in trees), default=0))
-        yield from _Scoring(checkpoint, trees, sampling, variants, record).results()
+        scoring = _Scoring(checkpoint, trees, sampling, variants, record)
+        are_long = [checkpoint.network.is_long(_lengths(tree)) for tree in trees]
+        rotations = {bool(is_long) for of_tree in are_long for is_long in of_tree}
+        if len(rotations) < 2:
+            yield from scoring.results(are_long=True in rotations)
+            return
+        short = {(variant, index): scored for variant, index, scored in scoring.results(are_long=False)}
+        for variant, index, long in scoring.results(are_long=True):
+            yield variant, index, _by_length(short[variant, index], long, are_long[index])
+
+
+def _lengths(tree: Tree) -> np.ndarray:
+    """The tokens that the model reads for each continuation, or for the prompt if there is none."""
+    return _starts(tree)[0] + tree.lengths if tree.continuations else np.array([len(tree)])
+
+
+def _by_length(short: Scored, long: Scored, are_long: np.ndarray) -> Scored:
+    """Under LongRoPE, each continuation is scored by the rotation that it gets alone. Records follow the longest."""
+    rows = torch.as_tensor(are_long)[: len(long.token_logprobs), None]
+    return replace(
+        long if are_long.any() else short,
+        token_logprobs=long.token_logprobs.where(rows, short.token_logprobs),
+        entropies=long.entropies.where(rows, short.entropies),
+    )
 
 
 class _Read(NamedTuple):
@@ -121,7 +147,6 @@ class _Scoring:
         self.trees = trees
         self.sampling = sampling
         self.sites = record.sites
-        self.budget = Budget(checkpoint)
         self.plans = [Plan(checkpoint, edits, [tree.prompt for tree in trees]) for edits in variants]
         self.reached = [[plan.reached(tree.step_roles, *_starts(tree)) for tree in trees] for plan in self.plans]
         for plan, rows in zip(self.plans, self.reached, strict=True):
@@ -135,10 +160,11 @@ class _Scoring:
         self.recorded = [_recorded_nodes(tree, record) for tree in trees]
         self.network = self.plans[0].network() if len(self.plans) == 1 else None
         """A lone plan's blended weights serve all batches."""
+        self.budget = Budget(checkpoint)
 
-    def results(self) -> Iterator[tuple[int, int, Scored]]:
-        sizes = [len(tree) - self.shared for tree in self.trees]
-        for batch, edges, reads in self.budget.run(sizes, self._limit, self._read):
+    def results(self, *, are_long: bool) -> Iterator[tuple[int, int, Scored]]:
+        sizes = [tokens_computed(tree, self.budget.network) - self.shared for tree in self.trees]
+        for batch, edges, reads in self.budget.run(sizes, self._limit, partial(self._read, are_long=are_long)):
             for (variant, read), (place, index) in itertools.product(enumerate(reads), enumerate(batch)):
                 tree = self.trees[index]
                 scored = replace(
@@ -156,21 +182,22 @@ class _Scoring:
     def _limit(self) -> int:
         return max(1, self.budget.fit(self.budget.costs.scored_token) - self.shared)
 
-    def _read(self, batch: range) -> tuple[range, Edges, list[_Read]]:
+    def _read(self, batch: range, *, are_long: bool) -> tuple[range, Edges, list[_Read]]:
         budget = self.budget
         trees = [self.trees[index] for index in batch]
-        forest, places = pack(trees, batch, budget.network.device, self.shared)
+        forest, places = pack(trees, batch, budget.network.device, self.shared, are_long=are_long)
         edges = Edges(trees, places)
         recompute = self.gradients and budget.recomputes(sum(map(len, self.trees)))
         reader = Reader(self.sampling, budget.fit(budget.costs.logit_row), recompute)
-        if not (self.network or self.sites or self.gradients):
+        is_own = isinstance(budget.network, OwnNetwork)
+        if not (self.network or self.sites or self.gradients or is_own or forest.depth >= VERY_DEEP):
             return batch, edges, list(map(_Read, swept_scores(self.plans, forest, edges, reader, self._limit())))
-        donors = donor_passes(self.plans, forest)
+        options = {} if is_own else {"donors": donor_passes(self.plans, forest)}
         nodes = [place[self.recorded[index]] for index, place in zip(batch, places, strict=True)]
 
         def whole(plan: Plan) -> _Read:
             network = self.network or plan.network()
-            done = Pass(plan, network, forest.tokens, forest.attend, self.sites, donors=donors, recompute=recompute)
+            done = over_forest(plan, network, forest, self.sites, recompute=recompute, **options)
             found = reader.activations(done, np.concatenate(nodes), self.sites)
             by_tree = {site: values.split(list(map(len, nodes))) for site, values in found.items()}
             return _Read(reader.scores(done, edges.nodes, edges.tokens), by_tree)

@@ -2,10 +2,13 @@
 
 The weights at t are the recipient's + t (the donor's - the recipient's). One backward pass gives the slope for every
 site, head and token.
+
+Some sites have no such slope: a router's choice of experts jumps, and a model's own forward pass hides what its
+modules do with their weights. There the path mixes the two checkpoints' outputs in place of their weights.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -16,18 +19,19 @@ from torch import Tensor
 from entrance_lens import progress
 from entrance_lens.engine.budget import Budget
 from entrance_lens.engine.distribution import next_token
-from entrance_lens.engine.edits import Edit, Gates, WeightBlend
+from entrance_lens.engine.edits import Edit, Gates, ModuleSwap, WeightBlend
 from entrance_lens.engine.forest import pack
-from entrance_lens.engine.forward import Pass
-from entrance_lens.engine.gated import Gated, GatedAttention, GatedExperts, has_experts, updates
+from entrance_lens.engine.gated import Gated, GatedAttention, has_experts, updates
+from entrance_lens.engine.own_pass import over_forest, tokens_computed
 from entrance_lens.engine.plan import Plan
 from entrance_lens.engine.prompts import Prompt
 from entrance_lens.engine.scorer import as_scored
 from entrance_lens.engine.tree import Scored, Tree
 from entrance_lens.engine.variants import Edges, Reader, by_rows
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.parts import Network, Unit, neuron_count
-from entrance_lens.models.sites import FINAL_NORM, UNEMBEDDING, Site
+from entrance_lens.models.own_forward import Modules
+from entrance_lens.models.parts import Network, neuron_count
+from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING, Site
 from entrance_lens.tasks.format import Sampling
 from entrance_lens.tasks.roles import ROLES
 
@@ -64,13 +68,16 @@ class PointOnPath:
         self.t = t
         self.neurons_of = neurons_of
         self.sites = list(recipient.network.units)
-        self.experts = [site for site in self.sites if has_experts(recipient.network.units[site])]
-        self.blend = WeightBlend(donor, [site for site in self.sites if site not in self.experts], t)
+        self.mixed = [site for site in self.sites if _mixes_outputs(recipient.network, site)]
 
     def edits(self, prompts: int) -> list[Edit]:
         """Those under which the recipient is this model, in a call with so many prompts."""
-        shares = torch.full((prompts, len(self.experts), len(ROLES)), self.t)
-        return [self.blend, Gates(self.donor, self.experts, shares)] if self.experts else [self.blend]
+        edits: list[Edit] = [WeightBlend(self.donor, [site for site in self.sites if site not in self.mixed], self.t)]
+        if EMBEDDING in self.mixed:  # It would move with an unembedding that it is tied to.
+            edits.append(ModuleSwap(self.recipient, EMBEDDING))
+        if self.mixed:
+            edits.append(Gates(self.donor, self.mixed, torch.full((prompts, len(self.mixed), len(ROLES)), self.t)))
+        return edits
 
     @torch.enable_grad()
     def slopes_of_samples(self, samples: Sequence[Written], sampling: Sampling) -> list[Slopes]:
@@ -110,38 +117,46 @@ class PointOnPath:
                 by_value.append(backward.slopes(edges.nodes, edges.tokens, weights[0], sampling, again=True))
             return list(zip(*by_value, strict=True))
 
-        return list(self._in_batches(trees, of_batch))
+        return self._in_batches(trees, of_batch)
 
-    def _in_batches(self, trees: Sequence[Tree], work: Callable[[range, "_Backward"], list[T]]) -> Iterator[T]:
-        plan = Plan(self.recipient, [self.blend], ())
-        budget = Budget(self.recipient)
-        blended = plan.network()
-        gated = {site: unit for site in self.sites if (unit := self._gated(site, blended.units[site]))}
-        network = blended.replacing(dict(gated))
+    def _in_batches(self, trees: Sequence[Tree], work: Callable[[range, "_Backward"], list[T]]) -> list[T]:
+        plan = Plan(self.recipient, self.edits(len(trees)), [tree.prompt for tree in trees])
+        with plan.networks() as (blended, unedited):
+            budget = Budget(self.recipient)
+            gated = {site: unit for site in self.sites if (unit := self._gated(site, blended, unedited))}
+            network = blended.replacing(dict(gated))
+            sizes = [tokens_computed(tree, network) for tree in trees]
 
-        def limit() -> int:
-            """Activations are kept if the largest tree's fit, since making them again costs a third more."""
-            return budget.fit(budget.costs.gradient_token(recomputed=budget.recomputes(max(map(len, trees)))))
+            def limit() -> int:
+                """Activations are kept if the largest tree's fit, since making them again costs a third more."""
+                if network.short_context:  # Each tree goes alone, under the rotation for its own length.
+                    return 1
+                return budget.fit(budget.costs.gradient_token(recomputed=budget.recomputes(max(sizes))))
 
-        def of_batch(batch: range) -> list[T]:
-            some = trees[batch.start : batch.stop]
-            return work(batch, _Backward(plan, network, gated, some, budget, self.neurons_of))
+            def of_batch(batch: range) -> list[T]:
+                some = trees[batch.start : batch.stop]
+                return work(batch, _Backward(plan, network, gated, some, budget, self.neurons_of))
 
-        for found in budget.run(list(map(len, trees)), limit, of_batch):
-            yield from found
+            return [one for found in budget.run(sizes, limit, of_batch) for one in found]
 
-    def _gated(self, site: Site, blended: Unit) -> Gated | None:
-        """None where the two checkpoints agree."""
-        unit = self.recipient.network.units[site]
+    def _gated(self, site: Site, edited: Network, unedited: Network) -> Gated | None:
+        """None where the two checkpoints agree, or outputs are mixed."""
+        if site in self.mixed:
+            return None
+        unit = unedited.units[site]
+        blended = edited.units[site]
         donor = self.donor.network.units[site]
-        if site in self.experts:
-            return GatedExperts(unit, donor, self.t)
         if not (changed := updates(unit, donor)):
             return None
         if site.part == "attention":
             return GatedAttention(blended, changed, self.recipient.network.heads)
         is_chosen = site.part == "mlp" and site.block in self.neurons_of
         return Gated(blended, changed, neuron_count(unit) if is_chosen else 0)
+
+
+def _mixes_outputs(network: Network, site: Site) -> bool:
+    unit = network.units[site]
+    return bool(list(unit.parameters())) if isinstance(unit, Modules) else has_experts(unit)
 
 
 def _uncertain_steps(sample: Written) -> np.ndarray:
@@ -164,10 +179,14 @@ class _Backward:
         self.gated = gated
         self.neurons_of = neurons_of
         self.rows_at_once = budget.fit(budget.costs.logit_row)
-        self.forest, self.places = pack(trees, range(len(trees)), network.device, shared=0)
+        are_long = network.is_long(max(int(tree.positions.max()) + 1 for tree in trees))
+        self.forest, self.places = pack(trees, range(len(trees)), network.device, shared=0, are_long=are_long)
         nodes = len(self.forest)
         self.gates = {site: unit.open(nodes, network.device) for site, unit in gated.items() if site not in _READOUT}
-        self.done = Pass(plan, network, self.forest.tokens, self.forest.attend, recompute=budget.recomputes(nodes))
+        of_mixes = {site: torch.zeros(nodes, 1, device=network.device, requires_grad=True) for site in plan.swaps}
+        self.gates |= of_mixes
+        recompute = budget.recomputes(sum(tokens_computed(tree, network) for tree in trees))
+        self.done = over_forest(plan, network, self.forest, recompute=recompute, token_gates=of_mixes)
 
     @torch.no_grad()
     def scores(self, edges: Edges, sampling: Sampling) -> Float[Tensor, "2 edge"]:
@@ -214,7 +233,7 @@ class _Backward:
         for site, gradients in by_site.items():
             whole[:, sites.index(site)] = gradients.sum(axis=1)
             parts = np.add.reduceat(gradients[:, 1:], starts)
-            if site.part == "attention":
+            if parts.size and site.part == "attention":
                 by_head[:, site.block] = parts
             elif parts.size:
                 by_neuron[:, self.neurons_of.index(site.block), : parts.shape[1]] = parts

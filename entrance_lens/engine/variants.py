@@ -140,7 +140,7 @@ class Fan(Pass):
     def _finish(self, site: Site, output: Tensor) -> Tensor:
         if len(output) < (count := self.joined.get(site, 0)):
             self.tokens = self.copies.take(slice(count))
-            self.positions = Positions(self.tokens.positions)
+            self.positions = Positions(self.tokens.positions, self.tokens.are_long)
             output = torch.cat([output, self.unedited.kept[site][self.originals[len(output) : count]]])
         return super()._finish(site, output)
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from entrance_lens.errors import InputError
+from entrance_lens.models.half_precision import in_pieces, rounded_stochastically
 
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 """Values of `init_lora_weights` that set the adapter alone."""
@@ -163,6 +164,9 @@ def merged(wrapped: Any) -> Any:
             inner.weight = nn.Parameter(inner.weight.detach().clone(), requires_grad=False)
     try:
         with warnings.catch_warnings(action="ignore"):
+            for name, layer in list(twin.named_modules()):
+                if isinstance(layer, BaseTunerLayer):
+                    _merge_in_float32(layer, name)
             model = twin.merge_and_unload()
     except torch.OutOfMemoryError:
         raise
@@ -174,6 +178,24 @@ def merged(wrapped: Any) -> Any:
     if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
         model.config.tie_word_embeddings = False
     return model
+
+
+def _merge_in_float32(layer: Any, name: str) -> None:
+    """PEFT would add the update in the model's own dtype, and in half precision lose most of it."""
+    inner = layer.get_base_layer()
+    narrow = {key: weight for key, weight in inner.named_parameters() if weight.dtype.itemsize == 2}
+    if not narrow or layer.merged:
+        return
+    for key, weight in narrow.items():
+        _set_weight(inner, key, weight.float())
+    layer.merge()
+    for key, weight in narrow.items():
+        _set_weight(inner, key, rounded_stochastically(in_pieces(inner.get_parameter(key)), weight, f"{name}.{key}"))
+
+
+def _set_weight(module: nn.Module, key: str, value: torch.Tensor) -> None:
+    path, _, attribute = key.rpartition(".")
+    setattr(module.get_submodule(path), attribute, nn.Parameter(value, requires_grad=False))
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -1,21 +1,17 @@
-"""All that differs between model families. Nothing else in the package names an architecture.
+"""The model families that the engine runs part by part, with its own attention. Any other runs its own forward pass.
 
 An entry gives module paths. It is verified whenever a checkpoint loads: the parts must hold every
 parameter, and running them in order must give the model's own logits.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 from packaging.version import Version
-from torch import nn
 
 from entrance_lens.errors import InputError
 
-MULTIPLIER_KEYS = ("residual_multiplier", "embedding_multiplier", "logits_scaling")
-SINKS = ".sinks"
-"""Granite's config keys, and the end of a weight's name in gpt-oss. No entry can describe what they do."""
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
@@ -42,8 +38,8 @@ class Architecture:
     learned_positions: str | None = None
     parallel_key: str | None = None
     """The config flag under which attention and MLP read the same input."""
-    softcap_key: str | None = None
-    """The config value that caps the logits."""
+    takes_positions: bool = False
+    """Whether attention wants each token's position beside its rotation."""
     min_transformers: str | None = None
     """Set if older releases that the kit supports build the model in another way."""
 
@@ -67,13 +63,19 @@ ARCHITECTURES = {
     "llama": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
+    "granite": _LLAMA,
+    "ministral3": replace(_LLAMA, takes_positions=True),
+    "glm4": replace(
+        _LLAMA,
+        attention=BranchPaths("self_attn", before="input_layernorm", after="post_self_attn_layernorm"),
+        mlp=BranchPaths("mlp", before="post_attention_layernorm", after="post_mlp_layernorm"),
+    ),
     "olmo2": _OLMO,
     "olmo3": replace(_OLMO, rotary_by_layer_type=True, min_transformers="5.17"),
     "gemma2": replace(
         _LLAMA,
         attention=BranchPaths("self_attn", before="input_layernorm", after="post_attention_layernorm"),
         mlp=BranchPaths("mlp", before="pre_feedforward_layernorm", after="post_feedforward_layernorm"),
-        softcap_key="final_logit_softcapping",
     ),
     "gpt2": Architecture(
         embedding="transformer.wte",
@@ -98,7 +100,7 @@ ARCHITECTURES = {
 
 
 def candidates(model: Any) -> list[Architecture]:
-    """Its own entry. For a type outside the table, those whose modules exist in it and hold all of its weights."""
+    """Its own entry. For a type outside the table, any whose modules exist in it and hold all of its weights."""
     config = model.config
     if listed := ARCHITECTURES.get(config.model_type):
         if listed.min_transformers and Version(transformers.__version__) < Version(listed.min_transformers):
@@ -106,20 +108,34 @@ def candidates(model: Any) -> list[Architecture]:
                 f"The model type '{config.model_type}' needs transformers {listed.min_transformers} or later."
             )
         return [listed]
-    if odd := sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES):
-        raise InputError(f"The model type '{config.model_type}' is not supported: it has layers of {odd[0]}.")
-    if odd := [key for key in MULTIPLIER_KEYS if getattr(config, key, 1) != 1]:
-        raise InputError(f"The model type '{config.model_type}' is not supported: it scales the stream by {odd[0]}.")
-    if any(name.endswith(SINKS) for name, _ in model.named_parameters()):
-        raise InputError(f"The model type '{config.model_type}' is not supported: its attention has learned sinks.")
+    has_other_layers = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
+    if has_other_layers or any(name.endswith(".sinks") for name, _ in model.named_parameters()):
+        return []
     entries = (
         replace(e, rotary_by_layer_type=by_type, min_transformers=None)
         for e in ARCHITECTURES.values()
         for by_type in (False, True)
     )
-    if not (fitting := [entry for entry in dict.fromkeys(entries) if _fits(model, entry)]):
-        raise _unknown_type(model)
-    return fitting
+    return [entry for entry in dict.fromkeys(entries) if _fits(model, entry)]
+
+
+def multiplier(config: Any, of: Literal["embedding", "residual"]) -> float:
+    """Granite scales what goes into the stream."""
+    return getattr(config, f"{of}_multiplier", None) or 1.0
+
+
+def logit_scale(config: Any) -> float:
+    """Cohere and Falcon-H1 multiply the logits, and Granite divides them."""
+    cohere, falcon, granite = (
+        getattr(config, key, None) or 1.0 for key in ("logit_scale", "lm_head_multiplier", "logits_scaling")
+    )
+    return cohere * falcon / granite
+
+
+def short_context(config: Any) -> int | None:
+    """LongRoPE rotates a sequence of more tokens than this by other frequencies, from its first token on."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def _fits(model: Any, entry: Architecture) -> bool:
@@ -131,26 +147,3 @@ def _fits(model: Any, entry: Architecture) -> bool:
         return False
     parts = [*map(modules.__getitem__, paths), model.get_output_embeddings()]
     return {id(w) for part in parts for w in part.parameters()} == set(map(id, model.parameters()))
-
-
-def _unknown_type(model: Any) -> InputError:
-    """With the entry to add, filled in as far as the model's own module names show it."""
-    names = {id(module): name for name, module in model.named_modules()}
-    blocks = max((m for m in model.modules() if isinstance(m, nn.ModuleList)), key=len, default=nn.ModuleList())
-    inside = [name for block in blocks[:1] for name, _ in block.named_children()]
-
-    def named(choices: list[str], *words: str) -> str:
-        return next((name for name in choices if any(word in name.rpartition(".")[2] for word in words)), "?")
-
-    outside = [name for name in names.values() if not name.startswith(names.get(id(blocks), "?"))]
-    norms = [name for name in inside if "norm" in name or "ln" in name]
-    branches = [name for name in inside if name not in norms]
-    return InputError(
-        f"The model type '{model.config.model_type}' is not supported: its modules match no entry. If each block "
-        f"adds an attention and an MLP branch to the stream, add this to ARCHITECTURES in "
-        "entrance_lens/models/architectures.py, with "
-        f'{", ".join(norms) or "its norms"} as `before` or `after`: "{model.config.model_type}": Architecture('
-        f'embedding="{names[id(model.get_input_embeddings())]}", blocks="{names.get(id(blocks), "?")}", '
-        f'attention=BranchPaths("{named(branches, "att")}"), mlp=BranchPaths("{named(branches, "mlp", "f")}"), '
-        f'final_norm="{named(outside, "norm", "ln")}", rotary="{named(outside, "rotary")}")'.replace(', rotary="?"', "")
-    )

@@ -9,12 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from entrance_lens.errors import InputError
-from entrance_lens.models.architectures import candidates
 from entrance_lens.models.source import Saved, Source
 from entrance_lens.tasks.catalogue import BUILT_IN, TaskChoice
 from entrance_lens.tasks.format import Format, load_format
 
-_MUST_MATCH = ("model_type", "num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+_MUST_MATCH = (
+    "model_type",
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "vocab_size",
+    "use_parallel_residual",
+)
 _WORTH_A_NOTE = ("rope_parameters", "sliding_window", "tie_word_embeddings")
 _IN_A_NAME = re.compile(
     r"(?:checkpoint|ckpt|step|iter|\brl)[-_]?([0-9]{1,9})(?:/actor|/huggingface|/)*$", re.IGNORECASE
@@ -34,8 +40,8 @@ def check_pair(base: Source, rl: Source) -> list[str]:
                 f"{in_rl} in the second. Use two checkpoints of one model."
             )
 
-    for key in filter(None, (*_MUST_MATCH, candidates(rl.skeleton)[0].parallel_key)):
-        require_equal(key, getattr(base.config, key), getattr(rl.config, key))
+    for key in _MUST_MATCH:
+        require_equal(key, getattr(base.config, key, None), getattr(rl.config, key, None))
     shapes = [{name: tuple(w.shape) for name, w in s.skeleton.state_dict().items()} for s in (base, rl)]
     for name in shapes[0] | shapes[1]:
         require_equal(f"the shape of {name}", *(of.get(name, "absent") for of in shapes))

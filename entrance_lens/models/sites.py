@@ -11,10 +11,16 @@ from entrance_lens.errors import InputError
 Part = Literal[
     "embedding",
     "attention",
+    "queries",
+    "keys",
+    "values",
+    "rotated_queries",
+    "rotated_keys",
     "pattern",
     "head",
     "heads",
     "middle",
+    "mlp_input",
     "neurons",
     "mlp",
     "residual",
@@ -31,12 +37,16 @@ class Site:
     block, and the middle the stream after its attention. A head is one query head's values, before the output
     projection, and `heads` is all of a block's, side by side. The unembedding gives the logits.
 
+    Queries, keys and values are what their projections write, with the heads side by side. The rotated ones are what
+    attention multiplies. An MLP's input is the stream as that MLP alone reads it, before its norm.
+
     The neurons are what an MLP's output projection reads. A pattern is a block's attention weights, as
     [token, head, position of the key]. `score` and `sweep` take patterns, and `sample` does not.
 
     Args:
-        part: One of `embedding`, `attention`, `pattern`, `head`, `heads`, `middle`, `neurons`, `mlp`, `residual`,
-            `final_norm` and `unembedding`.
+        part: One of `embedding`, `attention`, `queries`, `keys`, `values`, `rotated_queries`, `rotated_keys`,
+            `pattern`, `head`, `heads`, `middle`, `mlp_input`, `neurons`, `mlp`, `residual`, `final_norm` and
+            `unembedding`.
         block: The block's number, from 0, for a part inside one.
         head: The query head's number, for the part `head`.
         tokens_only: Set when the site is made from a TransformerLens name. Leave it out.
@@ -73,14 +83,25 @@ class Site:
 EMBEDDING = Site("embedding")
 FINAL_NORM = Site("final_norm")
 UNEMBEDDING = Site("unembedding")
+INSIDE: dict[Part, tuple[Part, ...]] = {
+    "attention": ("queries", "keys", "values", "rotated_queries", "rotated_keys", "pattern", "head", "heads"),
+    "mlp": ("mlp_input", "neurons"),
+}
+"""The parts that lie within each branch."""
 
 
 HOOK_NAMES: dict[Part, tuple[str, ...]] = {
     "embedding": ("hook_embed", "embed.hook_out"),
+    "queries": ("attn.hook_q",),
+    "keys": ("attn.hook_k",),
+    "values": ("attn.hook_v",),
+    "rotated_queries": ("attn.hook_rot_q",),
+    "rotated_keys": ("attn.hook_rot_k",),
     "pattern": ("attn.hook_pattern",),
     "heads": ("attn.hook_z",),
     "attention": ("hook_attn_out",),
     "middle": ("hook_resid_mid",),
+    "mlp_input": ("hook_mlp_in",),
     "neurons": ("mlp.hook_post",),
     "mlp": ("hook_mlp_out",),
     "residual": ("hook_resid_post", "hook_out"),

@@ -131,7 +131,7 @@ class Saved(Source):
             remedy = f"Name one of its checkpoints, such as {steps[-1]}." if steps else "Name the folder that has one."
             raise InputError(f"'{name}' is not a checkpoint: it has no config.json. {remedy}")
         self.config = text_config(self._whole_config)
-        candidates(self.skeleton)
+        candidates(self.skeleton)  # A family may need a later transformers.
         if self._adapter:
             with reading(name, "adapter"):
                 adapters.check_saved(name, adapters.read_config(self._adapter))

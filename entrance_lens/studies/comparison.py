@@ -1,5 +1,6 @@
 """A comparison's jobs: its problems, its samples, and then the steps of its probes."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ import pandas as pd
 
 from entrance_lens.analysis.conditions import implausible_samples
 from entrance_lens.analysis.coverage import POOLED
+from entrance_lens.engine.gated import has_experts
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import memory_budget
 from entrance_lens.measuring.batch import Batch, Step
@@ -24,6 +26,8 @@ from entrance_lens.measuring.completions import (
 )
 from entrance_lens.measuring.free_cases import free_cases
 from entrance_lens.models.checkpoint import Checkpoint, moved_tensors
+from entrance_lens.models.own_forward import OwnNetwork
+from entrance_lens.models.parts import Network
 from entrance_lens.pool import open_pool
 from entrance_lens.probes.probe import Probe, checked_tables, fitted_tables, labels_probed
 from entrance_lens.progress import say
@@ -44,9 +48,14 @@ def run_comparison(resolved: Resolved, folder: Path, manifest: dict[str, Any]) -
     else:
         _check_given_samples(resolved, manifest["memory"])
     study = resolved.given
+    loaded: dict[str, Checkpoint] = {}
     with open_pool(study, manifest["threads"], gpu=resolved.device.type == "cuda") as pool:
-        runner = Runner(folder, manifest, lambda runner: Comparison(resolved, runner).jobs(), pool)
-        return runner.run(ForWorkers(_jobs_in_a_worker, study.model_dump_json(exclude_unset=True)))
+        runner = Runner(folder, manifest, lambda runner: Comparison(resolved, runner, loaded).jobs(), pool)
+        try:
+            return runner.run(ForWorkers(_jobs_in_a_worker, study.model_dump_json(exclude_unset=True)))
+        finally:  # The runner and its jobs hold each other, and would keep the weights while a control's are loaded.
+            loaded.clear()
+            gc.collect()
 
 
 def _jobs_in_a_worker(study: str, runner: Runner) -> Iterator[Job]:
@@ -57,22 +66,27 @@ def _jobs_in_a_worker(study: str, runner: Runner) -> Iterator[Job]:
 class Comparison:
     """A checkpoint is loaded only when an unfinished unit needs it."""
 
-    def __init__(self, resolved: Resolved, runner: Runner) -> None:
+    def __init__(self, resolved: Resolved, runner: Runner, loaded: dict[str, Checkpoint] | None = None) -> None:
+        """`loaded` is where it keeps its checkpoints."""
         self.resolved = resolved
         self.runner = runner
         self.manifest = runner.manifest
         self.pair = pair_labels(self.manifest)
         self.cases = resolved.cases()
         self.probes = [probe for probe in resolved.probes.values() if probe.measure or probe.steps]
-        self._loaded: dict[str, Checkpoint] = {}
+        self._loaded = {} if loaded is None else loaded
         self._with_trees: dict[tuple[str, ...], Sequence[Case]] = {}
         self._work_keys = defaultdict[str, set[str]](set)
 
     def checkpoint(self, label: str) -> Checkpoint:
         """At most two checkpoints are held: the base and one other."""
         if label not in self._loaded:
-            self._loaded = {held: model for held, model in self._loaded.items() if BASE in (held, label)}
+            for other in [held for held in self._loaded if BASE not in (held, label)]:
+                del self._loaded[other]
+                gc.collect()
             self._loaded[label] = self.resolved.load(label)
+            if hidden := _parts_without_slopes(self._loaded[label].network):
+                self.runner.found["parts_without_slopes"] = hidden
             if self._loaded.keys() == {BASE, RL} and not any(moved_tensors(*self._loaded.values())):
                 self.runner.found["identical"] = True
         return self._loaded[label]
@@ -265,6 +279,12 @@ class Comparison:
     def _stored_samples(self, work: Work, cases: Sequence[Case]) -> Tables:
         done = Done(work, {case.fingerprint: case.key for case in cases})
         return {name: self.runner.shelf.rows(done, name) for name in ("samples", "entropy")}
+
+
+def _parts_without_slopes(network: Network) -> list[str]:
+    if isinstance(network, OwnNetwork):
+        return ["heads", "neurons"]
+    return ["neurons"] if any(map(has_experts, network.units.values())) else []
 
 
 def _problem_tables(selection: set[str], cases: Sequence[Case]) -> Tables:

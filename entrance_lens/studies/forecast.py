@@ -12,12 +12,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NoReturn
 
+import psutil
 import torch
 
 from entrance_lens.engine import budget
 from entrance_lens.engine.budget import Costs
 from entrance_lens.engine.cache import Room
+from entrance_lens.errors import InputError
 from entrance_lens.measuring.cases import Case, Tables
 from entrance_lens.models.checkpoint import choose_dtype
 from entrance_lens.models.pair import SMALL_PARAMETERS
@@ -27,7 +30,7 @@ from entrance_lens.progress import silenced
 from entrance_lens.runs.store import MissingTable
 from entrance_lens.studies.comparison import Comparison
 from entrance_lens.studies.record import study_manifest
-from entrance_lens.studies.resolve import PATIENCE, Resolved
+from entrance_lens.studies.resolve import PATIENCE, USUAL_TRACE, Resolved
 from entrance_lens.studies.runner import Job, Runner
 
 TRIAL_ROWS = {"small": 512, "large": 64}
@@ -38,8 +41,8 @@ TRIAL_PARAMETERS = 1e9
 """A larger checkpoint is not tried on a CPU."""
 LIBRARY_BYTES = 0.62e9
 START_AND_REPORT_SECONDS = 25
-USUAL_LENGTH = 1000
 NOTABLE_SHARE = 0.03
+CARD = torch.device("cuda")
 CARD_GIB = 80
 CARD_FREE_BYTES = 78 * 2**30
 """The GPU that a plan made on a CPU speaks of, and what its driver leaves free."""
@@ -51,13 +54,15 @@ class MemoryPlan:
     """At most, of one process on a CPU and of the device otherwise."""
     rows_at_once: Mapping[int, int]
     """How many samples the working memory holds, by their length in tokens."""
-    rows_on_a_card: Mapping[int, int] | None
-    """The same on an idle 80 GiB GPU, where a large model is planned on a CPU. Empty if it does not fit."""
+    is_for_a_card_too: bool = False
+    """Whether it is of a large model on a CPU."""
+    on_a_card: "MemoryPlan | None" = None
+    """Then the same on an idle 80 GiB GPU, if it fits there."""
 
     def lines(self) -> Iterator[str]:
         yield f"samples at once: {_rows(self.rows_at_once)}"
-        if self.rows_on_a_card is not None:
-            held = _rows(self.rows_on_a_card) or "none, since the weights and working memory exceed it"
+        if self.is_for_a_card_too:
+            held = _rows(self.on_a_card.rows_at_once) if self.on_a_card else "none, since the study does not fit"
             yield f"on an idle {CARD_GIB} GiB GPU they would be {held}; all else here is for this CPU"
 
 
@@ -66,39 +71,73 @@ def _rows(by_length: Mapping[int, int]) -> str:
 
 
 def plan_memory(resolved: Resolved) -> MemoryPlan:
-    """It needs no weights. A study with no budget is taken to stop at `PATIENCE` tokens."""
-    on_cpu = resolved.device.type == "cpu"
-    weights = resolved.parameters * resolved.dtype.itemsize / len(resolved.devices)
-    held = min(2, len(resolved.sources)) * weights
-    memory = resolved.study.memory
-    working = memory * 1e9 if memory else budget.default_bytes(resolved.device, held)
+    """It needs no weights, and refuses a study that cannot fit. One with no budget is taken to stop at `PATIENCE`."""
+    if resolved.device.type == "cuda":
+        free = sum(map(budget.free_bytes, resolved.devices)) + _already_there(resolved)
+        on_cards = _on_gpus(resolved, resolved.dtype, free, len(resolved.devices))
+        return on_cards or _refuse(resolved, free)
+    weights = resolved.parameters * resolved.dtype.itemsize
+    held = weights * (3 if len(resolved.sources) > 1 else 1)
+    working = resolved.study.memory * 1e9 if resolved.study.memory else budget.CPU_BYTES
+    here = MemoryPlan(LIBRARY_BYTES + held + working, _rows_at_once(resolved, resolved.device, resolved.dtype, working))
+    if resolved.parameters < SMALL_PARAMETERS:
+        return here
+    # A plan may be made away from the GPUs, as on a cluster's login node.
+    dtype = choose_dtype(resolved.study.dtype, CARD, list(resolved.sources.values()))
+    on_a_card = _on_gpus(resolved, dtype, CARD_FREE_BYTES)
+    total = psutil.virtual_memory().total
+    if here.peak_bytes > total and (resolved.study.device == "cpu" or not on_a_card):
+        _refuse(resolved, total)
+    return replace(here, on_a_card=on_a_card, is_for_a_card_too=True)
+
+
+def _already_there(resolved: Resolved) -> int:
+    """The bytes of loaded models, which a study shares."""
+    there = [source for source in resolved.sources.values() if source.device == resolved.device]
+    return len(there) * resolved.parameters * resolved.dtype.itemsize
+
+
+def _on_gpus(resolved: Resolved, dtype: torch.dtype, free: float, cards: int = 1) -> MemoryPlan | None:
+    """Under a blend of every weight, which is the most that a study holds. None if one long sample has no room."""
+    weights = resolved.parameters * dtype.itemsize
+    left = free - min(2, len(resolved.sources)) * weights
     blend = weights if len(resolved.sources) > 1 else 0
-    return MemoryPlan(
-        LIBRARY_BYTES * on_cpu + held + blend + working,
-        _rows_at_once(resolved, resolved.device, resolved.dtype, working),
-        _rows_on_a_card(resolved) if on_cpu and resolved.parameters >= SMALL_PARAMETERS else None,
+    if blend > budget.BLEND_SHARE * left and cards == 1:  # Its blocks are then written over the recipient's.
+        outside = (resolved.last.skeleton.get_input_embeddings(), resolved.last.skeleton.get_output_embeddings())
+        blend = sum(layer.weight.numel() for layer in outside) * dtype.itemsize
+    spare = (left - blend) / cards  # All keys and values are on the first card.
+    working = resolved.study.memory * 1e9 if resolved.study.memory else budget.GPU_SAMPLING_SHARE * spare
+    room = _room(resolved, CARD, dtype, working)
+    if not room.row_bytes(room.max_new_tokens) <= room.bytes or working > spare:
+        return None
+    return MemoryPlan(free / cards - spare + working, _rows_at_once(resolved, CARD, dtype, working))
+
+
+def _refuse(resolved: Resolved, free: float) -> NoReturn:
+    weights = resolved.parameters * resolved.dtype.itemsize
+    raise InputError(
+        f"This study does not fit the {free / 1e9:.0f} GB of {', '.join(map(str, resolved.devices))}. A checkpoint "
+        f"takes {weights / 1e9:.0f} GB in {resolved.dtype_name}, and a study holds two, a blend and samples. "
+        "Use --dtype bfloat16, more GPUs with --device-map auto, or a lower --max-new-tokens or --memory."
     )
 
 
-def _rows_on_a_card(resolved: Resolved) -> dict[int, int]:
-    """For a plan that is made away from the GPUs, as on a cluster's login node."""
-    card = torch.device("cuda")
-    dtype = choose_dtype(resolved.study.dtype, card, list(resolved.sources.values()))
-    free = CARD_FREE_BYTES - min(2, len(resolved.sources)) * resolved.parameters * dtype.itemsize
-    working = resolved.study.memory * 1e9 if resolved.study.memory else budget.GPU_SHARE * free
-    return _rows_at_once(resolved, card, dtype, working) if 0 < working <= free else {}
-
-
-def _rows_at_once(resolved: Resolved, device: torch.device, dtype: torch.dtype, working: float) -> dict[int, int]:
-    """Of unedited sampling, in these bytes of working memory."""
+def _room(resolved: Resolved, device: torch.device, dtype: torch.dtype, working: float) -> Room:
+    """For sampling in these bytes of working memory, beside the keys of one unit's prompts, which are held twice."""
     limit = resolved.sampling.max_new_tokens
     if not resolved.length.is_budget:
         limit = max(limit, min(resolved.length.most, PATIENCE))
     costs = Costs(resolved.last.skeleton.config, dtype.itemsize)
     token_bytes = costs.config.num_hidden_layers * costs.keys_and_values
+    lengths = [len(case.prompt.ids) for case in resolved.cases()[: resolved.unit_size]]
+    prompts = 2 * min(len(lengths) * max(lengths) * token_bytes, working / 8)
     most_rows = budget.most_tokens(device, resolved.study.choose_threads())
-    room = Room(working, token_bytes, costs.sampled_logits, most_rows, limit)
-    return {tokens: room.rows_of(tokens) for tokens in (min(USUAL_LENGTH, limit), limit)}
+    return Room(working - prompts, token_bytes, costs.sampled_logits, most_rows, limit)
+
+
+def _rows_at_once(resolved: Resolved, device: torch.device, dtype: torch.dtype, working: float) -> dict[int, int]:
+    room = _room(resolved, device, dtype, working)
+    return {tokens: room.rows_of(tokens) for tokens in (min(USUAL_TRACE, room.max_new_tokens), room.max_new_tokens)}
 
 
 @dataclass(frozen=True)

@@ -186,14 +186,17 @@ def _confirm(arms: list[Arm], cases: list[Case], resolved: Resolved) -> Run:
 
 @torch.no_grad()
 def _save(arm: Arm, resolved: Resolved, result: Repair, confirmed_on: list[str], out: Path) -> None:
-    """Writes the blend into the RL model, which is not used afterwards. It is float32 if any part had to be."""
+    """Writes the blend into the RL model, which is not used afterwards."""
     rl = arm.recipient
     sampling = resolved.sampling
-    blended = Plan(rl, arm.edits, ()).network()
-    if any(unit.dtype == torch.float32 for unit in blended.units.values()):
-        rl.model.float()
-    for site, unit in rl.network.units.items():
-        unit.load_state_dict(blended.units[site].state_dict())
+    for edit in arm.edits:
+        assert isinstance(edit, WeightBlend)
+        # A few sites at a time, so that no second model is held. Those outside the blocks may be tied to each other.
+        for block in {site.block for site in edit.sites}:
+            sites = [site for site in edit.sites if site.block == block]
+            blended = Plan(rl, [replace(edit, sites=sites)], ()).network()
+            for site in sites:
+                rl.network.units[site].load_state_dict(blended.units[site].state_dict())
     rl.model.generation_config = transformers.GenerationConfig(
         do_sample=True,
         eos_token_id=list(resolved.codec.end_ids),

@@ -46,8 +46,10 @@ class Blend(NamedTuple):
         return cls(tuple((alpha * chosen).tolist()))
 
     def arm(self, name: str, base: Checkpoint, rl: Checkpoint) -> Arm:
-        pairs = zip(layers(rl).values(), self.alphas, strict=True)
-        return Arm.named(name, rl, [WeightBlend(base, sites, alpha) for sites, alpha in pairs if alpha])
+        by_alpha: dict[float, list[Site]] = {}
+        for sites, alpha in zip(layers(rl).values(), self.alphas, strict=True):
+            by_alpha.setdefault(alpha, []).extend(sites)
+        return Arm.named(name, rl, [WeightBlend(base, sites, alpha) for alpha, sites in by_alpha.items() if alpha])
 
 
 class Removal(NamedTuple):

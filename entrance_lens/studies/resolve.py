@@ -1,5 +1,6 @@
 """From settings to everything that a run needs, with every check that takes no weights."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -37,11 +38,17 @@ from entrance_lens.tasks.format import MAX_NEW_TOKENS, Format, Sampling, load_fo
 from entrance_lens.tasks.task import Enumerable, Problem, Task
 from entrance_lens.user_code import own_value
 
-PROBLEMS_PER_UNIT = {"small": 16, "large": 2, "gpu": 16}
+PROBLEMS_PER_UNIT = {"small": 16, "large": 2}
 SAMPLES_PER_UNIT, MOST_PROBLEMS_PER_UNIT = 256, 32
 """With fewer rows at once, a CPU spends its time reading a large model's weights."""
 SAMPLES_PER_GPU_UNIT = 4096
-"""The batch drains at the end of each unit, so a unit should be many times what runs at once."""
+"""The batch drains at the end of each unit, so a unit should be many times what runs at once, where there is time."""
+GPU_UNIT_SECONDS = 240
+"""Of sampling. A unit of the map also goes back through its samples, and so takes up to ten minutes."""
+GPU_TOKENS_A_SECOND, GPU_PARAMETERS = 12_000, 5e9
+"""About what an H100 samples up to this size of model. Beyond it, the rate falls in proportion."""
+USUAL_TRACE = 2000
+"""Tokens, where no budget says how long the samples will be."""
 FEW = 0.02
 """So small a share of a checkpoint's samples may stay cut off."""
 LEAST_YIELD = 0.1
@@ -146,10 +153,18 @@ class Resolved:
     def unit_size(self) -> int:
         size = "small" if self.parameters < SMALL_PARAMETERS else "large"
         if self.device.type != "cpu":
-            return max(PROBLEMS_PER_UNIT["gpu"], SAMPLES_PER_GPU_UNIT // self.study.samples)
+            return self._gpu_unit_size()
         if size == "large" and not self.is_exact:
             return max(PROBLEMS_PER_UNIT[size], min(SAMPLES_PER_UNIT // self.study.samples, MOST_PROBLEMS_PER_UNIT))
         return PROBLEMS_PER_UNIT[size]
+
+    def _gpu_unit_size(self) -> int:
+        """Small enough that an interruption loses minutes, and that every worker has a unit of each job."""
+        rate = GPU_TOKENS_A_SECOND * min(1, GPU_PARAMETERS / self.parameters)
+        tokens = max(self.sampling.max_new_tokens, 0 if self.length.is_budget or self.is_exact else USUAL_TRACE)
+        samples = min(SAMPLES_PER_GPU_UNIT, GPU_UNIT_SECONDS * rate / tokens)
+        share_of_a_worker = math.ceil(len(self.problems) / (self.study.workers or 1))
+        return max(1, min(int(samples // self.study.samples), share_of_a_worker))
 
     @property
     def parameters(self) -> int:
@@ -241,6 +256,8 @@ def resolve(
         raise InputError(
             "Each worker loads saved checkpoints onto one device. With a loaded model or a device map, drop them."
         )
+    if study.uses_ray and study.device.startswith("cuda:"):
+        raise InputError("Each worker sees one card of its own. Use --device cuda, and CUDA_VISIBLE_DEVICES to choose.")
     if study.uses_ray and study.has_python_values:
         raise InputError("Each worker loads your code from its file. Give it as FILE.py:NAME, or drop the workers.")
     sources = find_sources(study, loaded, tokenizer)

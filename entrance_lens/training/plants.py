@@ -23,7 +23,8 @@ from torch import Tensor, nn
 from entrance_lens.engine.prompts import ROLE_INDEX, has_role
 from entrance_lens.hooks import ENTRANCE, Role, Site, Tree, branches, make_prompt
 from entrance_lens.measuring.cases import Case, Trace
-from entrance_lens.models.checkpoint import Checkpoint, build_network
+from entrance_lens.models.assembly import build_network
+from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.parts import Network
 from entrance_lens.tasks.countdown.puzzles import Countdown, training_candidates

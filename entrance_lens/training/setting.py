@@ -13,9 +13,9 @@ import torch
 from entrance_lens.errors import InputError
 from entrance_lens.measuring.cases import Case
 from entrance_lens.models import checkpoint, layouts
+from entrance_lens.models.assembly import build_network
 from entrance_lens.models.checkpoint import (
     Checkpoint,
-    build_network,
     choose_device,
     find,
     load_checkpoint,

@@ -14,6 +14,7 @@ from entrance_lens.hooks import ENTRANCE, ActivationPatch, Hook, Record, Role, S
 from entrance_lens.models.sites import as_site
 
 SAMPLING = tiny.SAMPLING
+INPUTS = ["attn.hook_q", "attn.hook_k", "attn.hook_v", "attn.hook_rot_q", "attn.hook_rot_k", "hook_mlp_in"]
 
 
 def plain(checkpoint):
@@ -21,9 +22,11 @@ def plain(checkpoint):
 
 
 def bridge(checkpoint):
-    return TransformerBridge.boot_transformers(
+    booted = TransformerBridge.boot_transformers(
         checkpoint.name, hf_model=plain(checkpoint), tokenizer=tiny.byte_tokenizer()
     )
+    booted.set_use_hook_mlp_in(True)
+    return booted
 
 
 def envoy(checkpoint):
@@ -42,7 +45,8 @@ def token_logprobs(logits, tree):
 
 
 @pytest.mark.parametrize(
-    "name", ["hook_resid_post", "hook_resid_pre", "hook_resid_mid", "hook_mlp_out", "attn.hook_z", "mlp.hook_post"]
+    "name",
+    ["hook_resid_post", "hook_resid_pre", "hook_resid_mid", "hook_mlp_out", "attn.hook_z", "mlp.hook_post", *INPUTS],
 )
 def test_a_cross_checkpoint_patch_gives_transformer_lenss_numbers(llama, name):
     name, (tree, ids, at), base, rl = f"blocks.1.{name}", one_solution(llama), bridge(llama.base), bridge(llama.rl)
@@ -170,3 +174,14 @@ def test_a_users_hook_reaches_the_entrance_of_free_reasoning():
     edited = el.resample(model, task, problem, samples, task.format.sampling, edits=edits)
     operators = [{task.judge(problem, one.text).entrance[-1] for one in own} for own in (samples, edited)]
     assert operators[0] > operators[1] == {"+"}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "gpt_neox"])
+def test_queries_keys_and_values_are_transformer_lenss(pair_of, family):
+    pair = pair_of(family)
+    tree, ids, _ = one_solution(pair)
+    names = [f"blocks.1.attn.hook_{letter}" for letter in "qkv"]
+    _, cache = bridge(pair.rl).run_with_cache(ids)
+    (ours,) = score(pair.rl, [tree], SAMPLING, record=Record(names))
+    for name in names:
+        torch.testing.assert_close(ours.recorded[as_site(name)], cache[name][0].flatten(1), atol=1e-4, rtol=0)

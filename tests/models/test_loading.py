@@ -13,7 +13,7 @@ import transformers
 
 from entrance_lens import Countdown, InputError, load_checkpoint, load_format
 from entrance_lens.models import architectures, layouts
-from entrance_lens.models.checkpoint import build_network
+from entrance_lens.models.assembly import build_network
 from entrance_lens.models.codec import Codec
 from entrance_lens.models.layouts import ORGANISM
 from entrance_lens.models.pair import check_pair

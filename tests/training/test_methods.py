@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 from entrance_lens import InputError, compare, load_checkpoint
 from entrance_lens.hooks import Sampling, Tree, score
-from entrance_lens.models.checkpoint import Checkpoint, build_network
+from entrance_lens.models.assembly import build_network
+from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.training import stages
 from entrance_lens.training import train as training
 from entrance_lens.training.demonstrations import demonstrations

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from entrance_lens.analysis.arms import split
+from entrance_lens.analysis.conditions import no_loss
 from entrance_lens.analysis.coverage import COVERAGE, PASS_AT_1
 from entrance_lens.analysis.groups import group_name, paper_windows, thirds
 from entrance_lens.hooks import ENTRANCE, RandomShift, Role, Temperature, WeightBlend, branches, logit_mix
@@ -101,6 +102,13 @@ def blend_steps(batch: Batch) -> Iterator[Step]:
         arms = blend_grid(base, rl, alpha) + random_directions(base, rl, alpha, batch.seed)
         return arms + (at_one_choice(base, rl, finite=True) if has_midway else [])
 
+    if (
+        not batch.is_exact
+        and not {"blends", "controls", "all"} & set(batch.settings["probes"])
+        and no_loss(batch.results)
+    ):
+        batch.skip("blends", "No loss is shown, so no blend is sampled. Name the probe 'blends' to sample them anyway.")
+        return
     yield unedited_step(batch)
     if batch.is_exact:
         yield arms_step(batch, "blends", "blends", every_arm, midway=has_midway)

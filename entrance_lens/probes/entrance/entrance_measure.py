@@ -22,7 +22,7 @@ from entrance_lens.measuring.free_cases import FreeCase
 from entrance_lens.measuring.interventions import finish, generator, pick, under_top_p
 from entrance_lens.measuring.metrics import score_both_ways
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.sites import UNEMBEDDING
+from entrance_lens.models.sites import FINAL_NORM, UNEMBEDDING
 
 FORCED_SAMPLES = (4, 16)
 """A feasible opening is forced a quarter as often as there are samples, within this range."""
@@ -185,22 +185,23 @@ def first_token(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Samplin
     """
     rows = [np.unique(case.entrance_tree.predictors[:, 0], return_index=True)[1] for case in cases]
     trees = [_first_tokens(case.entrance_tree, first_rows) for case, first_rows in zip(cases, rows, strict=True)]
-    results = score(checkpoint, trees, sampling, record=Record([UNEMBEDDING], [Role.FIRST_OPERAND]))
+    results = score(checkpoint, trees, sampling, record=Record([FINAL_NORM], [Role.FIRST_OPERAND]))
     columns = []
     for case, first_rows, scored in zip(cases, rows, results, strict=True):
-        each = scored.recorded[UNEMBEDDING]
-        shares = case.shares[first_rows] / case.shares[first_rows].sum()
+        each = checkpoint.network.units[UNEMBEDDING](scored.recorded[FINAL_NORM].to(checkpoint.network.device))
+        shares = (case.shares[first_rows] / case.shares[first_rows].sum()).to(each.device)
         logits = shares @ each
         openers = set(case.entrance_tree.targets[:, 0].tolist())
         top = logits.topk(min(TOP_TOKENS, len(logits))).indices.tolist()
-        ids = sorted(openers.union(top), key=lambda token: (-float(logits[token]), token))
+        wanted = sorted(openers.union(top))
+        ids = [wanted[place] for place in logits[wanted].argsort(descending=True, stable=True).tolist()]
         columns.append(
             {
                 "token_id": ids,
                 "token": [case.prompt.codec.decode([token]) or "(end)" for token in ids],
                 "begins_entrance": [token in openers for token in ids],
-                "logit": logits[ids],
-                "probability": (shares @ (each / sampling.temperature).softmax(-1))[ids],
+                "logit": logits[ids].cpu(),
+                "probability": (shares @ (each / sampling.temperature).softmax(-1))[ids].cpu(),
             }
         )
     return {"first_token": stack(cases, columns)}

@@ -3,6 +3,7 @@
 from functools import partial
 
 from entrance_lens.analysis.arms import TOP, restoring_entry
+from entrance_lens.analysis.conditions import without_slopes
 from entrance_lens.probes.internals import internal_results as results
 from entrance_lens.probes.layer_map.cells import lacks_a_map
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Deferred, Probe, on_request
@@ -72,6 +73,7 @@ PROBES = [
         "neurons",
         DIRECTIONS.swap_neurons,
         fit=DIRECTIONS.rank_neurons,
+        unless=lambda run: without_slopes("neurons", run) or lacks_a_map(run),
         tables={"neuron_ranking": "block neuron estimate low high n", "neurons": "problem kind window value pass_at_1"},
         completions=DIRECTIONS.neuron_completions,
         plots=[results.NEURONS],

@@ -17,6 +17,7 @@ from entrance_lens.hooks import ENTRANCE, ROLES, Record, Sampling, Site, branche
 from entrance_lens.measuring.batch import Batch
 from entrance_lens.measuring.cases import Case, Tables, stack, without_top_p
 from entrance_lens.measuring.metrics import opening_entropy
+from entrance_lens.models.architectures import logit_scale
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, UNEMBEDDING
 
@@ -106,10 +107,11 @@ def logit_lens(checkpoint: Checkpoint, cases: Sequence[Case], sampling: Sampling
         nodes = entrance_nodes(case)
         counted = torch.as_tensor(tree.written & np.isin(tree.predictors, nodes))
         row_of = np.searchsorted(nodes, tree.predictors).clip(max=len(nodes) - 1)
+        predicted = tuple(torch.as_tensor(np.stack([row_of, tree.targets]), device=checkpoint.network.device))
         rows = []
         for layer, stream in enumerate(streams):
             table = (lens_logits(checkpoint, stream) / sampling.temperature).log_softmax(-1)
-            access = case.access(table[row_of, tree.targets].where(counted, 0).sum(-1))
+            access = case.access(table[predicted].cpu().where(counted, 0).sum(-1))
             rows.append(
                 {
                     "layer": layer,
@@ -135,7 +137,7 @@ def direct_attribution(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], 
     Only the direct path counts: a block that acts through later blocks gets nothing here, so this leans late.
     """
     sites = [EMBEDDING, *branches(range(rl.network.blocks))]
-    record = Record([*sites, UNEMBEDDING], ENTRANCE)
+    record = Record([*sites, FINAL_NORM], ENTRANCE)
     trees = [case.entrance_tree for case in cases]
     runs = (score(c, trees, without_top_p(sampling), record=record) for c in (base, rl))
     keys = {
@@ -144,14 +146,18 @@ def direct_attribution(base: Checkpoint, rl: Checkpoint, cases: Sequence[Case], 
     }
     columns = []
     for case, before, after in zip(cases, *runs, strict=True):
-        logits = [scored.recorded[UNEMBEDDING] / sampling.temperature for scored in (before, after)]
+        logits = [
+            model.network.units[UNEMBEDDING](scored.recorded[FINAL_NORM].to(model.network.device))
+            / sampling.temperature
+            for model, scored in ((base, before), (rl, after))
+        ]
         direction = logits[1].softmax(-1) - logits[0].softmax(-1)
         readings = [
             direct_effects(model, torch.stack([scored.recorded[site] for site in sites]), direction)
             for model, scored in ((base, before), (rl, after))
         ]
         parts = (readings[1] - readings[0]) / sampling.temperature
-        rest = (direction * (logits[1] - logits[0])).sum(-1) - parts.sum(0)
+        rest = (direction * (logits[1] - logits[0])).sum(-1).cpu() - parts.sum(0)
         values = einsum(torch.cat([parts, rest[None]]), _reach(case, before), "part position, position -> part")
         columns.append(keys | {"value": values})
     return {"direct": stack(cases, columns)}
@@ -165,9 +171,9 @@ def _reach(case: Case, scored: Scored) -> Float[Tensor, " position"]:
 
 
 def lens_logits(checkpoint: Checkpoint, stream: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocabulary"]:
-    """The logits, on the CPU, that this stream would give if it were the last."""
+    """The logits that this stream would give if it were the last. They stay on the checkpoint's device."""
     units = checkpoint.network.units
-    return units[UNEMBEDDING](units[FINAL_NORM](stream.to(checkpoint.network.device))).float().cpu()
+    return units[UNEMBEDDING](units[FINAL_NORM](stream.to(checkpoint.network.device))).float()
 
 
 def direct_effects(
@@ -185,5 +191,5 @@ def direct_effects(
     gained = (norm(LARGE * parts / size.clamp(min=1e-20)).float() - bias) * size
     scale = normed.norm(dim=-1) / gained.sum(0).norm(dim=-1)
     weight = checkpoint.model.get_output_embeddings().weight
-    along = (direction.to(weight) @ weight).float()
+    along = (direction.to(weight) @ weight).float() * logit_scale(checkpoint.model.config)
     return (einsum(gained, along, "part token d, token d -> part token") * scale).cpu()

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from entrance_lens.analysis.conditions import without_slopes
 from entrance_lens.probes.layer_map import credit, map_checks, map_findings
 from entrance_lens.probes.layer_map import map_plots as plots
 from entrance_lens.probes.probe import (
@@ -62,6 +63,7 @@ PROBES = [
     _of_layers(
         "heads",
         steps=STEPS.head_steps,
+        unless=partial(without_slopes, "heads"),
         tables={"heads": "problem block head effect"},
         after=lambda task: after_exact_access(task) or ("attribution",),
         by_default=where_cheap,

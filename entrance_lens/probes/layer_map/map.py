@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens.analysis import coverage, groups
+from entrance_lens.analysis.conditions import without_slopes
 from entrance_lens.analysis.coverage import Outcome
 from entrance_lens.analysis.naming import outcome_name, settings_line
 from entrance_lens.drawing.layout import WIDTH, plot
@@ -171,6 +172,8 @@ def map_of(run: Run, outcome: str | Callable[[Any, str], float] | None = None) -
 
 def by_head(run: Run, measure: Outcome) -> pd.DataFrame:
     """[problem, (block, head)]. With their norms and biases, a block's heads make up its attention."""
+    if reason := without_slopes("heads", run):
+        raise InputError(reason)
     scores = np.stack(run.table(credit.TABLE)[credit.HEAD_SCORES])
     parts = credit.outcome_slopes(run, measure).finer(scores, coverage.sampled_gap(run, measure))
     blocks = run.manifest["model"]["blocks"]

@@ -5,6 +5,7 @@ more than one step of that format, and a singular value only if it is above what
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from entrance_lens.analysis.arms import RANDOM, TOP
 from entrance_lens.analysis.groups import layers_of
-from entrance_lens.engine.blend import Directions, decompose
+from entrance_lens.engine.blend import Directions, decompose, is_matrices
 from entrance_lens.hooks import LowRankBlend
 from entrance_lens.measuring.batch import Batch
 from entrance_lens.measuring.cases import Tables
@@ -100,14 +101,25 @@ def spectrum(batch: Batch) -> Tables:
     tops = []
     for site, unit in batch.rl.network.units.items():
         for name, weight in unit.named_parameters():
-            if weight.ndim == 2 and (tensor := tensor_names.pop(id(weight), None)):  # A tied one counts once.
-                row, directions = describe_change(batch.base.network.units[site].get_parameter(name), weight)
+            if not is_matrices(weight) or id(weight) not in tensor_names:
+                continue
+            before = batch.base.network.units[site].get_parameter(name)
+            for tensor, pair in _matrices(tensor_names.pop(id(weight)), before, weight):  # A tied one counts once.
+                row, directions = describe_change(*pair)
                 rows.append({"part": site.part, "block": site.table_block, "tensor": tensor, **row})
                 if row["top_value"]:
                     left, _, right = (side.flatten().numpy() for side in directions.top(1))
                     tops.append({"tensor": tensor, "top_value": row["top_value"], "left": left, "right": right})
     largest = sorted(tops, key=lambda row: -row["top_value"])[:DIRECTIONS_KEPT]
     return {"spectrum": pd.DataFrame(rows), "top_directions": pd.DataFrame(largest)}
+
+
+def _matrices(name: str, before: Tensor, after: Tensor) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
+    """A tensor of experts holds one for each."""
+    if before.ndim == 2:
+        yield name, (before, after)
+    else:
+        yield from ((f"{name}[{expert}]", pair) for expert, pair in enumerate(zip(before, after, strict=True)))
 
 
 def ranks(batch: Batch) -> pd.DataFrame:

@@ -4,20 +4,25 @@ import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
+
+import regex
 
 from entrance_lens.errors import InputError
 from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.files.columns import conversation_or
 from entrance_lens.tasks.format import Format, Question, read_question, users_words
 from entrance_lens.tasks.math import grading
-from entrance_lens.tasks.roles import Reading, Role, WholeText, opening_role
+from entrance_lens.tasks.roles import Reading, Role, opening_role
 from entrance_lens.tasks.task import Judgement, Traits
 from entrance_lens.tasks.text.openings import Opening, find_openings, summarise
 from entrance_lens.tasks.text.reading import FreeText, Rules
 
 QUESTION_COLUMNS = ("problem", "question", "extra_info.question", "prompt", "input")
+
+SEARCH_STRIDE = 64
+"""Characters. So often, a pattern's search gives up the text that can begin no match, but for this much of it."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,38 @@ class TextProblem:
     def contradicts(self, other: object) -> bool:
         """Whether the other one, which has the same question, has another gold answer."""
         return isinstance(other, TextProblem) and not grading.same_gold(other.answer, self.answer)
+
+
+@dataclass(frozen=True, eq=False)
+class _BeforeTheMatch:
+    """A `Reading` by a pattern. Nothing tells where its match will start, so all before the match's end is entrance."""
+
+    pattern: re.Pattern[str]
+    ahead: str
+    text: str = ""
+    start: int = 0
+    """No match can begin before it, however the text goes on."""
+
+    @cached_property
+    def is_past_entrance(self) -> bool:
+        match = self.pattern.search(self.text + self.ahead, self.start)
+        return match is not None and match.end() <= len(self.text)
+
+    @property
+    def role(self) -> Role:
+        return Role.OTHER if self.is_past_entrance else Role.FIRST_OPERAND
+
+    def after(self, piece: str) -> "_BeforeTheMatch":
+        if self.is_past_entrance:
+            return self
+        text = self.text + piece
+        start = self.start
+        if len(text) // SEARCH_STRIDE > len(self.text) // SEARCH_STRIDE:
+            # Only `regex` can tell where a match that the text's end cuts short would begin.
+            found = regex.compile(self.pattern.pattern, self.pattern.flags).search(text, start, partial=True)
+            if found is None or found.partial:
+                start = max(start, (found.start() if found else len(text)) - SEARCH_STRIDE)
+        return _BeforeTheMatch(self.pattern, self.ahead, text, start)
 
 
 class TextTask:
@@ -92,16 +129,11 @@ class TextTask:
 
     def reading(self, problem: TextProblem) -> Reading:
         if self.pattern:
-            return WholeText(partial(self.role, problem))
+            return _BeforeTheMatch(self.pattern, self.traits.ahead)
         return FreeText(Rules(problem.question, find_openings=self._calculations))
 
     def role(self, problem: TextProblem, text: str) -> Role:
-        """Where a pattern finds the entrance, nothing tells where its match will start. So all that comes before the
-        match's end has the entrance's role."""
-        assert self.pattern
-        match = self.pattern.search(text + self.traits.ahead)
-        may_go_on = not match or match.end() > len(text)
-        return Role.FIRST_OPERAND if may_go_on else Role.OTHER
+        return self.reading(problem).after(text).role
 
     def openings(self, problem: TextProblem, completion: str) -> list[Opening]:
         """A pattern's first group is the label, if it has one. The rest of the match is what closes the opening."""
