@@ -105,13 +105,17 @@ def coverage_map_alone():
 def few_strengths():
     """Every kind of intervention, at fewer strengths. test_runs and the demo have the whole grids."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("ALPHAS", "LOGIT_MIXES", "HOTTER", "HOTTER_AT_ENTRANCE", "COLDER"):
-            patch.setattr(protocol, name, getattr(protocol, name)[-1:])
-        patch.setattr(repair_search, "RANKS", (1,))
-        for doses in (directions.DIRECTION_COUNTS, weight_measure.RANKS_TRIED, directions.NEURON_COUNTS):
-            patch.setitem(doses, False, doses[False][:1])
-        patch.setattr(entrance_readers, "MOST_LAYERS", 2)
+        use_few_strengths(patch)
         yield
+
+
+def use_few_strengths(patch):
+    for name in ("ALPHAS", "LOGIT_MIXES", "HOTTER", "HOTTER_AT_ENTRANCE", "COLDER"):
+        patch.setattr(protocol, name, getattr(protocol, name)[-1:])
+    patch.setattr(repair_search, "RANKS", (1,))
+    for doses in (directions.DIRECTION_COUNTS, weight_measure.RANKS_TRIED, directions.NEURON_COUNTS):
+        patch.setitem(doses, False, doses[False][:1])
+    patch.setattr(entrance_readers, "MOST_LAYERS", 2)
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import numpy as np
 import entrance_lens as el
 from entrance_lens import hooks
 from entrance_lens.analysis.groups import thirds
-from entrance_lens.engine.decoding import VARIABLE
 from entrance_lens.engine.edits import Edit
+from entrance_lens.engine.step_choice import VARIABLE
 from entrance_lens.hooks import ENTRANCE, ModuleSwap, Role, Sampling, branches, sample
 from entrance_lens.tasks.countdown.puzzles import held_out
 from entrance_lens.tasks.roles import WholeText

@@ -179,6 +179,11 @@ class _Live:
         )
 
 
+def _can_read_behind(prefill: Pass) -> bool:
+    """A CPU gains nothing by it, and an edit at some roles needs each token's before the step."""
+    return prefill.network.device.type != "cpu" and not (prefill.plan.at_roles or prefill.plan.swaps)
+
+
 class Decoding:
     def __init__(
         self, draws: Draws, prefill: Pass, new_step: Callable[[], Callable[[Feed], Pass]], roots: np.ndarray, room: Room
@@ -196,7 +201,7 @@ class Decoding:
         """How many of each row's tokens its prefix has."""
         readings = {row.tree: prompt.reading for row, prompt in zip(draws.rows, draws.prompts, strict=True)}
         self.unwritten = [_Written(readings[tree]) for tree in range(len(roots))]
-        self.reads_behind = prefill.network.device.type != "cpu" and not (prefill.plan.at_roles or prefill.plan.swaps)
+        self.reads_behind = _can_read_behind(prefill)
         self._reported = (int(draws.lengths.sum()), float(draws.ended.sum()))
 
     def _outgrows(self, lengths: np.ndarray) -> np.ndarray:

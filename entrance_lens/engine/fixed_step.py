@@ -280,7 +280,7 @@ class _FusedPass(Pass):
         """Picking would wait for the device. The readout comes after the step."""
         return site.block is None and super()._picks_tokens(site)
 
-    def _call(self, unit: Unit, site: Site, given: Tensor, owner: Hashable, attention: Attention | None) -> Tensor:
+    def _call(self, unit: Unit, site: Site, given: Tensor, owner: Hashable, attention: Attention) -> Tensor:
         if not isinstance(unit, Branch) or self._looks_inside(site):
             return super()._call(unit, site, given, owner, attention)
         stream = given.to(unit.dtype)

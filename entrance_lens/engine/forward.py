@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -24,6 +23,10 @@ Attention = Callable[[Hashable, Heads], Tensor]
 """Attention for a pass's tokens. The first argument names whose keys and values these are."""
 
 _PROJECTED = ("queries", "keys", "values")
+
+
+def no_attention(owner: Hashable, heads: Heads) -> Tensor:
+    raise AssertionError("This site has no attention, or the model runs its own.")
 
 
 class Pass:
@@ -91,7 +94,7 @@ class Pass:
             reader._visit(UNEMBEDDING, normed)
         return reader.kept
 
-    def _visit(self, site: Site, given: Tensor, attention: Attention | None = None) -> Tensor:
+    def _visit(self, site: Site, given: Tensor, attention: Attention = no_attention) -> Tensor:
         """A site's output: the recipient's, mixed with each swap's by that one's gate, and then patched and kept."""
         if site.part in ("middle", "residual"):
             return self._finish(site, given)
@@ -126,16 +129,15 @@ class Pass:
     def _recipients_where(self, needed: Bool[Tensor, " token"], site: Site, given: Tensor) -> Tensor:
         """The recipient's output for the tokens that need it, and zeros for the others."""
         rows = needed.nonzero()[:, 0]
-        output = self._call(self.network.units[site], site, given[rows], None, None)
+        output = self._call(self.network.units[site], site, given[rows], None, no_attention)
         return output.new_zeros(len(given), output.shape[1]).index_copy(0, rows, output)
 
-    def _call(self, unit: Unit, site: Site, given: Tensor, owner: Hashable, attention: Attention | None) -> Tensor:
+    def _call(self, unit: Unit, site: Site, given: Tensor, owner: Hashable, attention: Attention) -> Tensor:
         """Run one site's modules. `owner` is the swap that they come from, or None for the recipient's.
 
         Only the recipient's are patched and recorded inside.
         """
-        assert attention or site.part != "attention"
-        attend: Any = attention and partial(attention, (owner, site))
+        attend: Attend = partial(attention, (owner, site))
         if owner is None and self._looks_inside(site):
             if isinstance(unit, MlpBranch):
                 given = self._finish(Site("mlp_input", site.block), given)

@@ -23,7 +23,7 @@ from transformers import Cache
 from entrance_lens.engine.cache import Feed, cheapest_mode
 from entrance_lens.engine.edits import Gates, ModuleSwap
 from entrance_lens.engine.forest import Forest, Tokens
-from entrance_lens.engine.forward import Pass, as_read_by
+from entrance_lens.engine.forward import Attention, Pass, as_read_by, no_attention
 from entrance_lens.engine.plan import Donor, Plan
 from entrance_lens.engine.tree import Tree
 from entrance_lens.models.own_forward import OwnNetwork, modules_of
@@ -91,10 +91,9 @@ class OwnPass(Pass):
             donors[donor] = OwnPass(
                 Plan(checkpoint, (), ()), checkpoint.network, as_read, replace(rows, donor=donor), sites
             )
-        no_attention: Any = None
         super().__init__(plan, network, tokens, no_attention, keep, donors=donors, **options)
 
-    def _through_blocks(self, attention: Any, end: int, *, recompute: bool) -> Float[Tensor, "token d_model"]:
+    def _through_blocks(self, attention: Attention, end: int, *, recompute: bool) -> Float[Tensor, "token d_model"]:
         network = self.network
         last_streams: list[Tensor] = []
 

@@ -54,6 +54,7 @@ class MemoryPlan:
     """At most, of one process on a CPU and of the device otherwise."""
     rows_at_once: Mapping[int, int]
     """How many samples the working memory holds, by their length in tokens."""
+    fits_here: bool = True
     is_for_a_card_too: bool = False
     """Whether it is of a large model on a CPU."""
     on_a_card: "MemoryPlan | None" = None
@@ -61,6 +62,8 @@ class MemoryPlan:
 
     def lines(self) -> Iterator[str]:
         yield f"samples at once: {_rows(self.rows_at_once)}"
+        if not self.fits_here:
+            yield "the study does not fit this machine's memory"
         if self.is_for_a_card_too:
             held = _rows(self.on_a_card.rows_at_once) if self.on_a_card else "none, since the study does not fit"
             yield f"on an idle {CARD_GIB} GiB GPU they would be {held}; all else here is for this CPU"
@@ -75,7 +78,7 @@ def plan_memory(resolved: Resolved) -> MemoryPlan:
     if resolved.device.type == "cuda":
         free = sum(map(budget.free_bytes, resolved.devices)) + _already_there(resolved)
         on_cards = _on_gpus(resolved, resolved.dtype, free, len(resolved.devices))
-        return on_cards or _refuse(resolved, free)
+        return on_cards or _refuse(resolved, f"the {free / 1e9:.0f} GB that are free on the GPU", resolved.dtype)
     weights = resolved.parameters * resolved.dtype.itemsize
     held = weights * (3 if len(resolved.sources) > 1 else 1)
     working = resolved.study.memory * 1e9 if resolved.study.memory else budget.CPU_BYTES
@@ -86,9 +89,9 @@ def plan_memory(resolved: Resolved) -> MemoryPlan:
     dtype = choose_dtype(resolved.study.dtype, CARD, list(resolved.sources.values()))
     on_a_card = _on_gpus(resolved, dtype, CARD_FREE_BYTES)
     total = psutil.virtual_memory().total
-    if here.peak_bytes > total and (resolved.study.device == "cpu" or not on_a_card):
-        _refuse(resolved, total)
-    return replace(here, on_a_card=on_a_card, is_for_a_card_too=True)
+    if here.peak_bytes > total and not on_a_card:
+        _refuse(resolved, f"this machine's {total / 1e9:.0f} GB, nor an idle {CARD_GIB} GiB GPU", dtype)
+    return replace(here, on_a_card=on_a_card, is_for_a_card_too=True, fits_here=here.peak_bytes <= total)
 
 
 def _already_there(resolved: Resolved) -> int:
@@ -113,12 +116,11 @@ def _on_gpus(resolved: Resolved, dtype: torch.dtype, free: float, cards: int = 1
     return MemoryPlan(free / cards - spare + working, _rows_at_once(resolved, CARD, dtype, working))
 
 
-def _refuse(resolved: Resolved, free: float) -> NoReturn:
-    weights = resolved.parameters * resolved.dtype.itemsize
+def _refuse(resolved: Resolved, where: str, dtype: torch.dtype) -> NoReturn:
     raise InputError(
-        f"This study does not fit the {free / 1e9:.0f} GB of {', '.join(map(str, resolved.devices))}. A checkpoint "
-        f"takes {weights / 1e9:.0f} GB in {resolved.dtype_name}, and a study holds two, a blend and samples. "
-        "Use --dtype bfloat16, more GPUs with --device-map auto, or a lower --max-new-tokens or --memory."
+        f"This study does not fit {where}. A checkpoint takes {resolved.parameters * dtype.itemsize / 1e9:.0f} GB in "
+        f"{str(dtype).removeprefix('torch.')}, and a study holds two, a blend and its samples. Use --dtype bfloat16, "
+        "more GPUs with --device-map auto, or a lower --max-new-tokens or --memory."
     )
 
 

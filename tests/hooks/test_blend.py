@@ -4,12 +4,17 @@ import copy
 import itertools
 
 import pytest
+import tiny
 import torch
 from tiny import SAMPLING, plain_logprobs
 from torch.testing import assert_close
 
-from entrance_lens.engine.blend import blend, shift_at_random
-from entrance_lens.hooks import ActivationPatch, ModuleSwap, Site, WeightBlend, branches, sample, score
+from entrance_lens.engine import plan
+from entrance_lens.engine.blend import blend, blend_low_rank, shift_at_random
+from entrance_lens.engine.slopes import PointOnPath, Written
+from entrance_lens.hooks import ActivationPatch, Hook, ModuleSwap, Site, WeightBlend, branches, sample, score
+from entrance_lens.models.assembly import build_network
+from entrance_lens.models.half_precision import PIECE, in_pieces, rounded_stochastically
 from entrance_lens.models.sites import EMBEDDING, UNEMBEDDING
 
 
@@ -30,14 +35,62 @@ def test_tied_embeddings_stay_tied_and_are_blended_once(pair_of, sites):
     assert_close(units[EMBEDDING].tokens.weight, (pair.rl.model.lm_head.weight + pair.base.model.lm_head.weight) / 2)
 
 
-def test_bfloat16_sites_run_in_float32_only_where_rounding_would_distort_the_blend(pair_of):
-    pair, site = pair_of("llama", dtype="bfloat16"), Site("mlp", 1)
-    own, theirs = (checkpoint.network.units[site].module.up_proj.weight.float() for checkpoint in (pair.rl, pair.base))
-    slight = blend(pair.rl.network, pair.base.network, [site], 0.02).units[site]
-    assert slight.dtype == torch.float32
-    assert_close(slight.module.up_proj.weight - own, 0.02 * (theirs - own), atol=1e-7, rtol=1e-3)
-    assert blend(pair.rl.network, pair.base.network, [site], 1.0).units[site].dtype == torch.bfloat16
-    assert blend(pair.rl.network, pair.rl.network, [site], 0.02).units[site].dtype == torch.bfloat16
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_move_of_a_twentieth_of_a_rounding_step_is_kept_in_the_mean(dtype):
+    weight = (1 + torch.rand(PIECE + 1000, generator=torch.manual_seed(0)) / 2).to(dtype) * torch.tensor(-1)
+    move = torch.finfo(dtype).eps / 20
+    rounded = rounded_stochastically(in_pieces(weight.float() + move), weight, "a weight")
+    assert rounded.dtype == dtype and torch.equal((weight.float() + move).to(dtype), weight)
+    assert float((rounded.double() - weight.double()).mean()) == pytest.approx(move, rel=0.02)
+    assert torch.equal(rounded_stochastically(in_pieces(weight.float()), weight, "a weight"), weight)
+
+
+def test_a_slight_blend_stays_in_bfloat16_and_moves_as_far_along_the_update(pair_of):
+    pair, sites = pair_of("llama", dtype="bfloat16"), branches(range(3))
+    networks = (pair.rl.network, pair.base.network, blend(pair.rl.network, pair.base.network, sites, 0.02))
+    own, theirs, blended = (torch.cat([w.flatten() for s in sites for w in n.units[s].parameters()]) for n in networks)
+    update = theirs.float() - own.float()
+    assert blended.dtype == torch.bfloat16
+    assert float((blended.float() - own.float()) @ update / (update @ update)) == pytest.approx(0.02, rel=0.1)
+
+
+def test_half_precision_logits_are_float32_sums(pair_of):
+    unembedding = pair_of("llama", dtype="bfloat16").rl.network.units[UNEMBEDDING]
+    stream = torch.randn(5, 32, generator=torch.manual_seed(0)).bfloat16()
+    assert_close(unembedding(stream), stream.float() @ unembedding.module.weight.float().T)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_blend_without_room_is_written_over_the_recipient_and_undone(pair_of, monkeypatch, dtype):
+    pair = pair_of("qwen2", dtype=dtype)
+    before = copy.deepcopy(pair.rl.model.state_dict())
+    point = PointOnPath(pair.rl, pair.base, 0.3)
+    seen = []
+
+    def watch(*_):
+        seen.append(all(torch.equal(weight, before[name]) for name, weight in pair.rl.model.state_dict().items()))
+
+    def draw():
+        (drawn,) = sample(pair.rl, pair.prompts[:1], 3, SAMPLING, edits=[*point.edits(1), Hook(watch, EMBEDDING)])
+        slopes = point.slopes_of_samples([Written(pair.prompts[0], one.ids) for one in drawn], SAMPLING)
+        return [one.logprobs.tolist() for one in drawn], [one.by_role.tolist() for one in slopes]
+
+    beside = draw()
+    assert all(seen)
+    monkeypatch.setattr(plan, "free_bytes", lambda device: 0)
+    assert draw() == beside and not seen[-1]
+    with pytest.raises(ZeroDivisionError):
+        sample(pair.rl, pair.prompts[:1], 1, SAMPLING, edits=[*point.edits(1), Hook(lambda *_: 1 / 0, EMBEDDING)])
+    watch()
+    assert seen[-1]
+
+
+def test_low_rank_blends_move_each_experts_matrices():
+    models = [tiny.random_model("qwen3_moe", seed) for seed in (0, 1)]
+    own, donor = (build_network(model) for model in models)
+    site = Site("mlp", 0)
+    change = blend_low_rank(own, donor, [site], 1.0, 2, None).units[site].module.experts.down_proj
+    assert torch.linalg.matrix_rank(change - own.units[site].module.experts.down_proj, rtol=1e-4).tolist() == [2] * 4
 
 
 def test_a_random_shift_moves_each_tensor_as_far_as_the_blend_in_another_direction(llama):

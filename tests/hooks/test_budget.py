@@ -166,4 +166,4 @@ def test_a_gpus_budget_leaves_out_what_other_processes_hold(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (20e9, 80e9))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 34e9)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 30e9)
-    assert budget.default_bytes(torch.device("cuda")) == budget.GPU_SHARE * 24e9
+    assert budget.default_bytes(torch.device("cuda"), 0.5) == 12e9

@@ -11,7 +11,7 @@ import pytest
 import torch
 from tiny import CONFIGS, EDITS
 
-from entrance_lens.engine import decoding, fixed_step
+from entrance_lens.engine import fixed_step, step_choice
 from entrance_lens.engine.cache import PAGE
 from entrance_lens.engine.fixed_step import Layout, Pool
 from entrance_lens.errors import InputError
@@ -35,8 +35,8 @@ def listed_pages_only(query, keys, values, score_mod, mask, scale, kernel_option
 
 @pytest.fixture(autouse=True)
 def no_trial_yet(monkeypatch):
-    monkeypatch.setattr(decoding, "_agreed", Counter())
-    monkeypatch.setattr(decoding, "_failed", set())
+    monkeypatch.setattr(step_choice, "_agreed", Counter())
+    monkeypatch.setattr(step_choice, "_failed", set())
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def stand_in(monkeypatch):
 @pytest.fixture
 def draw(monkeypatch):
     def by(step, model, prompts, sampling, **settings):
-        monkeypatch.setenv(decoding.VARIABLE, step)
+        monkeypatch.setenv(step_choice.VARIABLE, step)
         return [one for group in sample(model, prompts, 5, sampling, **settings) for one in group]
 
     return by
@@ -78,7 +78,7 @@ def assert_same(ours, theirs):
 def assert_every_edit_draws_the_same(pair, draw, sampling):
     for edits in (make(pair.base) for make in EDITS.values()):
         assert_same(*(draw(step, pair.rl, endless(pair), sampling, edits=edits) for step in ("compiled", "plain")))
-    assert decoding._agreed and not decoding._failed
+    assert step_choice._agreed and not step_choice._failed
 
 
 def test_every_family_draws_the_same_tokens_under_every_edit(pair, draw, stand_in):
@@ -119,7 +119,7 @@ def test_rows_that_wait_and_are_computed_again_draw_the_same_over_many_pages(pai
     plain = draw("plain", pair.rl, endless(pair)[:2], LONG)
     with memory_budget(4e-4):
         assert_same(draw("compiled", pair.rl, endless(pair)[:2], LONG), plain)
-    assert list(decoding._agreed.values()) == [decoding.TRIAL_STEPS]
+    assert list(step_choice._agreed.values()) == [step_choice.TRIAL_STEPS]
 
 
 def test_it_records_what_the_plain_step_records(llama, draw, stand_in):
@@ -133,7 +133,7 @@ def test_nothing_in_it_waits_for_the_device_or_copies_to_it(llama, draw, monkeyp
     """Either would stop a CUDA graph from being recorded."""
     monkeypatch.setattr(fixed_step, "_compiled", lambda function: function)
     monkeypatch.setattr(fixed_step, "flex_attention", lambda query, *_, **__: query)
-    monkeypatch.setattr(decoding, "TRIAL_STEPS", 0)
+    monkeypatch.setattr(step_choice, "TRIAL_STEPS", 0)
     called, make = set(), fixed_step._FusedPass
 
     class Watching(torch.utils._python_dispatch.TorchDispatchMode):
@@ -160,7 +160,7 @@ def test_a_faulty_step_gives_way_once_with_a_note_and_changes_no_token(
 
     def faulty(*given, **named):
         calls.append(1)
-        if len(calls) > 3 * (decoding.TRIAL_STEPS + 5):
+        if len(calls) > 3 * (step_choice.TRIAL_STEPS + 5):
             raise OSError("no compiler")
         return listed_pages_only(*given, **named) * (1 if fault == "late" else 0.5)
 
@@ -173,7 +173,7 @@ def test_a_faulty_step_gives_way_once_with_a_note_and_changes_no_token(
 
 def test_a_hook_takes_the_plain_step_and_an_unknown_step_is_refused(llama, draw):
     draw("compiled", llama.rl, llama.prompts, SHORT, edits=[Hook(lambda own, _: 2 * own, [Site("mlp", 1)])])
-    assert not decoding._agreed and not decoding._failed
+    assert not step_choice._agreed and not step_choice._failed
     with pytest.raises(InputError, match="may be 'plain' or 'compiled'"):
         draw("fast", llama.rl, llama.prompts, SHORT)
 
@@ -187,7 +187,7 @@ def test_batches_have_few_sizes_and_little_padding():
 @pytest.mark.parametrize("step", ["plain", "compiled"])
 def test_once_all_rows_are_past_the_entrance_only_one_checkpoints_modules_run(llama, draw, stand_in, monkeypatch, step):
     """Block 0 is the base's up to the entrance, and block 1 after it."""
-    monkeypatch.setattr(decoding, "TRIAL_STEPS", 0)
+    monkeypatch.setattr(step_choice, "TRIAL_STEPS", 0)
     gates = torch.zeros(len(llama.prompts), 4, len(ROLES))
     gates[:, :2, ROLES.index(Role.PREAMBLE)] = gates[:, 2:, [role not in EARLY_ROLES for role in ROLES]] = 1
     reading = WholeText(lambda text: Role.OTHER if len(text) > 3 else Role.PREAMBLE)
@@ -205,3 +205,14 @@ def test_once_all_rows_are_past_the_entrance_only_one_checkpoints_modules_run(ll
     assert_same(drawn[True], drawn[False])
     assert set(runs[False].values()) == {LONG.max_new_tokens} == {runs[True]["rl", 0], runs[True]["base", 1]}
     assert runs[True]["base", 0] == runs[True]["rl", 1] < 10
+
+
+def test_in_half_precision_a_step_may_differ_by_what_rounding_explains_and_no_more(pair_of, draw, monkeypatch, capsys):
+    pair = pair_of("llama", dtype="bfloat16")
+    monkeypatch.setitem(step_choice.TOLERANCES, 2, 0)
+    draw("compiled", pair.rl, endless(pair), LONG)
+    assert step_choice._agreed and not step_choice._failed
+    step_choice._agreed.clear()
+    monkeypatch.setattr(fixed_step, "flex_attention", lambda *given, **named: listed_pages_only(*given, **named) / 2)
+    draw("compiled", pair.rl, endless(pair), LONG)
+    assert step_choice._failed

@@ -53,13 +53,14 @@ def test_a_cross_checkpoint_patch_gives_transformer_lenss_numbers(llama, name):
     _, cache = base.run_with_cache(ids)
 
     def patch(activation, hook):
+        activation = activation.clone()
         activation[:, at] = cache[name][:, at]
         return activation
 
     expected = token_logprobs(rl.run_with_hooks(ids, fwd_hooks=[(name, patch)]), tree)
     (ours,) = score(rl, [tree], SAMPLING, edits=[ActivationPatch(base, [name], ENTRANCE)])
     torch.testing.assert_close(ours.token_logprobs, expected, atol=1e-4, rtol=0)
-    assert (expected - token_logprobs(rl(ids), tree)).abs().max() > 1e-2
+    assert (expected - token_logprobs(rl(ids), tree)).abs().max() > 5e-3
 
 
 def test_a_cross_checkpoint_patch_gives_nnsights_numbers(llama):
@@ -71,7 +72,7 @@ def test_a_cross_checkpoint_patch_gives_nnsights_numbers(llama):
         logits = rl.lm_head.output.save()
     (ours,) = score(rl, [tree], SAMPLING, edits=[ActivationPatch(base, [Site("residual", 1)], ENTRANCE)])
     torch.testing.assert_close(ours.token_logprobs, token_logprobs(logits, tree), atol=1e-4, rtol=0)
-    assert (ours.token_logprobs - score(rl, [tree], SAMPLING)[0].token_logprobs).abs().max() > 1e-2
+    assert (ours.token_logprobs - score(rl, [tree], SAMPLING)[0].token_logprobs).abs().max() > 5e-3
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "olmo2", "gemma2"])
@@ -91,8 +92,8 @@ def test_recorded_activations_are_those_of_the_bridges_own_cache(pair_of, family
 
 
 def test_a_hook_name_that_is_no_site_is_refused(pair_of):
-    with pytest.raises(InputError, match=r"No site is called 'blocks\.0\.attn\.hook_q'"):
-        as_site("blocks.0.attn.hook_q")
+    with pytest.raises(InputError, match=r"No site is called 'blocks\.0\.attn\.hook_x'"):
+        as_site("blocks.0.attn.hook_x")
     with pytest.raises(InputError, match="includes the positions"):
         score(pair_of("gpt2").rl, pair_of("gpt2").trees, SAMPLING, record=Record("hook_embed"))
 

@@ -13,7 +13,8 @@ import transformers
 from tiny import CONFIGS, EDITS, PROBLEMS, SAMPLING, TASK, plain_logits
 from torch.testing import assert_close
 
-from entrance_lens.engine import budget, cache, sampler
+from entrance_lens import hooks
+from entrance_lens.engine import budget, cache, decoding, sampler
 from entrance_lens.engine.distribution import Distribution, entropy, next_token
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import (
@@ -218,16 +219,30 @@ def test_rows_that_lose_their_pages_are_computed_again_and_draw_the_same(pair_of
     pair = pair_of(family)
     edits, record = EDITS[name](pair.base), Record([Site("residual", 1)])
     whole = sample(pair.rl, pair.prompts, 6, HOT, edits=edits, record=record)
-    for module in (cache, cache, cache):
+    for module in (cache, sampler):
         monkeypatch.setattr(module, "PAGE", 2)
     monkeypatch.setattr(cache, "FIRST_GUESS", 2)
     sent_back, staying = [], cache.Room.staying
     monkeypatch.setattr(
         cache.Room, "staying", lambda *given: sent_back.append(len(given[1]) - staying(*given)) or staying(*given)
     )
+    monkeypatch.setattr(cache.PromptCache, "bytes", 0)
     monkeypatch.setattr(sampler, "Room", lambda *_: cache.Room(80, 1, 0, 100, HOT.max_new_tokens))
     cramped = sample(pair.rl, pair.prompts, 6, HOT, edits=edits, record=record)
     assert any(sent_back) and ids_of(cramped) == ids_of(whole)
     for ours, theirs in zip(itertools.chain(*cramped), itertools.chain(*whole), strict=True):
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
         assert_close(ours.recorded, theirs.recorded, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("memory", [None, 2e-4])
+def test_reading_the_text_behind_the_device_changes_no_sample(llama, monkeypatch, memory):
+    def drawn():
+        with hooks.memory_budget(memory):
+            groups = sample(llama.base, llama.prompts, 8, SAMPLING.model_copy(update={"max_new_tokens": 11}))
+        return [(one.ids, one.roles.tolist(), one.truncated) for group in groups for one in group]
+
+    at_once = drawn()
+    assert len({truncated for *_, truncated in at_once}) == 2
+    monkeypatch.setattr(decoding, "_can_read_behind", lambda prefill: True)
+    assert drawn() == at_once

@@ -8,8 +8,9 @@ import torch
 from tiny import BLOCKS, SAMPLING, plain_logits, plain_logprobs
 from torch.testing import assert_close
 
-from entrance_lens.engine import budget
+from entrance_lens.engine import budget, forest
 from entrance_lens.engine.forest import without_a_table_of_scores
+from entrance_lens.engine.slopes import PointOnPath, Written
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import (
     ENTRANCE,
@@ -247,3 +248,20 @@ def test_the_attention_that_a_gpu_takes_gives_grouped_heads_their_own_keys():
     mask = torch.where(torch.rand(2, 1, 5, 7) < 0.7, 0, torch.finfo().min)
     expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True)
     torch.testing.assert_close(without_a_table_of_scores(query, key, value, mask, 0.3), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2"])
+def test_a_deep_forest_goes_by_strands_and_gives_the_same_scores_and_slopes(pair_of, monkeypatch, family):
+    pair = pair_of(family)
+    point = PointOnPath(pair.rl, pair.base, 0.5)
+    written = [Written(prompt, tuple(range(5, 45))) for prompt in pair.prompts[:2]]
+
+    def results():
+        scores = torch.cat([scored.logprobs for scored in score(pair.rl, pair.trees, SAMPLING)])
+        return scores, torch.tensor(np.stack([one.by_role for one in point.slopes_of_samples(written, SAMPLING)]))
+
+    by_tiles = results()
+    monkeypatch.setattr(forest, "DEEP", 8)
+    monkeypatch.setattr(forest, "VERY_DEEP", 8)
+    monkeypatch.setattr(forest, "Tiles", None)
+    torch.testing.assert_close(results(), by_tiles, atol=2e-4, rtol=1e-4)

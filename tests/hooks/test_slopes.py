@@ -162,7 +162,7 @@ def test_with_experts_the_slopes_are_those_of_the_model_that_samples(llama):
     base = changed(rl, lambda model: [w.add_(0.05 * torch.randn_like(w)) for w in model.parameters()])
     point = PointOnPath(rl, base, 0.4)
     drawn = drawn_at(point, llama.prompts, SHORT)
-    assert len(point.experts) == 2
+    assert len(point.mixed) == 2
     below, above = (logprobs(rl, drawn, SHORT, PointOnPath(rl, base, t).edits(len(drawn))) for t in (0.399, 0.401))
     agrees = np.isclose(slopes(point, drawn, SHORT).sum((1, 2)), (above - below) / 0.002, rtol=0.02, atol=0.02)
     assert agrees.mean() >= 0.75  # A sample in which a router changes its choice has no slope.

@@ -195,7 +195,7 @@ def test_check_fails_when_the_engine_is_wrong(llama, monkeypatch):
 
 
 def other_family(monkeypatch, tmp_path, family, **settings):
-    monkeypatch.setitem(tiny.CONFIGS, family, tiny.CONFIGS["llama"] | settings)
+    monkeypatch.setitem(tiny.EVERY_CONFIG, family, tiny.CONFIGS["llama"] | settings)
     return [tiny.save(tiny.random_model(family, seed), tmp_path / str(seed)) for seed in (0, 1)]
 
 
@@ -213,21 +213,15 @@ def test_a_family_outside_the_table_is_recognised_and_verified(monkeypatch, tmp_
     assert [proof.name for proof in found.proofs if not proof.holds] == []
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "message"),
-    [
-        ("granite", {"residual_multiplier": 0.3}, "it scales the stream by residual_multiplier.$"),
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, "its attention has learned sinks.$"),
-        (
-            "phi",
-            {},
-            '"phi": Architecture.embedding="model.embed_tokens", blocks="model.layers", .*"model.final_layernorm"',
-        ),
-    ],
-)
-def test_a_family_that_fits_no_entry_is_refused_with_the_cause(monkeypatch, tmp_path, family, settings, message):
-    with pytest.raises(InputError, match=message):
-        load_checkpoint(other_family(monkeypatch, tmp_path, family, **settings)[0])
+def test_a_family_that_fits_no_entry_runs_its_own_forward_pass_and_is_verified(monkeypatch, tmp_path):
+    found = checked(*other_family(monkeypatch, tmp_path, "phi"))
+    assert "runs its own forward pass" in found.pair[-1]
+    assert [proof.name for proof in found.proofs if not proof.holds] == []
+
+
+def test_a_model_that_is_no_decoder_is_refused(monkeypatch, tmp_path):
+    with pytest.raises(InputError, match="The model type 'bert' is not supported"):
+        load_checkpoint(other_family(monkeypatch, tmp_path, "bert")[0])
 
 
 @pytest.mark.parametrize(

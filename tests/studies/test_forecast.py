@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +14,6 @@ from tiny import byte_tokenizer
 
 import entrance_lens
 from entrance_lens.cli import main
-from entrance_lens.engine.budget import default_bytes
 from entrance_lens.probes.layer_map import map_steps
 from entrance_lens.studies import forecast
 
@@ -43,13 +43,6 @@ def test_in_free_text_the_steps_that_sample_are_counted_and_not_run(a_second_a_u
     assert found.by_probe["ranks"] == pytest.approx(12 * one_draw)
 
 
-def test_on_the_gpu_itself_the_budget_comes_from_what_the_driver_reports_as_free(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (79 * 2**30, 80 * 2**30))
-    for name in ("memory_reserved", "memory_allocated"):
-        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
-    assert default_bytes(torch.device("cuda"), 2 * 2 * 7.62e9) == pytest.approx(13.6e9, rel=0.01)
-
-
 @pytest.fixture
 def plan_math_500(tmp_path, monkeypatch, capsys):
     """The paper's study file, with folders that have Qwen2.5-7B's shape and none of its weights."""
@@ -58,8 +51,8 @@ def plan_math_500(tmp_path, monkeypatch, capsys):
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     (tmp_path / "problems.jsonl").write_text(json.dumps({"problem": "What is 1 + 1?", "answer": "2"}))
 
-    def plan(*flags, blocks=28, **keys):
-        config = transformers.Qwen2Config(**shape, num_hidden_layers=blocks, vocab_size=152_064, dtype="bfloat16")
+    def plan(*flags, blocks=28, sizes=shape, status=0, **keys):
+        config = transformers.Qwen2Config(**sizes, num_hidden_layers=blocks, vocab_size=152_064, dtype="bfloat16")
         for name in ("base", "rl"):
             config.save_pretrained(tmp_path / name)
             tokenizer.save_pretrained(tmp_path / name)
@@ -69,21 +62,29 @@ def plan_math_500(tmp_path, monkeypatch, capsys):
         with pytest.raises(SystemExit) as stop:
             main(["run", str(tmp_path / "study.toml"), "--dry-run", *flags])
         printed = capsys.readouterr()
-        assert stop.value.code == 0, printed.err
-        return printed.out
+        assert stop.value.code == status, printed.err
+        return printed.out + printed.err
 
     return plan
 
 
-def test_a_plan_on_a_cpu_says_how_many_samples_a_gpu_would_hold(plan_math_500):
-    """(78 GiB - 2 x 15.23 GB) / 4 is 13.3 GB. A row takes 57 kB a token, and 2.4 MB for its logits."""
+def rows_on_a_card(plan):
+    return int(re.search(r"80 GiB GPU they would be ([0-9]+) of 2,000 tokens", plan)[1])
+
+
+def test_a_7b_pair_has_250_rows_of_2000_tokens_beside_a_whole_blend(plan_math_500):
+    """(78 GiB - 3 x 15.23 GB) x 0.8 is 30.4 GB. A row takes 57 kB a token, and 2.4 MB for its logits."""
     plan = plan_math_500()
     assert "model: 7,615,616,512 parameters" in plan and "for the time, ask on the GPU" in plan
-    assert "on an idle 80 GiB GPU they would be 217 of 1,000 tokens, 14 of 16,000 tokens" in plan
-    assert "they would be 654 of 1,000 tokens" in plan_math_500("--memory", "40")
-    assert "they would be 47 of 1,000 tokens" in plan_math_500(dtype="float32")
+    assert 250 <= rows_on_a_card(plan) <= 258
+    assert rows_on_a_card(plan_math_500("--memory", "12")) == 101
 
 
-def test_a_plan_says_when_a_pair_exceeds_the_gpu(plan_math_500):
-    assert "they would be none, since" in plan_math_500(blocks=100)
-    assert "they would be none, since" in plan_math_500("--memory", "60")
+def test_a_14b_pair_fits_one_card(plan_math_500):
+    sizes = {"hidden_size": 5120, "intermediate_size": 13_824, "num_attention_heads": 40, "num_key_value_heads": 8}
+    plan = plan_math_500(blocks=48, sizes=sizes)
+    assert "model: 14,770,033,664 parameters" in plan and rows_on_a_card(plan) >= 40
+
+
+def test_a_study_that_fits_nowhere_is_refused(plan_math_500):
+    assert "This study does not fit" in plan_math_500(blocks=4000, status=2)

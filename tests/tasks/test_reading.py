@@ -4,12 +4,16 @@ import itertools
 import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import entrance_lens as el
 from entrance_lens import hooks
 from entrance_lens.analysis.groups import position_of
 from entrance_lens.hooks import ENTRANCE, ROLES, Role
+from entrance_lens.tasks.format import Format
 from entrance_lens.tasks.text import reading
+from entrance_lens.tasks.text.text_task import TextProblem, TextTask
 
 RAMBLE, PUZZLE = el.load_task("countdown", "ramble"), el.Puzzle((2, 5, 11), 8)
 SPACE_APART = r" ?</?\w+>| (?=\d)|\d| ?[A-Za-z]+|\n+| ?\S"
@@ -91,3 +95,26 @@ def test_an_edit_at_retries_changes_only_samples_that_retry_and_scoring_tells_th
     assert any(changed) and all(retries for retries, differs in zip(retried, changed, strict=True) if differs)
     (scored,) = hooks.score(model, [hooks.Tree(prompt, [one.ids for one in hot])], RAMBLE.format.sampling, edits=edits)
     assert scored.logprobs.tolist() == pytest.approx([one.logprobs.sum() for one in hot], abs=2e-3)
+
+
+PATTERNS = [r"(\d+) ?[-+] ?\d", r"^(.*?)=", r"\b(?:so|then) (\w+)\b(?! not)", r"(?<=: )(\w+)\.", r"(?i)Let (.{70,}?)="]
+WORDS = ["so ", "then", " not", "12", " +", " 7", "=", ": ", "x", ".", "let ", *["words and more words "] * 12]
+
+
+@given(st.sampled_from(PATTERNS), st.lists(st.sampled_from(WORDS), min_size=10, max_size=60))
+def test_a_pattern_ends_the_entrance_where_a_search_of_the_whole_text_would(pattern, pieces):
+    task = TextTask(Format(name="free", style="free", prompt="{problem}"), pattern)
+    reading, text = task.reading(TextProblem("?")), ""
+    for piece in pieces:
+        reading, text = reading.after(piece), text + piece
+        match = task.pattern.search(text + task.traits.ahead)
+        assert reading.is_past_entrance == bool(match and match.end() <= len(text))
+        if reading.is_past_entrance:
+            break
+
+
+def test_a_pattern_that_has_not_matched_searches_only_the_end_of_the_text():
+    reading = TextTask(Format(name="free", style="free", prompt="{problem}"), PATTERNS[0]).reading(TextProblem("?"))
+    for _ in range(2000):
+        reading = reading.after(" word 1")
+    assert len(reading.text) - reading.start < 200

@@ -1,0 +1,61 @@
+"""Every probe on a stand-in accelerator, which refuses what CUDA refuses. It needs a process of its own."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from entrance_lens.probes.built_in import PROBE_NAMES
+
+PROGRAM = """
+import json, sys
+
+import standin
+import tiny
+import pytest
+
+import entrance_lens as el
+from conftest import use_few_strengths
+from entrance_lens.engine import plan
+
+folder = sys.argv[1]
+patch = pytest.MonkeyPatch()
+use_few_strengths(patch)
+tiny.draw_only(patch)
+common = {"device": "standin", "dtype": "bfloat16", "samples": 8}
+exact = el.compare("organism:base", "organism:rl", out=f"{folder}/exact", problems=3, probes="all", **common)
+patch.setattr(plan, "free_bytes", lambda device: 0)
+free = {"problems": 3, "max_new_tokens": 48, "traces": 2, "probes": "default,map,blends,heads"}
+free = el.compare("organism:think-base", "organism:think-rl", out=f"{folder}/free", **free, **common)
+
+own = el.load_checkpoint(tiny.random_model("qwen3_5_text"), tokenizer=tiny.byte_tokenizer(), device="standin")
+swap = el.hooks.ModuleSwap(own, "blocks.0.attention", positions=-1)
+el.hooks.sample(own, ["1 + 2", "3"], 2, el.hooks.Sampling(max_new_tokens=4), edits=[swap])
+
+vocabulary = el.load_checkpoint("organism:rl").model.config.vocab_size
+found = {
+    "probes": [name for run in (exact, free) for name in run.manifest["study"]["probes"]],
+    "skipped": {**exact.manifest.get("skipped", {}), **free.manifest.get("skipped", {})},
+    "wide": sorted(place for width, place in standin.WIDTHS if width == vocabulary),
+}
+print(json.dumps(found))
+"""
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    command = [sys.executable, "-c", PROGRAM, str(tmp_path_factory.mktemp("stand-in"))]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_every_probe_runs_on_the_device(found):
+    assert set(PROBE_NAMES) - set(found["probes"]) == set()
+    assert found["skipped"] == {}
+
+
+def test_nothing_as_wide_as_the_vocabulary_goes_to_the_host(found):
+    assert found["wide"] == []
