@@ -1,11 +1,13 @@
-"""Finished runs side by side: two that are paired by problem, or one study over several training seeds.
+"""Runs side by side: two that are paired by problem, several from one base, or one study over several training seeds.
 
 A run's own interval, or that of a difference, covers its problems and says nothing of another training run. The t
 interval across seeds does, and with three seeds it is wide.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +19,24 @@ from entrance_lens.analysis.groups import group_name
 from entrance_lens.analysis.naming import checkpoint_labels, layer_name, metric_name, outcome_name, words
 from entrance_lens.drawing.panels import figure, panel
 from entrance_lens.errors import InputError
-from entrance_lens.probes.built_in import BUILT_IN, CLAIMS, verdicts
+from entrance_lens.probes.built_in import BUILT_IN, CHANGEABLE, CLAIMS, verdicts
 from entrance_lens.probes.layer_map import cells, map_checks
+from entrance_lens.progress import say
 from entrance_lens.report import telling
 from entrance_lens.report.page import save_figure, write_page
-from entrance_lens.runs.manifest import BASE, RL
-from entrance_lens.runs.store import FORMAT_VERSION, Run, has_a_budget, kind_of
-from entrance_lens.stats.intervals import MIN_PROBLEMS, across_seeds, mean, within
+from entrance_lens.runs import work
+from entrance_lens.runs.manifest import BASE, RL, digest, limits_of
+from entrance_lens.runs.store import FORMAT_VERSION, Run, has_a_budget, joined, kind_of
+from entrance_lens.stats.intervals import MIN_PROBLEMS, across_seeds, mean, share, within
 
 ByProblem = Mapping[str, pd.Series]
 _MUST_AGREE = {"samples": "pass@n and coverage@n are other quantities", "unit": "coverage counts other things"}
 _NOT_SETTINGS = ("weights", "problems", "probes", "own_probes", "task_code")
 TITLES = {"measures": "Measures", "contrasts": "The claims' contrasts", "layers": "Each layer's part of the gap"}
+BASE_OWN = "base_own"
+"""The base under a prompt of its own."""
+FEW_CUT_OFF = 0.02
+_IN_A_WORKS_KEY = (*CHANGEABLE, "problems", "probes", "own_probes", "weights")
 
 
 def summarise_diff(first: Run, second: Run) -> dict[str, Any]:
@@ -128,6 +136,114 @@ def write_diff_report(summary: dict[str, Any], folder: Path) -> None:
             rows = of_rl
         drawn[group] = save_figure(figure(panel("row", rows, "name", quantity)), folder / "figures" / group)
     write_page(folder / "report.html", "diff.html", summary=summary, drawn=drawn, titles=TITLES)
+
+
+class BaseWork:
+    """What was measured on the base alone, kept outside any one run so that the next need not measure it again.
+
+    A part is keyed by the weights and by the settings that a run may change. All other settings, which one run's folder
+    holds fixed, here choose the shelf. So a run is only ever given the parts that it would have made itself.
+    """
+
+    def __init__(self, root: Path, manifest: Mapping[str, Any], reading: object) -> None:
+        """`reading` is whatever else decides a sample's text and verdict, as JSON values."""
+        study = manifest["study"]
+        fixed = {key: value for key, value in study.items() if key not in _IN_A_WORKS_KEY}
+        fixed["sampling"] = study["sampling"] | {"max_new_tokens": limits_of(manifest)[0]}
+        fixed["samples_from"] = (study["samples_from"] or {}).get(BASE)
+        self.shelf = root / digest([fixed, reading])
+        self.weights = study["weights"][BASE]
+
+    def lend(self, folder: Path) -> None:
+        """Put it among a run's parts."""
+        work.remove_damaged(self.shelf)
+        _copy_parts(work.listed_parts(self.shelf), folder)
+
+    def keep(self, folder: Path) -> None:
+        """Before the run is finished, since that drops the samples under lower limits, which the next starts from."""
+        _copy_parts(filter(self._is_of_the_base_alone, work.listed_parts(folder)), self.shelf)
+
+    def _is_of_the_base_alone(self, part: Path) -> bool:
+        record = work.record_of(part)
+        depends = record["work"]["depends"] if record else {}
+        return depends.get("weights") == [self.weights] and "trees_from" not in depends
+
+
+def _copy_parts(parts: Iterable[Path], folder: Path) -> None:
+    for part in parts:
+        if not work.has_part(folder, part.name):
+            with folders.atomic(folder / "parts" / part.name) as copy:
+                shutil.copytree(part, copy)
+
+
+def table_of_runs(runs: Mapping[str, Run]) -> pd.DataFrame:
+    """The base and each run's last checkpoint, by the run's name. A base that the runs read alike stands once."""
+    bases = {name: _outcomes(run, BASE) for name, run in runs.items()}
+    first, *others = bases.values()
+    is_one_base = all(other.equals(first) for other in others)
+    base_of = {name: BASE if is_one_base else f"{BASE} of {name}" for name in runs}
+    if not is_one_base:
+        say("note: The runs differ in their prompts, dtype or length limit, so each has a row for its own base.")
+    subjects = {base_of[name]: bases[name] for name in runs} | {name: _outcomes(run, RL) for name, run in runs.items()}
+    return _table(subjects, [*((base_of[name], name) for name in runs), *combinations(runs, 2)])
+
+
+def table_of_prompts(pair: Run, base_alone: Run) -> pd.DataFrame:
+    """On the problems that both formats can solve. Coverage is of the solutions that both can write."""
+    own_samples = base_alone.table("samples").assign(checkpoint=BASE_OWN)
+    pair_samples = pair.table("samples")
+    shared = set(own_samples["problem"]) & set(pair_samples["problem"])
+    studied = pair_samples["problem"].nunique()
+    if len(shared) < studied:
+        say(f"note: Only the {len(shared)} of {studied} problems that both formats can solve are compared.")
+    samples = joined([own_samples, pair_samples])
+    tables = {"samples": samples[samples["problem"].isin(shared)].reset_index(drop=True)}
+    if coverage.enumerated(pair):
+        tables["solutions"] = _solutions_of_both(pair, base_alone)
+    together = pair.with_tables(tables)
+    subjects = {label: _outcomes(together, label) for label in (BASE_OWN, BASE, RL)}
+    return _table(subjects, [(BASE_OWN, RL), (BASE, RL), (BASE_OWN, BASE)])
+
+
+def _solutions_of_both(first: Run, second: Run) -> pd.DataFrame:
+    """Those that both list. Where only samples make them known, those that either found."""
+    solutions = first.table("solutions")
+    if not coverage.has_texts(first):
+        return joined([solutions, second.table("solutions")]).drop_duplicates(["problem", "family", "canonical"])
+    keys = ["problem", first.manifest["study"]["unit"]]
+    return solutions.merge(second.table("solutions")[keys].drop_duplicates(), on=keys)
+
+
+def _outcomes(run: Run, label: str) -> pd.DataFrame:
+    """[problem, outcome], from one checkpoint's samples. A count of solutions has another name than a share."""
+    measures = coverage.solving_outcomes(run) | ({} if coverage.enumerated(run) else {"entropy": "entropy"})
+    outcomes = {name: coverage.sampled_outcome(run, measure)[label] for name, measure in measures.items()}
+    samples = run.table("samples")
+    for name in (coverage.LENGTH, coverage.CUT_OFF):
+        outcomes[name] = coverage.by_problem(samples, coverage.sample_values(run, name, samples))[label]
+    renamed = {coverage.COVERAGE: "solutions_found"} if coverage.is_a_count(run) else {}
+    return pd.DataFrame(outcomes).rename(columns=renamed).rename_axis("problem")
+
+
+def _table(subjects: Mapping[str, pd.DataFrame], pairs: Sequence[tuple[str, str]]) -> pd.DataFrame:
+    """By outcome: each subject's mean over problems, and then the first of each pair minus the second."""
+    differences = {f"{first} minus {second}": subjects[first] - subjects[second] for first, second in pairs}
+    rows = [
+        {"outcome": outcome, "of": name} | vars(estimator(values[outcome]))
+        for outcome in dict.fromkeys(outcome for values in subjects.values() for outcome in values)
+        for estimator, group in ((share, subjects), (mean, differences))
+        for name, values in group.items()
+        if outcome in values
+    ]
+    for name, values in subjects.items():
+        cut_off = values[coverage.CUT_OFF].mean()
+        if cut_off > FEW_CUT_OFF:
+            say(
+                f"note: {cut_off:.0%} of the samples of '{name}' are cut off, and a longer limit could change its rows."
+            )
+    if min(map(len, subjects.values())) < MIN_PROBLEMS:
+        say(f"note: With fewer than {MIN_PROBLEMS} problems, draw no conclusion from an interval.")
+    return pd.DataFrame(rows).set_index(["outcome", "of"])
 
 
 def summarise_seeds(runs: Sequence[Run]) -> dict[str, Any]:
