@@ -2,6 +2,7 @@
 
 The map alone:      attribute, Map
 A whole study:      compare, run_study, forecast, score_files, open_run, diff_runs, Run
+Side by side:       compare_runs, compare_prompts, divergence
 Your own additions: Probe, Batch, Step, Plot, Claim, Metric; a task is a plain class
 An experiment:      load_checkpoint, load_task, load_problems, load_format, resample, resample_from, and `hooks`
 Its error bars:     pass_at_k, coverage_at_k, mean_interval, paired_difference, Estimate
@@ -27,11 +28,20 @@ if TYPE_CHECKING:
     from entrance_lens.models.checkpoint import load_checkpoint
     from entrance_lens.probes.layer_map.map import Map
     from entrance_lens.probes.probe import Probe
+    from entrance_lens.probes.tokens.token_divergence import divergence
     from entrance_lens.probes.tokens.token_measure import resample_from
     from entrance_lens.runs.store import Run, open_run
     from entrance_lens.stats import coverage_at_k, mean_interval, paired_difference, pass_at_k
     from entrance_lens.stats.intervals import Estimate
-    from entrance_lens.studies.api import attribute, compare, diff_runs, forecast, run_study
+    from entrance_lens.studies.api import (
+        attribute,
+        compare,
+        compare_prompts,
+        compare_runs,
+        diff_runs,
+        forecast,
+        run_study,
+    )
     from entrance_lens.studies.callback import EntranceCallback
     from entrance_lens.studies.problems import load_problems, load_task
     from entrance_lens.studies.scoring import score_files
@@ -55,8 +65,11 @@ __all__ = [
     "Step",
     "attribute",
     "compare",
+    "compare_prompts",
+    "compare_runs",
     "coverage_at_k",
     "diff_runs",
+    "divergence",
     "forecast",
     "load_checkpoint",
     "load_format",
@@ -89,8 +102,11 @@ _HOMES = {
     "Step": "measuring.batch",
     "attribute": "studies.api",
     "compare": "studies.api",
+    "compare_prompts": "studies.api",
+    "compare_runs": "studies.api",
     "coverage_at_k": "stats",
     "diff_runs": "studies.api",
+    "divergence": "probes.tokens.token_divergence",
     "forecast": "studies.api",
     "load_checkpoint": "models.checkpoint",
     "load_format": "tasks.format",

@@ -194,10 +194,14 @@ def tree_of(traces: Sequence[Trace]) -> Tree:
     return Tree(traces[0].case.prompt, [trace.ids for trace in traces])
 
 
-def paired(batch: Batch, traces: Sequence[Trace], site: Site) -> Iterator[Paired]:
+def trees_of(traces: Sequence[Trace]) -> list[Tree]:
+    """A problem's samples, a few to a tree, since a tree is never split into batches."""
     together = max(1, TOKENS_AT_ONCE // max(len(trace.ids) for trace in traces))
-    for start in range(0, len(traces), together):
-        tree = tree_of(traces[start : start + together])
+    return [tree_of(traces[start : start + together]) for start in range(0, len(traces), together)]
+
+
+def paired(batch: Batch, traces: Sequence[Trace], site: Site) -> Iterator[Paired]:
+    for tree in trees_of(traces):
         record = Record([site], WRITTEN)
         (base,), (rl,) = (score(model, [tree], uncapped([tree]), record=record) for model in (batch.base, batch.rl))
         nodes = tree.predictors[tree.written]

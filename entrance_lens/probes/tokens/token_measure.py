@@ -29,20 +29,20 @@ from torch import Tensor
 
 from entrance_lens.analysis import arms
 from entrance_lens.analysis.groups import position_of
-from entrance_lens.engine.budget import Budget
 from entrance_lens.engine.decoding import Sample
-from entrance_lens.engine.distribution import entropy, next_token
+from entrance_lens.engine.distribution import entropy
 from entrance_lens.engine.prompts import role_indices
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import ENTRANCE, ROLES, ForcedPrefix, Hook, HookTokens, Sampling, Site, logit_mix, sample
-from entrance_lens.measuring.batch import Batch, paired, traces_of, tree_of
+from entrance_lens.measuring.batch import Batch, traces_of, tree_of, trees_of
 from entrance_lens.measuring.cases import Case, Tables, Trace, by_step_and_role
 from entrance_lens.measuring.completions import judge
 from entrance_lens.measuring.interventions import Arm, sampled_arms, unedited
 from entrance_lens.models.checkpoint import Checkpoint, Model, as_checkpoint
-from entrance_lens.models.sites import FINAL_NORM, UNEMBEDDING
+from entrance_lens.models.sites import UNEMBEDDING
 from entrance_lens.probes.layer_map.cells import credited
 from entrance_lens.probes.tokens import token_results
+from entrance_lens.probes.tokens.token_divergence import compared_tokens, distribution_of, jensen_shannon
 from entrance_lens.probes.tokens.token_results import RECOVERED
 from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.tasks.task import Problem, Task
@@ -64,38 +64,18 @@ Cut = tuple[Trace, int]
 
 def divergence(logits: Tensor, theirs: Tensor, sampling: Sampling) -> Float[Tensor, " token"]:
     """Jensen-Shannon, in nats, from two sets of logits and after temperature and top-p."""
-    ours, others = (next_token(x, _no_roles(x), sampling).probabilities(x.shape[1]) for x in (logits, theirs))
-    mixed, first, second = (torch.special.entr(x).sum(-1) for x in ((ours + others) / 2, ours, others))
-    return (mixed - (first + second) / 2).clamp(min=0)
+    return jensen_shannon(*(distribution_of(x, sampling).probabilities(x.shape[1]) for x in (logits, theirs)))
 
 
 def _entropy(logits: Tensor, sampling: Sampling) -> Float[Tensor, " token"]:
-    return entropy(next_token(logits, _no_roles(logits), sampling).logprobs)
+    return entropy(distribution_of(logits, sampling).logprobs)
 
 
-def _no_roles(logits: Tensor) -> Tensor:
-    return torch.zeros(len(logits), dtype=torch.long, device=logits.device)
-
-
-@torch.no_grad()
 def token_table(batch: Batch, case: Case, writer: str) -> pd.DataFrame:
     """For each token of the writer's first samples: its step and role, the divergence, and the writer's entropy."""
-    models = (batch.base, batch.rl)
-    budget = Budget(batch.rl)
-    tables = []
-    for part in paired(batch, traces_of(batch, case, writer, batch.traces), FINAL_NORM):
-        found = []
-        at_once = budget.fit(2 * budget.costs.logit_row)
-        for normed in zip(part.base.split(at_once), part.rl.split(at_once), strict=True):
-            base, rl = (
-                m.network.units[UNEMBEDDING](x.to(m.network.device)).float()
-                for m, x in zip(models, normed, strict=True)
-            )
-            signals = divergence(base, rl, batch.sampling), _entropy(base if writer == BASE else rl, batch.sampling)
-            found.append(torch.stack(signals).cpu())
-        apart, unsure = torch.cat(found, dim=1).numpy()[:, part.nodes]
-        tables.append(pd.DataFrame({"step": part.steps, "role": part.roles, "divergence": apart, "entropy": unsure}))
-    return pd.concat(tables)
+    trees = trees_of(traces_of(batch, case, writer, batch.traces))
+    tokens = pd.concat(compared_tokens(batch.base, batch.rl, trees, batch.sampling))
+    return tokens[["step", "role", "divergence"]].assign(entropy=tokens[f"{writer}_entropy"].to_numpy())
 
 
 def thresholds(batch: Batch) -> Tables:
