@@ -1,7 +1,9 @@
+import json
 import re
 import runpy
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
 import tiny
 
@@ -25,6 +27,24 @@ def test_the_first_study(example, monkeypatch, coverage_map_alone):
     tiny.draw_only(monkeypatch, *(plot.name for plot in map_plots.PLOTS))
     assert example("first_study")["run"].claims.loc["coverage_falls", "verdict"] == "supported"
     assert Path("runs/first/attribution-column.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_notebook_is_stored_without_outputs_and_runs_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = json.loads((EXAMPLES / "map_to_samples.ipynb").read_text(encoding="utf-8"))["cells"]
+    names = {}
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        assert cell["outputs"] == [] and cell["execution_count"] is None
+        code = "".join(cell["source"])
+        assert "from entrance_lens." not in code
+        exec(compile(code, cell["id"], "exec"), names)  # noqa: S102
+    plt.close("all")
+
+    assert names["found"].adds_up and names["found"].total.high < 0
+    assert names["shifts"]["by_the_head"].abs().max() > 1e-4
+    assert set(names["accuracy"].index).isdisjoint(names["found"].gap.index)
+    assert names["against_rl"]["swapped there"].estimate < 0
+    assert 0 < len(names["changed"]) < len(names["pairs"]) / 2
 
 
 def test_a_custom_intervention_beside_transformer_lens_and_nnsight(example):
