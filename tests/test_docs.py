@@ -25,14 +25,27 @@ def snippets(page, language):
 
 @pytest.mark.parametrize(
     "code",
-    snippets("python", "python") + snippets("report", "python") + snippets("extending", "python"),
-    ids=["study", "map", "engine", "positions", "experiment", "sweep", "hook", "figure", "metric"],
+    [
+        pytest.param(code, id=f"{page}-{number}")
+        for page in ("report", "extending")
+        for number, code in enumerate(snippets(page, "python"))
+    ],
 )
 def test_the_python_snippets_run(code, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(writing, "save_figure", lambda *_: Drawn("", "", []))
     exec(code, {})  # noqa: S102
     assert capsys.readouterr().out.startswith("[")
+
+
+def test_the_python_page_runs_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(writing, "save_figure", lambda *_: Drawn("", "", []))
+    names = {}
+    for code in snippets("python", "python"):
+        exec(code, names)  # noqa: S102
+    assert names["runs"].loc["coverage"].loc["early minus late", "n"] == 20
+    assert names["gain"].estimate > 0 and names["gain"].estimate > names["by_chance"].estimate
 
 
 def test_the_format_snippet_loads(tmp_path):
