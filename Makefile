@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # glibc would hand each freed tensor back to the system, and tiny models would spend their time on page faults.
 KEEP_FREED_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456
 
-.PHONY: demo test bench compiled gpu lint unit figures
+.PHONY: demo test bench compiled gpu gpu-test lint unit figures
 
 demo: .venv/.installed
 	@$(KEEP_FREED_MEMORY) $(BIN)/entrance-lens demo $(DEMO)
@@ -30,15 +30,15 @@ compiled: .venv/.installed-dev
 	JAXTYPING_DISABLE=1 $(BIN)/pytest -q -m compiled
 
 # With random weights of Qwen2.5's shapes. TOKENIZER may be a folder, for a machine that is offline.
-# Then a whole study at the cost of a 3B pair. Its target is for PROBLEMS=150.
 gpu: .venv/.installed-dev
-	$(BIN)/pytest -q -m gpu
-	for shape in 1.5b 7b; do \
-	  $(BIN)/python benchmarks/random_pair.py $$shape build/$$shape --tokenizer $(TOKENIZER) && \
-	  $(BIN)/python benchmarks/engine.py edited_sampling compiled_step --device cuda --dtype bfloat16 \
-	    --pair build/$$shape/base build/$$shape/rl --out build/bench-$$shape.json || exit 1; \
-	done
+	$(BIN)/python benchmarks/gpu_table.py --tokenizer $(TOKENIZER)
+	$(BIN)/python benchmarks/random_pair.py 1.5b build/1.5b --tokenizer $(TOKENIZER)
+	$(BIN)/python benchmarks/engine.py sampling scoring patch_sweep --device cuda --dtype bfloat16 \
+	  --pair build/1.5b/base build/1.5b/rl --out build/bench-1.5b.json
 	$(if $(wildcard $(INFLATE)),$(BIN)/python benchmarks/inflated_study.py $(INFLATE) --problems $(PROBLEMS),@echo "No whole study is timed, since $(INFLATE) is absent.")
+
+gpu-test: .venv/.installed-dev
+	$(BIN)/pytest -q -m gpu
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

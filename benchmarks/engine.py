@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from races import decoding, mapping, patching, sampling, scoring, subjects
+from races import decoding, long_texts, mapping, own_forward, patching, sampling, scoring, subjects
 from races.track import Result, matrix_peak
 
 RACES = {
@@ -19,6 +19,9 @@ RACES = {
     "sampling": sampling.short,
     "patched_sampling": sampling.patched,
     "long_sampling": sampling.long,
+    "long_scoring": long_texts.scoring,
+    "backward": long_texts.backward,
+    "own_forward": own_forward.sampling,
     "edited_sampling": decoding.edited,
     "high_limit": decoding.high_limit,
     "compiled_step": decoding.compiled,
@@ -32,12 +35,16 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--pair", nargs=2, default=(), metavar=("BASE", "RL"), help="by default, SmolLM2-135M's two")
+    parser.add_argument("--tokens", type=int, default=32_000, help="of the trace in long_scoring")
     parser.add_argument("--out", type=Path, default=Path("build/bench.json"))
     given = parser.parse_args()
     if unknown := set(given.races) - RACES.keys():
         parser.error(f"no race is called {unknown.pop()}")
     subjects.CHOSEN.update(
-        zip((subjects.BASE, subjects.RL), given.pair, strict=False), device=given.device, dtype=given.dtype
+        zip((subjects.BASE, subjects.RL), given.pair, strict=False),
+        device=given.device,
+        dtype=given.dtype,
+        tokens=given.tokens,
     )
     torch.set_num_threads(given.threads)
     transformers.logging.set_verbosity_error()

@@ -36,8 +36,6 @@ if TYPE_CHECKING:
     from entrance_lens.studies.api import (
         attribute,
         compare,
-        compare_prompts,
-        compare_runs,
         diff_runs,
         forecast,
         run_study,
@@ -45,6 +43,7 @@ if TYPE_CHECKING:
     from entrance_lens.studies.callback import EntranceCallback
     from entrance_lens.studies.problems import load_problems, load_task
     from entrance_lens.studies.scoring import score_files
+    from entrance_lens.studies.side_by_side import compare_prompts, compare_runs
     from entrance_lens.tasks.countdown.puzzles import Countdown, Puzzle
     from entrance_lens.tasks.countdown.solver import solve
     from entrance_lens.tasks.format import load_format
@@ -102,8 +101,8 @@ _HOMES = {
     "Step": "measuring.batch",
     "attribute": "studies.api",
     "compare": "studies.api",
-    "compare_prompts": "studies.api",
-    "compare_runs": "studies.api",
+    "compare_prompts": "studies.side_by_side",
+    "compare_runs": "studies.side_by_side",
     "coverage_at_k": "stats",
     "diff_runs": "studies.api",
     "divergence": "probes.tokens.token_divergence",

@@ -41,7 +41,7 @@ def _writer() -> Callable[..., Run]:
                 subjects.ours(RL), prompts, rows // PROMPTS, Sampling(temperature=3, max_new_tokens=length), edits=edits
             )
 
-        if subjects.device() != "cpu" or os.environ.get(VARIABLE) == "compiled":
+        if subjects.device() == "cpu" and os.environ.get(VARIABLE) == "compiled":
             work(0)  # Compiles.
         return race(name, work, 1, counts_products=False)
 

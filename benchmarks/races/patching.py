@@ -31,7 +31,7 @@ def sweep() -> dict[str, Result]:
     names = [f"blocks.{block}.hook_resid_post" for block in blocks]
 
     def metric(logits):
-        return logits[:, -len(entrance) :].log_softmax(-1)[:, range(len(entrance)), entrance].sum(-1)
+        return logits[:, -len(entrance) :].float().log_softmax(-1)[:, range(len(entrance)), entrance].sum(-1)
 
     def engine(trees):
         variants = [[ActivationPatch(base, [Site("residual", block)], [ROLES[place]])] for block, place in cells]
@@ -99,7 +99,8 @@ def sweep() -> dict[str, Result]:
     together = race("entrance-lens, 8 problems a call", lambda _: engine(eight), 2, 1 / len(eight))
     quick = [race(f"{name}, cached and batched", tuned(*way), 3) for name, way in libraries.items()]
     slow = [race(f"{name}, a pass a cell", a_pass_a_cell(*way), PARTS, PARTS) for name, way in libraries.items()]
-    in_order = [torch.stack(run.outputs, dim=1).flatten() for run in slow]
+    turns = torch.cat([torch.arange(len(cells))[number::PARTS] for number in range(PARTS)])
+    in_order = [torch.cat(run.outputs).cpu()[turns.argsort()] for run in slow]
     size = f"; {len(prompt.ids)} prompt tokens, and cells that span {np.ptp(ours.outputs[0].numpy()):.2f}"
     return {
         "patch_sweep": Result(ours, slow, agree(ours.outputs[0], *in_order) + size),

@@ -46,7 +46,7 @@ def _same_distribution(prompt, runs, sampling=SAMPLING, edits=()) -> str:
         excess = (-scored.token_logprobs - scored.entropies)[scored.tree.written]
         inside = excess[excess.isfinite()]  # Rounding can move a token across the edge of top-p.
         worst = max(worst, abs(float(inside.mean() / inside.std())) * len(inside) ** 0.5)
-        if len(excess) - len(inside) > 1 or not worst < 4:
+        if len(excess) - len(inside) > (1 if subjects.is_float32() else 0.02 * len(excess)) or not worst < 4:
             raise SystemExit(f"{run.name} draws from another distribution: z = {worst:.1f}.")
     return f"the tokens lie inside the engine's top-p, and their surprise is its entropy (|z| up to {worst:.1f})"
 

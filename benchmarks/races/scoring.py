@@ -20,7 +20,7 @@ def solutions() -> dict[str, Result]:
 
     def padded(keep):
         logits = model(ids[:, :-1].clamp(min=0), ids[:, :-1] >= 0, use_cache=False, logits_to_keep=keep).logits
-        logprobs = logits[:, -longest:].log_softmax(-1).gather(2, targets.clamp(min=0)[..., None])[..., 0]
+        logprobs = logits[:, -longest:].float().log_softmax(-1).gather(2, targets.clamp(min=0)[..., None])[..., 0]
         return logprobs.where(targets >= 0, 0).sum(-1)
 
     ours = race("entrance-lens", lambda _: score(checkpoint, [Tree(prompt, written)], Sampling())[0].logprobs, 7)

@@ -9,7 +9,7 @@ import entrance_lens as el
 from entrance_lens.hooks import make_prompt
 
 BASE, RL = "base", "rl"
-CHOSEN = {
+CHOSEN: dict[str, Any] = {
     BASE: "HuggingFaceTB/SmolLM2-135M",
     RL: "HuggingFaceTB/SmolLM2-135M-Instruct",
     "device": "cpu",
@@ -22,6 +22,10 @@ PROBLEM = el.Puzzle((30, 20, 7, 3), 46)
 
 def device() -> str:
     return CHOSEN["device"]
+
+
+def is_float32() -> bool:
+    return CHOSEN["dtype"] == "float32"
 
 
 @cache

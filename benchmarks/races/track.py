@@ -12,6 +12,8 @@ from typing import Any
 import psutil
 import torch
 
+from races import subjects
+
 
 @dataclass(frozen=True)
 class Run:
@@ -58,9 +60,14 @@ class Result:
 def race(name: str, work: Callable[[int], Any], repeats: int, scale: float = 1, *, counts_products: bool = True) -> Run:
     """`work` gets the repeat's number. If it does a part of the job each time, `scale` is the whole over that part.
 
-    Products are counted by a hook on every module, which a compiled step cannot have.
+    Products are counted by a hook on every module, which a compiled step cannot have. So a GPU counts none. There a
+    first call compiles kernels or picks them, and is not timed.
     """
     times, outputs = [], []
+    if torch.cuda.is_initialized():
+        counts_products = False
+        work(0)
+        torch.cuda.synchronize()
     with _watching(counts_products) as seen:
         for number in range(repeats):
             start = time.perf_counter()
@@ -82,7 +89,7 @@ def _watching(counts_products: bool) -> Iterator[dict[str, int]]:
             seen["peak"] = max(seen["peak"], process.memory_info().rss - before)
 
     def count(module: Any, _: Any, output: Any) -> None:
-        if type(module) is torch.nn.Linear:
+        if isinstance(module, torch.nn.Linear):
             seen["flops"] += 2 * output.numel() * module.in_features
 
     if on_gpu := torch.cuda.is_initialized():
@@ -97,17 +104,20 @@ def _watching(counts_products: bool) -> Iterator[dict[str, int]]:
         seen["peak"] = torch.cuda.max_memory_allocated() - before
 
 
-def agree(ours: torch.Tensor, *theirs: torch.Tensor, limit: float = 2e-3) -> str:
-    error = max(float((ours - own.cpu()).abs().max()) for own in theirs)
+def agree(ours: torch.Tensor, *theirs: torch.Tensor) -> str:
+    """Of sums of log-probabilities. In half precision each token's is off by rounding, on both sides."""
+    error = max(float((ours - other.cpu()).abs().max()) for other in theirs)
+    limit = 2e-3 if subjects.is_float32() else 0.02 * float(ours.abs().max())
     if not error < limit:
         raise SystemExit(f"The results differ by {error:.1e}, and the limit is {limit:g}.")
     return f"the results agree to {error:.1e}"
 
 
 def matrix_peak(device: str) -> float:
-    """The best of many tries at a linear layer's product, in operations a second."""
-    tokens, width, inner = (512, 576, 1536) if device == "cpu" else (4096, 4096, 4096)
+    """The best of many tries at a linear layer's product in the races' dtype, in operations a second."""
+    tokens, width, inner = (512, 576, 1536) if device == "cpu" else (8192, 8192, 8192)
     rows, weight, out = (
-        torch.randn(shape, device=device) for shape in ((tokens, width), (inner, width), (tokens, inner))
+        torch.randn(shape, device=device, dtype=getattr(torch, subjects.CHOSEN["dtype"]))
+        for shape in ((tokens, width), (inner, width), (tokens, inner))
     )
     return 2 * out.numel() * width / min(race("", lambda _: torch.mm(rows, weight.T, out=out), 200).times)

@@ -108,7 +108,7 @@ def _if_implausible(run: Run) -> Iterator[str]:
 
 def without_slopes(part: str, run: Run) -> str | None:
     """Why the model's `heads` or `neurons` are not ranked."""
-    if part not in run.manifest.get("parts_without_slopes", ()):
+    if part not in run.manifest.get("parts_without_slopes", []):
         return None
     return f"No {part} are ranked: the map sees only whole branches where a model has experts or its own forward pass."
 

@@ -87,6 +87,7 @@ class Manifest(TypedDict, total=False):
     problems_per_unit: int
     threads: int
     memory: float | None
+    parts_without_slopes: list[str]
     identical: bool
     metric: Literal["coverage", "entropy", "own", "access_only"]
     metric_name: str

@@ -20,6 +20,7 @@ from entrance_lens.models.checkpoint import (
     moved_tensors,
     refuse_thickets,
 )
+from entrance_lens.models.own_forward import OwnNetwork
 from entrance_lens.models.source import Saved, Source
 from entrance_lens.pool import on_threads
 from entrance_lens.probes.weights.weight_measure import relative_change
@@ -79,11 +80,14 @@ def _check(study: Study) -> Check:
         if label in by_peft
     ]
     kind = sources[RL].config.model_type
+    how_it_runs = "" if kind in ARCHITECTURES else " (recognised by its structure)"
+    if isinstance(rl.network, OwnNetwork):
+        how_it_runs = " (it runs its own forward pass)"
     pair = [
         f"{label}: {source.name}{' (an adapter)' if source.has_adapter else ''}" for label, source in sources.items()
     ]
     pair.append(
-        f"They can be compared: {kind}{'' if kind in ARCHITECTURES else ' (recognised by its structure)'}, "
+        f"They can be compared: {kind}{how_it_runs}, "
         f"{rl.network.blocks} blocks, {rl.model.num_parameters():,} parameters."
     )
     moved = list(moved_tensors(base, rl))

@@ -46,7 +46,7 @@ def run_comparison(resolved: Resolved, folder: Path, manifest: dict[str, Any]) -
     if (folder / store.MANIFEST).exists():
         _adopt_unkeyed_work(Run(folder, store.read_manifest(folder)), resolved)
     else:
-        _check_given_samples(resolved, manifest["memory"])
+        check_given_samples(resolved, manifest["memory"])
     study = resolved.given
     loaded: dict[str, Checkpoint] = {}
     with open_pool(study, manifest["threads"], gpu=resolved.device.type == "cuda") as pool:
@@ -313,7 +313,7 @@ def _pooled_solutions(cases: Sequence[Case]) -> Tables:
     return {"solutions": solution_table(cases).reindex(columns=["problem", "text", *UNITS, POOLED])}
 
 
-def _check_given_samples(resolved: Resolved, memory: float | None) -> None:
+def check_given_samples(resolved: Resolved, memory: float | None) -> None:
     """Before anything is stored, so that the same folder can take the right files."""
     of_the_pair = {label: given for label, given in resolved.given_samples.items() if label in (BASE, RL)}
     if of_the_pair and RL in resolved.sources:

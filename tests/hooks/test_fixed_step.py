@@ -207,7 +207,9 @@ def test_once_all_rows_are_past_the_entrance_only_one_checkpoints_modules_run(ll
     assert runs[True]["base", 0] == runs[True]["rl", 1] < 10
 
 
-def test_in_half_precision_a_step_may_differ_by_what_rounding_explains_and_no_more(pair_of, draw, monkeypatch, capsys):
+def test_in_half_precision_a_step_may_differ_by_what_rounding_explains_and_no_more(
+    pair_of, draw, stand_in, monkeypatch
+):
     pair = pair_of("llama", dtype="bfloat16")
     monkeypatch.setitem(step_choice.TOLERANCES, 2, 0)
     draw("compiled", pair.rl, endless(pair), LONG)

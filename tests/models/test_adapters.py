@@ -5,6 +5,7 @@ import shutil
 
 import peft
 import pytest
+import tiny
 import torch
 import transformers
 
@@ -125,3 +126,15 @@ def test_a_weight_of_another_shape_is_named(llama, tmp_path):
     edit(tmp_path / "adapter_config.json", r=3)
     with pytest.raises(InputError, match=r"q_proj.* has another shape"):
         load_checkpoint(tmp_path)
+
+
+def test_in_bfloat16_an_adapters_small_update_is_kept_in_the_mean():
+    model = tiny.random_model("llama", hidden_size=128).bfloat16()
+    before = model.model.layers[0].self_attn.q_proj.weight.detach().float()
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    layer = model.model.layers[0].self_attn.q_proj
+    layer.scaling["default"] *= 2e-4 * float(before.norm() / layer.get_delta_weight("default").norm())
+    update = layer.get_delta_weight("default").detach().float()
+    merged = load_checkpoint(wrapped, tokenizer=tiny.byte_tokenizer(), dtype="bfloat16").model
+    change = merged.model.layers[0].self_attn.q_proj.weight.float() - before
+    assert float((change * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.2)

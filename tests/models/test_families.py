@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+import json
 
 import numpy as np
 import pytest
@@ -30,6 +32,7 @@ from entrance_lens.hooks import (
     score,
 )
 from entrance_lens.models.own_forward import OwnNetwork
+from entrance_lens.probes.layer_map import integration
 
 FAMILIES = [*tiny.NEWER_IN_THE_TABLE, *tiny.WITH_THEIR_OWN_FORWARD]
 SAMPLING = Sampling(max_new_tokens=7)
@@ -162,3 +165,26 @@ def test_under_longrope_a_row_gets_what_it_would_alone():
     for prompt, (drawn,) in zip(prompts, sample(checkpoint, prompts, 1, Sampling(max_new_tokens=14)), strict=True):
         stepwise = [plain(model, prompt, drawn.ids[: step + 1])[-1] for step in range(len(drawn.ids))]
         np.testing.assert_allclose(drawn.logprobs, stepwise, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), list(zip(FAMILIES, itertools.cycle(["float32", "bfloat16"]), strict=False))
+)
+def test_a_comparison_gives_a_map_by_block(family, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(integration, "MAX_STEPS", 4)  # Random routers jump at every turn.
+    pair = pair_of(family, dtype)
+    problems = [{"numbers": list(problem.numbers), "target": problem.target} for problem in tiny.PROBLEMS[:2]]
+    (tmp_path / "problems.json").write_text(json.dumps(problems))
+    settings = {"problems": str(tmp_path / "problems.json"), "format": "direct", "samples": 2, "max_new_tokens": 4}
+    run = el.compare(
+        pair.base,
+        pair.rl,
+        out=tmp_path / "run",
+        probes="attribution",
+        attribute="entropy",
+        dtype=dtype,
+        figures=False,
+        **settings,
+    )
+    by_block = run.table("attribution").groupby("block")["value"].sum()
+    assert list(by_block.index) == list(range(-1, pair.rl.network.blocks)) and by_block.abs().min() > 0

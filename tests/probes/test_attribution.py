@@ -5,14 +5,18 @@ import pytest
 import tiny
 import torch
 from tiny import SAMPLING
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from entrance_lens import load_checkpoint
 from entrance_lens.analysis.groups import sliding_windows
 from entrance_lens.hooks import ModuleSwap, Role, branches
 from entrance_lens.measuring import metrics
+from entrance_lens.measuring.cases import Case
 from entrance_lens.probes.layer_map import integration
 from entrance_lens.probes.layer_map.integration import attribute, attribute_each
 from entrance_lens.probes.layer_map.sweeps import Cell, interventions, swap_cells, sweep
+from entrance_lens.tasks.countdown.puzzles import Countdown, held_out
+from entrance_lens.tasks.format import load_format
 
 COVERAGE = metrics.coverage("family", 16)
 
@@ -115,3 +119,23 @@ def test_windows_are_equal_and_span_the_model(blocks):
     windows = sliding_windows(blocks)
     assert len({len(window) for window in windows}) == 1
     assert (windows[0].start, windows[-1].stop) == (0, blocks)
+
+
+@pytest.mark.unchecked
+def test_a_small_update_in_bfloat16_has_float32s_map_and_takes_no_more_steps():
+    base, rl = (load_checkpoint(f"organism:{name}") for name in ("base", "rl"))
+    before, after = (parameters_to_vector(checkpoint.model.parameters()) for checkpoint in (base, rl))
+    scaled = before + (after - before) * 2e-3 * before.norm() / (after - before).norm()
+    vector_to_parameters(before.bfloat16().float(), base.model.parameters())
+    vector_to_parameters(scaled.bfloat16().float(), rl.model.parameters())
+    task = Countdown(load_format("steps"))
+    cases = [Case(task, problem, rl.codec) for problem in held_out(task, 8, seed=0)]
+
+    def mapped(dtype):
+        pair = (load_checkpoint(checkpoint, dtype=dtype) for checkpoint in (base, rl))
+        return attribute(*pair, cases, metrics.coverage("family", 64), task.format.sampling)
+
+    exact, half = mapped("float32"), mapped("bfloat16")
+    blocks = [tables["attribution"].groupby("block")["value"].sum() for tables in (exact, half)]
+    assert (blocks[0] - blocks[1]).abs().max() < 0.03 * abs(blocks[0].sum())
+    assert half["attribution_gap"]["steps"].max() == exact["attribution_gap"]["steps"].max()

@@ -58,7 +58,7 @@ def attribute_each(
     for index, metric in enumerate(metrics):
         known = [{t: found[place][index].by_role for t, found in first.items()} for place in range(len(cases))]
         soft_gap = np.subtract(*soft_ends[index])
-        cells, steps = _integrate(base, rl, cases, metric, sampling, known, soft_gap)
+        cells, steps = _integrate(base, rl, cases, metric, sampling, known, soft_ends[index])
         cells = _with_the_edge(cells, np.subtract(*ends[index]) - soft_gap)
         tables.append(_as_tables(list(rl.network.units), cases, cells, ends[index], steps))
     return tables
@@ -97,11 +97,12 @@ def _integrate(
     metric: Metric,
     sampling: Sampling,
     slopes: list[dict[float, np.ndarray]],
-    gap: Float[np.ndarray, " case"],
+    ends: Float[np.ndarray, "2 case"],
 ) -> tuple[Float[np.ndarray, "case site role"], np.ndarray]:
     """The cells, and each case's steps. `slopes` has each case's by t, at the first steps. More are added to it."""
-    size = np.abs(gap).mean()
-    allowed = allowed_error(size) if size >= TOO_SMALL else np.inf
+    gap = ends[0] - ends[1]
+    dtype = str(rl.network.dtype).removeprefix("torch.")
+    allowed = allowed_error(ends, dtype) if np.abs(gap).mean() >= TOO_SMALL else np.inf
     steps = np.full(len(cases), FIRST_STEPS)
 
     def integral(index: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
@@ -18,6 +19,8 @@ from entrance_lens.stats.intervals import Estimate, mean, means_by
 TOP_CELLS = 8
 TOO_SMALL = 1e-3
 """Problems whose mean absolute gap is below this have nothing to attribute."""
+ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10}
+"""The step between neighbouring numbers, as a share of their size."""
 SWAPS = "swaps"
 LEADING, OTHERS = "leading", "others"
 """The `kind` of a row: which layers RL took from the base. The unedited checkpoints have their labels."""
@@ -25,9 +28,13 @@ ENOUGH = 0.9
 """The run is the shortest with this share of what the best third of the blocks has."""
 
 
-def allowed_error(mean_absolute_gap: float) -> float:
-    """How far a problem's cells may miss its gap, on average."""
-    return max(0.02 * mean_absolute_gap, NEGLIGIBLE)
+def allowed_error(ends: np.ndarray, dtype: str | None) -> float:
+    """How far a problem's cells may miss its gap, on average. `ends` has the base's values, and then RL's.
+
+    In half precision the two ends are themselves off by rounding, and no finer integral would come nearer.
+    """
+    by_rounding = ROUNDING.get(dtype or "", 0) * np.abs(ends).mean()
+    return max(0.02 * np.abs(ends[0] - ends[1]).mean(), by_rounding, NEGLIGIBLE)
 
 
 @derived
@@ -89,7 +96,7 @@ def completeness(run: Run, name: str = MAP) -> Completeness:
     return Completeness(
         mean(gap),
         float(error / size) if size else 0.0,
-        bool(error <= allowed_error(size)),
+        bool(error <= allowed_error(table[["base", "rl"]].to_numpy().T, run.manifest["study"].get("dtype"))),
         int(table["steps"].max()),
         bool(size < TOO_SMALL),
     )

@@ -4,10 +4,8 @@ Both checkpoints read the same tokens. Logits are made for a few tokens at a tim
 token where they were made, so nothing as wide as the vocabulary is kept or leaves the device.
 """
 
-import sys
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import groupby, pairwise
 from numbers import Integral
 from typing import Any
@@ -21,8 +19,9 @@ from torch import Tensor
 from entrance_lens.engine.budget import Budget
 from entrance_lens.engine.decoding import Sample
 from entrance_lens.engine.distribution import Distribution, entropy, next_token
-from entrance_lens.engine.forest import Tiles, pack
+from entrance_lens.engine.forest import pack
 from entrance_lens.engine.forward import Pass
+from entrance_lens.engine.own_pass import over_forest, tokens_computed
 from entrance_lens.engine.plan import Plan
 from entrance_lens.engine.prompts import NO_ROLES, Prompt, as_prompt
 from entrance_lens.engine.tree import Passage, Tree
@@ -31,21 +30,12 @@ from entrance_lens.errors import InputError
 from entrance_lens.models.checkpoint import Checkpoint, Model, choose_device, choose_dtype, find, load, refuse_thickets
 from entrance_lens.models.codec import Codec, context_length
 from entrance_lens.models.pair import check_pair
-from entrance_lens.models.parts import Heads
 from entrance_lens.models.sites import UNEMBEDDING
 from entrance_lens.models.source import Source
 from entrance_lens.progress import bar, say
 from entrance_lens.tasks.format import Sampling
 from entrance_lens.tasks.roles import ROLES, Role
 
-LONG = 1024
-"""Tokens. A packed batch's masks grow with the square of its longest text, so a longer one is read alone, in strips."""
-STRIP = 512
-"""At most so many of a long text's tokens attend at once."""
-MASK_BYTES = 32
-"""For one query and one key: their distance, and the masks that are made of it."""
-SCORE_BYTES = 16
-"""For one query, key and head, where a soft cap makes attention hold its scores."""
 _WHAT_A_TEXT_IS = "Each text is a string, or a pair (prompt, completion). For a chat, give (messages, reply)."
 
 
@@ -208,10 +198,11 @@ def compared_tokens(
     It has the columns of `divergence` but for `text` and `token`. Roles and choices are indices.
     """
     budget = Budget(rl)
-    sizes = [sys.maxsize if tree.positions.max() >= LONG else len(tree) for tree in trees]
+    sizes = [tokens_computed(tree, rl.network) for tree in trees]
 
     def tokens_at_once() -> int:
-        return budget.fit(2 * budget.costs.block)
+        """Under LongRoPE each text goes alone, with the rotation for its own length."""
+        return 1 if rl.network.short_context else budget.fit(2 * budget.costs.block)
 
     def compare(batch: range) -> pd.DataFrame:
         return _compare_batch(base, rl, [trees[index] for index in batch], sampling, budget)
@@ -224,8 +215,8 @@ def _compare_batch(
     base: Checkpoint, rl: Checkpoint, trees: Sequence[Tree], sampling: Sampling, budget: Budget
 ) -> pd.DataFrame:
     device = rl.network.device
-    base_pass, places = _read(base, trees, budget)
-    rl_pass, _ = _read(rl, trees, budget)
+    base_pass, places = _read(base, trees)
+    rl_pass, _ = _read(rl, trees)
     edges = Edges(trees, places)
     by_edge: dict[str, Tensor] = {}  # Filled in place: small results between large tensors would fragment the heap.
     for nodes, row_of_edge, some_edges in by_rows(edges.nodes, budget.fit(2 * budget.costs.logit_row)):
@@ -247,30 +238,12 @@ def _compare_batch(
     return pd.DataFrame(columns | {name: values.cpu().numpy()[edge_of_token] for name, values in by_edge.items()})
 
 
-def _read(checkpoint: Checkpoint, trees: Sequence[Tree], budget: Budget) -> tuple[Pass, list[np.ndarray]]:
+def _read(checkpoint: Checkpoint, trees: Sequence[Tree]) -> tuple[Pass, list[np.ndarray]]:
     """Its pass through the blocks, and for each tree its nodes' places in that."""
-    forest, places = pack(trees, range(len(trees)), checkpoint.network.device, shared=0)
-    is_one_long_text = len(forest) == forest.depth > LONG
-    attention = partial(_attend_in_strips, budget) if is_one_long_text else forest.attend
-    return Pass(Plan(checkpoint, (), ()), checkpoint.network, forest.tokens, attention), places
-
-
-def _attend_in_strips(budget: Budget, _: Hashable, heads: Heads) -> Tensor:
-    """Causal attention over one sequence, with a mask for only a few queries at a time."""
-    length, head_count = heads.query.shape[:2]
-    bytes_a_pair = MASK_BYTES + (SCORE_BYTES * head_count if heads.softcap else 0)
-    strip = min(STRIP, budget.fit(bytes_a_pair * length))
-    positions = torch.arange(length, device=heads.query.device)
-    mixed = torch.empty_like(heads.query)
-    for start in range(0, length, strip):
-        queries = slice(start, start + strip)
-        first_key = max(0, start - heads.window) if heads.window else 0
-        keys = positions[None, first_key : queries.stop]
-        distances = positions[None, queries, None] - keys[:, None]
-        tile = Tiles(keys, distances >= 0, distances, keys, length)
-        of_strip = replace(heads, query=heads.query[queries], key=heads.key[queries], value=heads.value[queries])
-        mixed[queries] = tile.attend(of_strip, heads.key, heads.value)
-    return mixed
+    network = checkpoint.network
+    forest, places = pack(trees, range(len(trees)), network.device, shared=0)
+    forest = replace(forest, are_long=network.is_long(forest.depth))
+    return over_forest(Plan(checkpoint, (), ()), network, forest), places
 
 
 def _logits(done: Pass, nodes: np.ndarray) -> Float[Tensor, "token vocabulary"]:
