@@ -9,7 +9,6 @@ As the edge's width goes to zero, these weights become the hard masks.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -114,9 +113,7 @@ def next_token(
     logprobs = scaled.log_softmax(-1)
     if sampling.top_p == 1:
         return Distribution(logprobs)
-    return _among_likeliest(
-        logprobs, partial(soft_top_p if is_soft else _top_p, top_p=sampling.top_p), FIRST_CANDIDATES
-    )
+    return _among_likeliest(logprobs, soft_top_p if is_soft else _top_p, sampling.top_p, FIRST_CANDIDATES)
 
 
 def _top_k(logits: Tensor, top_k: int) -> Tensor:
@@ -132,16 +129,27 @@ def _top_p(candidates: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
 
 
 def _among_likeliest(
-    logprobs: Float[Tensor, "token vocabulary"], nucleus: Callable[[Tensor], tuple[Tensor, Tensor]], count: int
+    logprobs: Float[Tensor, "token vocabulary"],
+    nucleus: Callable[[Tensor, float], tuple[Tensor, Tensor]],
+    top_p: float,
+    count: int,
 ) -> Distribution:
     """Sorting a whole vocabulary would cost as much as the model. So only the `count` likeliest tokens are sorted, and
     a row that keeps more is done again with more."""
     size = logprobs.shape[1]
-    ids = logprobs.topk(min(count, size), sorted=False).indices.sort().values
-    kept, is_settled = nucleus(logprobs.gather(1, ids))
-    if count >= size or is_settled.all():
+    if 4 * count >= size:
+        return Distribution(
+            nucleus(logprobs, top_p)[0], torch.arange(size, device=logprobs.device).repeat(len(logprobs), 1)
+        )
+    ids = logprobs.topk(count, sorted=False).indices.sort().values
+    candidates = logprobs.gather(1, ids)
+    kept, is_settled = nucleus(candidates, top_p)
+    if is_settled.all():
         return Distribution(kept, ids)
-    wider = _among_likeliest(logprobs[~is_settled], nucleus, 8 * count)
+    # No other token is likelier than the least of these, so it takes at least so many more to reach top-p.
+    chances = candidates.detach()[~is_settled].exp()
+    lacking = ((top_p - chances.sum(-1)) / chances.amin(-1).clamp(min=1e-30)).clamp(min=0).median()
+    wider = _among_likeliest(logprobs[~is_settled], nucleus, top_p, max(8 * count, int(2 * lacking)))
     assert wider.ids is not None
     extra = (0, wider.ids.shape[1] - count)
     kept = pad(kept, extra, value=-torch.inf)

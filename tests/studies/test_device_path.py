@@ -27,7 +27,7 @@ tiny.draw_only(patch)
 common = {"device": "standin", "dtype": "bfloat16", "samples": 8}
 exact = el.compare("organism:base", "organism:rl", out=f"{folder}/exact", problems=3, probes="all", **common)
 patch.setattr(plan, "free_bytes", lambda device: 0)
-free = {"problems": 3, "max_new_tokens": 48, "traces": 2, "probes": "default,map,blends,heads"}
+free = {"problems": 3, "max_new_tokens": 48, "traces": 2, "probes": "default,map,windows,heads"}
 free = el.compare("organism:think-base", "organism:think-rl", out=f"{folder}/free", **free, **common)
 
 own = el.load_checkpoint(tiny.random_model("qwen3_5_text"), tokenizer=tiny.byte_tokenizer(), device="standin")

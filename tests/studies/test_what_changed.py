@@ -196,12 +196,12 @@ def test_a_fit_is_kept_until_its_problems_change(tmp_path, capsys):
         study(4, lambda batch: [{"problem": batch.cases[0].key}])
 
 
-def test_decisive_tokens_are_in_the_default_for_math_alone(tmp_path):
+def test_these_probes_run_only_when_they_are_named(tmp_path):
     (path := tmp_path / "p.jsonl").write_text('{"problem": "What is 6 * 7?", "answer": "42"}')
     folder = tiny.save(tiny.random_model("llama"), tmp_path / "model")
 
     def default(**settings):
         return set(resolve.resolve(Study.parse({"base": folder, "rl": folder, **settings}, "test")).probes)
 
-    assert default(task="math", problems=path) & set(PROBES.split(",")) == {"access", "decisive"}
+    assert default(task="math", problems=path) & set(PROBES.split(",")) == {"access"}
     assert "decisive" not in default(problems=1, format="think")

@@ -8,7 +8,7 @@ from entrance_lens.analysis.claim import Claim
 from entrance_lens.analysis.conditions import worded
 from entrance_lens.probes.blends import blend_plots as plots
 from entrance_lens.probes.blends import blend_results as results
-from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, Deferred, Probe, where_cheap
+from entrance_lens.probes.probe import FREE_TEXT, ONE_SET_OF_LAYERS, Deferred, Probe, on_request, where_cheap
 from entrance_lens.runs.store import Run, control_run, is_a_pair_of_models
 from entrance_lens.stats.intervals import MIN_PROBLEMS
 
@@ -110,6 +110,13 @@ PROBES = [
             "Caveats": _limits_on_its_meaning(run),
         },
         methods=_methods,
+    ),
+    _of_arms(  # The blends of free text, even where the samples show no loss. `blends` tells them.
+        "windows",
+        steps=PROTOCOL.blend_steps,
+        after=("blends",),
+        requires=(FREE_TEXT, ONE_SET_OF_LAYERS),
+        by_default=on_request,
     ),
     _of_arms("controls", steps=PROTOCOL.control_steps, after=("blends",), by_default=where_cheap, plots=plots.SWEEPS),
 ]

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from entrance_lens.analysis.arms import split
-from entrance_lens.analysis.conditions import no_loss
+from entrance_lens.analysis.conditions import no_coverage, no_loss
 from entrance_lens.analysis.coverage import COVERAGE, PASS_AT_1
 from entrance_lens.analysis.groups import group_name, paper_windows, thirds
 from entrance_lens.hooks import ENTRANCE, RandomShift, Role, Temperature, WeightBlend, branches, logit_mix
@@ -102,19 +102,18 @@ def blend_steps(batch: Batch) -> Iterator[Step]:
         arms = blend_grid(base, rl, alpha) + random_directions(base, rl, alpha, batch.seed)
         return arms + (at_one_choice(base, rl, finite=True) if has_midway else [])
 
-    if (
-        not batch.is_exact
-        and not {"blends", "controls", "all"} & set(batch.settings["probes"])
-        and no_loss(batch.results)
-    ):
-        batch.skip("blends", "No loss is shown, so no blend is sampled. Name the probe 'blends' to sample them anyway.")
+    wants_all = batch.is_exact or bool({"windows", "controls"} & set(batch.settings["probes"]))
+    if not wants_all and no_loss(batch.results):
+        batch.skip("blends", "No loss is shown, so no blend is sampled. The probe 'windows' samples them anyway.")
         return
     yield unedited_step(batch)
     if batch.is_exact:
         yield arms_step(batch, "blends", "blends", every_arm, midway=has_midway)
         return
     run = batch.results
-    yield from (_window_step(batch, window, alpha) for window in WINDOWS)
+    # The other two windows are candidates for `free_repair`, which needs coverage.
+    windows = WINDOWS if wants_all or not no_coverage(run) else thirds(run.manifest["model"]["blocks"])
+    yield from (_window_step(batch, window, alpha) for window in windows)
     if has_midway:
         yield arms_step(batch, "base_logits", "base logits", partial(at_one_choice, finite=False), draws=2)
     yield Step(

@@ -3,7 +3,6 @@
 from entrance_lens.probes.layer_map.cells import lacks_a_map
 from entrance_lens.probes.probe import ONE_SET_OF_LAYERS, VERIFIER, Deferred, Probe, on_request
 from entrance_lens.probes.tokens import token_results as results
-from entrance_lens.tasks.task import Enumerable
 
 MEASURE = Deferred("entrance_lens.probes.tokens.token_measure")
 SECTION = "Which tokens, and when"
@@ -24,8 +23,7 @@ PROBES = [
         },
         depends=lambda batch: {"method": "slopes"},
         requires=(ONE_SET_OF_LAYERS, VERIFIER),
-        # Where answers are only checked, it stands in for the probes that need a list of solutions.
-        by_default=lambda task, _: task.traits.reads_answers and not isinstance(task, Enumerable),
+        by_default=on_request,
         completions=MEASURE.decisive_completions,
         section=SECTION,
         plots=[results.CROSS_SAMPLING, results.DIVERGENCE],

@@ -85,20 +85,22 @@ def _calculations(text: str, start: int, end: int, asked: frozenset[str]) -> Ite
 
 
 def _operation(text: str, first: re.Match[str]) -> Opening | None:
-    if not (second := _SECOND.match(text, first.end())) or (_TIED.match(text, first.end()) and not second["unit"]):
-        return None
+    """The calculation that starts with this number, if an operator and a plain number follow it."""
+    second = _SECOND.match(text, first.end())
+    if not second or (_TIED.match(text, first.end()) and not second["unit"]):
+        return None  # Nothing follows, or the number is tied to more, as in 3^2 + 4.
     before = text[max(0, first.start() - 12) : first.start()]
     link = "operator" if second["operator"] else "bracket"
     closes = text[first.end() : second.start(link)].replace(r"\right", "").strip()[:1]
     if openings.NUMBERING.search(before) or _PART_OF_A_TERM.search(before):
-        return None
+        return None  # It numbers a step, or is part of a longer term, such as an exponent.
     if closes in ("}", "]") or (closes == ")" and not _OWN_BRACKET.search(before)):
         return None  # The number is only the end of a root, or of a longer term.
     if "(" in second[0] and _RAISED_BRACKET.match(text, second.end()):
-        return None
+        return None  # The second number is in a bracket that is raised to a power.
     operator = openings.sign_of(second["operator"]) if second["operator"] else "*"
     if operator in "+-" and _TIMES_MORE.match(text, second.end()) and not _SECOND.match(text, second.end()):
-        return None
+        return None  # The second number multiplies something that is no number.
     if _is_prose(text, first, second):
         return None
     start, operand_end = (first.start("top"), first.end("bottom")) if first["top"] else first.span("number")
@@ -152,4 +154,5 @@ class Math(TextTask):
         return find_math_openings(text, question)
 
     def _verify(self, problem: TextProblem, text: str) -> tuple[str | None, str | None]:
+        """Why it is wrong, or None if it is right, and its answer as a vote."""
         return grading.verify(problem.answer, text, problem.question)
