@@ -17,6 +17,7 @@ from entrance_lens.tasks.task import UNITS
 Excuse = str | Verdict | None
 NOTABLE = 0.05
 """As a share of the samples."""
+LEAST_ACCURACY = 0.25
 PLAUSIBILITY = "plausibility"
 MOST_IMPOSSIBLE = 0.01
 """The share of tokens outside top-p or top-k that rounding, or tokenizing a text again, may account for."""
@@ -48,7 +49,19 @@ def worded(template: str) -> Callable[[Run], str]:
 
 def barely_solved(run: Run, outcome: Answer) -> Verdict | None:
     barely = judgement.loss(run).status == "barely_solved"
-    return Verdict(outcome, reason="There are too few correct samples to measure coverage.") if barely else None
+    return Verdict(outcome, reason=why_coverage_is_unmeasured(run)) if barely else None
+
+
+def is_weak(run: Run) -> bool:
+    """Whether both checkpoints are seldom right."""
+    return bool(coverage.sampled(run, "pass", 1)[[BASE, RL]].mean().max() < LEAST_ACCURACY)
+
+
+def why_coverage_is_unmeasured(run: Run) -> str:
+    """Where most problems are not solved twice. For an accurate model, that is for want of samples."""
+    if is_weak(run):
+        return "There are too few correct samples to measure coverage."
+    return "Coverage takes two correct samples of a problem, and too few samples were drawn for that."
 
 
 def no_coverage(run: Run) -> str | None:

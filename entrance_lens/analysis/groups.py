@@ -29,6 +29,26 @@ POSITION_NAMES = {
     "all": "all positions",
 }
 """In the text's order. `after` is for a finite format, or an entrance that a pattern finds."""
+POSITION_MEANINGS: dict[str, str] = {
+    PROMPT: "Reading the prompt. Nothing is chosen there, and it acts on what is written later.",
+    Role.FIRST_TOKEN: "The first token that the model writes.",
+    PREAMBLE: "What is written before the first attempt begins.",
+    ENTRANCE: "The opening of the first attempt.",
+    Role.FIRST_OPERAND: "The first thing that a solution chooses, such as its first number.",
+    Role.BOUNDARY: "Another digit of the first number or else the operator, as after 4 when 4 and 45 are both given.",
+    Role.FIRST_OPERATOR: "The operator that follows the first number.",
+    Role.FIRST_ATTEMPT: "The first attempt after its opening.",
+    Role.RETRY_OR_STOP: "Between attempts, where the model judges one and goes on or answers.",
+    RETRY: "The opening of any attempt after the first.",
+    Role.LATER_ATTEMPT: "Those attempts after their openings.",
+    Role.ANSWER: "The final answer.",
+    AFTER: "All that follows the entrance.",
+    Role.SECOND_OPENING: "The number and operator that open the second calculation.",
+    Role.LATER_CHOICE: "Any other number or operator that the model is free to choose.",
+    Role.COMPUTED: "The result of a calculation, which leaves no choice.",
+    Role.OTHER: "Equals signs, separators, and any text that has no other role.",
+}
+"""Of a map's columns, which are kinds of position or, in an exact map, single roles."""
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 PAPER_DEPTH = (0.56, 0.80)
 
@@ -95,6 +115,19 @@ def group_name(group: Group) -> str:
     runs = [[block for _, block in run] for _, run in itertools.groupby(enumerate(group), lambda at: at[1] - at[0])]
     ranges = ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"{'blocks' if len(group) > 1 else 'block'} {ranges}"
+
+
+def with_its_depth(group: Group, blocks: int) -> str:
+    """Blocks are numbered from 0, so a number alone misleads.
+
+    >>> with_its_depth((5,), 6), with_its_depth((4,), 6)
+    ('block 5, the last', 'block 4 (the blocks are 0 to 5)')
+    """
+    if group == OUTSIDE:
+        return f"the {group_name(group)}"
+    if group == (blocks - 1,):
+        return f"{group_name(group)}, the last"
+    return f"{group_name(group)} (the blocks are 0 to {blocks - 1})"
 
 
 def thirds(blocks: int) -> dict[str, range]:

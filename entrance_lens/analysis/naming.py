@@ -1,5 +1,6 @@
 """The words for a run's checkpoints, metric and settings, shared by the findings and the figures."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,18 @@ from entrance_lens.runs.store import Run, has_a_budget, kind_of
 from entrance_lens.tasks.roles import Role
 
 UNIT_NAMES = {"distinct": "distinct solutions", "family": "ways to begin", "canonical": "spellings"}
+_STEP = re.compile(r"(^|steps?[-_ ]?|checkpoint[-_]?|ckpt[-_]?|^rl-)[0-9]+(-[0-9]+)?$")
 
 
 def checkpoint_labels(run: Run) -> list[str]:
     """In training order."""
     return [checkpoint["label"] for checkpoint in run.manifest["checkpoints"]]
+
+
+def is_one_training(run: Run) -> bool:
+    """Whether its checkpoints follow one another. Scored ones may be unrelated, unless they are named by steps."""
+    names = [checkpoint["name"] for checkpoint in run.manifest["checkpoints"]]
+    return kind_of(run) != "scored" or all(_STEP.search(name) for name in names[1:])
 
 
 def labels_by_pattern(run: Run) -> bool:

@@ -133,10 +133,12 @@ def on_the_other_rule(run: Run) -> Iterator[str]:
         shifts = (
             f"from {ours[entry['label']]:.3f} to {theirs[entry['label']]:.3f} for '{entry['name']}'"
             for entry in run.manifest["checkpoints"]
+            if ours[entry["label"]] != theirs[entry["label"]]
         )
+        moves = f"go {', and '.join(shifts)}" if not ours.equals(theirs) else "stay as it is"
         yield (
             f"The {OTHER_RULE[other_rule(run)]} answer counts. With --answer {other_rule(run)}, {changed:,} "
-            f"completions would be judged the other way, and pass@1 would go {', and '.join(shifts)}."
+            f"completions would be judged the other way, and pass@1 would {moves}."
         )
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from entrance_lens.analysis import arms
-from entrance_lens.analysis.naming import as_measured, coverage_name, outcome_name, role_name, words
+from entrance_lens.analysis.naming import as_measured, coverage_name, is_one_training, outcome_name, role_name, words
 from entrance_lens.errors import InputError
 from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.runs.store import Run, kind_of
@@ -124,10 +124,14 @@ def checkpoint_names(run: Run) -> dict[str, str]:
 
 
 def by_checkpoint(run: Run, table: pd.DataFrame, *, pair_only: bool = False) -> pd.DataFrame:
-    """With a series for each checkpoint: the base in blue, the last in vermilion, and those between in greys."""
+    """With a series for each checkpoint: the base in blue, the last in vermilion, and those between in greys.
+
+    Unrelated models have no order, so they get colours.
+    """
     names = checkpoint_names(run) | ({} if kind_of(run) == "scored" else PAIR_NAMES)
+    others = "between" if is_one_training(run) else ""
     parts = (
-        table[table["checkpoint"] == label].assign(series=name, look=label if label in (BASE, RL) else "between")
+        table[table["checkpoint"] == label].assign(series=name, look=label if label in (BASE, RL) else others)
         for label, name in names.items()
         if label in (BASE, RL) or not pair_only
     )

@@ -145,6 +145,8 @@ class Probe:
     """By heading, what it adds to the paragraphs that lead the report."""
     lead: Callable[[Run], Sequence[str]] | None = None
     """Figures that could stand under that answer, the best first. A later probe's come before an earlier one's."""
+    trail: Callable[[Run], Mapping[str, Any] | None] | None = None
+    """For a built-in one: maps that a reader can follow to the text, as JSON values that `follow.js` draws."""
     methods: Callable[[Run], Sentences] | None = None
     """What it adds to the methods paragraph."""
 

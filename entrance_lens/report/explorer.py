@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from entrance_lens.analysis import coverage
-from entrance_lens.analysis.attempts import EXAMPLES_SHOWN, GIVEN_UP, TAKEN
+from entrance_lens.analysis.attempts import EXAMPLES_SHOWN, GIVEN_UP
 from entrance_lens.analysis.unknown import CHARACTERS, EACH_REASON, WRONG_EXAMPLES, both_ends
 from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.runs.store import Run, lacks_texts
@@ -33,6 +33,14 @@ REASONS: dict[str, str] = {
     Reason.NOT_VERIFIED: "The task has no verifier.",
 }
 MAX_FAMILIES, MAX_PROMPT = 24, 1500
+LEAST_BEGUN = 0.01
+GIVING_UP = (
+    f"An opening is marked as given up if it can lead to a solution, the base begins with it at least "
+    f"{LEAST_BEGUN:.0%} of the time, and RL at most {GIVEN_UP:.0%} as often as the base."
+)
+LOST_SHOWN = 3
+LOST_CHARACTERS = 1_200_000
+"""Over all samples of lost solutions."""
 
 
 def problems(run: Run) -> list[dict[str, Any]]:
@@ -42,6 +50,7 @@ def problems(run: Run) -> list[dict[str, Any]]:
     prompts = run.table("problems").set_index("problem")["prompt"]
     families = _families(run)
     examples = _examples(run, MAX_TOKENS // (2 * EXAMPLES_SHOWN * len(order)))
+    lost = _lost_solutions(run, order)
     return [
         {
             "problem": key,
@@ -50,6 +59,7 @@ def problems(run: Run) -> list[dict[str, Any]]:
             "accuracy": accuracy.loc[key, [BASE, RL]].round(3).tolist(),
             "families": families.get(key, []),
             "examples": examples.get(key, []),
+            "lost": lost.get(key, {"count": 0, "solutions": []}) if coverage.verified(run) else None,
         }
         for key in order
     ]
@@ -67,16 +77,43 @@ def _examples(run: Run, limit: int) -> dict[str, list[dict[str, Any]]]:
     for row in samples.itertuples():
         entry = {"checkpoint": row.checkpoint, "verdict": "correct" if row.correct else row.reason.replace("_", " ")}
         if shifts is None:
-            start, cut, end = both_ends(row.completion, CHARACTERS_A_TOKEN * limit)
-            entry |= {"start": start, "cut": cut and f"{cut:,} characters", "end": end}
+            entry["text"] = both_ends(row.completion, CHARACTERS_A_TOKEN * limit)
         else:
             scored = shifts.loc[row.checkpoint, row.problem, row.sample]
-            start, cut, end = both_ends(
-                list(zip(scored["tokens"], scored["shift"].round(2).tolist(), strict=True)), limit
-            )
-            entry |= {"start": start, "cut": cut and f"{cut:,} tokens", "end": end}
+            shifted = zip(scored["tokens"], scored["shift"].astype(float).round(2).tolist(), strict=True)
+            entry["text"] = both_ends(list(shifted), limit)
         found.setdefault(row.problem, []).append(entry)
     return found
+
+
+def _lost_solutions(run: Run, problems: pd.Index) -> dict[str, dict[str, Any]]:
+    """Those that the base's samples found and RL's did not, the most often found first, with the shortest sample.
+
+    Where solutions cannot be told apart, a problem has one.
+    """
+    samples = run.table("samples")
+    right = samples[samples["correct"] & samples["problem"].isin(problems)]
+    unit = run.manifest["study"]["unit"]
+    right = right.assign(solution=right[unit] if coverage.enumerated(run) else "").dropna(subset="solution")
+    keys = ["problem", "solution"]
+    is_kept = pd.MultiIndex.from_frame(right[keys]).isin(
+        pd.MultiIndex.from_frame(right.query("checkpoint == @RL")[keys])
+    )
+    lost = right[~is_kept & (right["checkpoint"] == BASE)]
+    lost = lost.assign(times=lost.groupby(keys)["sample"].transform("size"), length=lost["completion"].str.len())
+    lost = lost.sort_values(["times", "length"], ascending=[False, True], kind="stable").drop_duplicates(keys)
+    limit = LOST_CHARACTERS // max(1, len(lost.groupby("problem").head(LOST_SHOWN)))
+    name = "canonical" if unit == "distinct" else "solution"  # A distinct solution's own label is a hash.
+    return {
+        problem: {
+            "count": len(rows),
+            "solutions": [
+                {"name": row[name], "times": row["times"], "text": both_ends(row["completion"], limit)}
+                for row in rows.head(LOST_SHOWN).to_dict("records")
+            ],
+        }
+        for problem, rows in lost.groupby("problem")
+    }
 
 
 def wrong_samples(run: Run) -> list[dict[str, Any]]:
@@ -107,9 +144,12 @@ def _families(run: Run) -> dict[str, list[list[Any]]]:
         return {}
     table = run.table("access").set_index(["problem", "family", "feasible", "checkpoint"])
     columns = pd.MultiIndex.from_product([["access", "execution"], [BASE, RL]])
-    table = table.reindex(columns=["access", "execution"]).astype(float).unstack().reindex(columns=columns).round(4)
+    table = table.reindex(columns=["access", "execution"]).astype(float).unstack().reindex(columns=columns)
     table.columns = ["base", "rl", "base_execution", "rl_execution"]
-    table = table.reset_index().query("feasible or base >= 0.01 or rl >= 0.01")
+    table = table.reset_index().query("feasible or base >= @LEAST_BEGUN or rl >= @LEAST_BEGUN")
     table = table.sort_values(["feasible", "base"], ascending=False)
-    table.insert(3, "given_up", (table["base"] >= TAKEN) & (table["rl"] <= GIVEN_UP * table["base"]))
+    may_solve = table["feasible"] | ~table.groupby("problem")["feasible"].transform("any")  # Some tasks cannot say.
+    is_rarer = (table["base"] >= LEAST_BEGUN) & (table["rl"] <= GIVEN_UP * table["base"])
+    table.insert(3, "given_up", may_solve & is_rarer)
+    table = table.round(4)
     return {key: of_problem.iloc[:MAX_FAMILIES, 1:].to_numpy().tolist() for key, of_problem in table.groupby("problem")}

@@ -1,7 +1,10 @@
 """Writing figures, and the HTML pages that embed them."""
 
 import base64
+import json
+import re
 import warnings
+import zlib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,9 +21,11 @@ from entrance_lens.analysis.naming import words
 from entrance_lens.drawing.heatmaps import grid_of
 from entrance_lens.drawing.layout import panels_of, plot
 from entrance_lens.report.export import as_csv
+from entrance_lens.runs.store import finite
 from entrance_lens.stats.intervals import Estimate
 
 MAX_HOVER_CELLS = 6000
+_FIRST_SENTENCE = re.compile(r"(?<=\.) ")
 _UNDATED = {"pdf": {"CreationDate": None}}
 """So that the same tables give the same page."""
 
@@ -46,8 +51,15 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters["words"] = words
     templates.filters["interval"] = lambda values, spec="": format(Estimate.of(values), spec)
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
+    templates.filters["packed"] = _packed
+    templates.filters["first_sentence_and_rest"] = lambda text: _FIRST_SENTENCE.split(text, maxsplit=1)
     return templates
+
+
+def _packed(value: Any) -> str:
+    """Deflated JSON in base64, which `unpack` in common.js reads. No text in it can end its tag."""
+    text = json.dumps(finite(value), separators=(",", ":"))
+    return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
 def save_figure(table: pd.DataFrame, stem: Path) -> Drawn:

@@ -267,6 +267,12 @@ def sections(run: Run) -> dict[str, list[Plot]]:
     return dict(by_heading)
 
 
+def trail_of(run: Run) -> Mapping[str, Any] | None:
+    """The maps that the page lets a reader follow to the text."""
+    trails = (probe.trail(run) for probe in probes_that_tell(run) if probe.trail and probe.has_results_in(run))
+    return next(filter(None, trails), None)
+
+
 def plots_of(run: Run) -> dict[str, Plot]:
     return {plot.name: plot for in_section in sections(run).values() for plot in in_section}
 

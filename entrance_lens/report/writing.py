@@ -1,6 +1,5 @@
 """summary.json, the figures, and one self-contained report.html, all from a run's tables."""
 
-import json
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -61,10 +60,23 @@ def write_report(run: Run, *, figures: bool = True) -> None:
         write_page(run.report, "experiment.html", **content)
         return
     leading = [plots[name] for offered in reversed(told["lead"]) for name in offered if name in plots]
-    content |= {"lead": next(iter(leading), None), "terms": terms(run), "wrong": wrong_samples(run), "answers": ANSWERS}
+    lead = next(iter(leading), None)
+    trail = telling.trail_of(run) if lead else None
+    content |= {"lead": lead, "trail": trail, "wrong": wrong_samples(run), "answers": ANSWERS}
+    content["terms"] = terms(run) | _terms_of_the_map(trail)
     if is_a_pair_of_models(run):
-        content |= {"problems": json.loads(store.as_json(explorer.problems(run))), "unit": coverage_name(run)}
+        content |= {"problems": explorer.problems(run), "unit": coverage_name(run), "giving_up": explorer.GIVING_UP}
     write_page(run.report, "report.html", **content)
+
+
+def _terms_of_the_map(trail: Mapping[str, Any] | None) -> dict[str, str]:
+    if not trail:
+        return {}
+    columns = {column["name"]: column["meaning"] for one in trail["maps"] for column in one["columns"]}
+    return {
+        "cell": "The part of a gap that arises in some layers (a row), as they predict one kind of token (a column).",
+        "block": "One attention layer and one MLP. Blocks are numbered from 0.",
+    } | {f"column “{name}”": meaning for name, meaning in columns.items()}
 
 
 def terms(run: Run) -> dict[str, str]:

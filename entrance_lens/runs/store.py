@@ -9,7 +9,9 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial, wraps
+from html import escape
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
@@ -101,7 +103,15 @@ class Run:
         )
 
     def _repr_html_(self) -> str:
-        return (self.claims if len(self.claims) else self.measures).to_html(float_format="{:.3f}".format, na_rep="")
+        """The answer, the map if there is one, and the verdicts or else the measures."""
+        answer = self.summary.get("answer", {})
+        parts = [f"<p><b>{escape(heading)}:</b> {escape(text)}</p>" for heading, text in answer.items()]
+        with suppress(InputError):
+            parts.append(self.map()._repr_html_())
+        judged = self.claims[~self.claims["verdict"].isin(["not_applicable", "not_measured"])]
+        table = judged.drop(columns="caveats") if len(judged) else self.measures
+        parts.append(table.to_html(float_format="{:.3f}".format, na_rep=""))
+        return "".join(parts)
 
     @property
     def tables(self) -> list[str]:
@@ -260,7 +270,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(_finite(value), indent=2)
+    return json.dumps(finite(value), indent=2)
 
 
 def finish(run: Run) -> None:
@@ -275,7 +285,7 @@ def finish(run: Run) -> None:
 
 def write_table(folder: Path, name: str, table: pd.DataFrame) -> None:
     with folders.atomic(folder / "tables" / f"{name}.parquet") as path:
-        table.to_parquet(path, index=False)
+        table.to_parquet(path, index=False, compression="zstd")
 
 
 def joined(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
@@ -291,12 +301,12 @@ def read_table(path: Path) -> pd.DataFrame:
         raise InputError(f"{path} is missing or damaged. Restore it, or run the study in a new folder.") from None
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no NaN, so an undefined number is null."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

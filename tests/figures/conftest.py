@@ -5,11 +5,43 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tiny
+from playwright.sync_api import sync_playwright
 
 from entrance_lens.studies.api import rebuild_report
 
 STORED = Path(__file__).parents[1] / "fixtures" / "run-v1"
 HOSTILE = r"=1+1 </script><img src=x> $\frac{ %_& $"
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not CHROMIUM:
+        pytest.skip("Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a run's report. The test fails if the page has an error, or asks for anything but itself."""
+    faults, pages = [], []
+
+    def opened(run, address=""):
+        pages.append(page := browser.new_page())
+        itself = ("data:", "blob:", run.report.as_uri())
+        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+        page.on("pageerror", lambda error: faults.append(error.message))
+        page.on("request", lambda request: request.url.startswith(itself) or faults.append(request.url))
+        page.goto(run.report.as_uri() + address)
+        page.wait_for_selector("body[data-ready]")
+        return page
+
+    yield opened
+    for page in pages:
+        page.close()
+    assert faults == []
 
 
 @pytest.fixture(scope="session")

@@ -203,7 +203,7 @@ def test_every_claim_has_a_verdict_that_follows_from_its_interval_and_a_figure(o
 def test_the_answer_leads_one_screen_and_its_numbers_are_the_tables(organism_run, capsys):
     print_run(organism_run)
     lines, summary = capsys.readouterr().out.splitlines(), organism_run.summary
-    assert len(lines) <= 35 and max(map(len, lines[:-1])) <= 120 and lines[0].startswith("What changed: Accuracy")
+    assert len(lines) <= 35 and max(map(len, lines[:-1])) <= 120 and lines[0].startswith("What changed: RL finds")
     base, _, rl = (entry["measures"]["predicted_distinct_coverage"] for entry in summary["checkpoints"])
     assert f"falls from {base['estimate']:.2f} to {rl['estimate']:.2f}" in summary["answer"]["What changed"]
     assert "in block 5" in summary["answer"]["Where"] and "(blocks 4–5)" in summary["answer"]["The paper's claim"]

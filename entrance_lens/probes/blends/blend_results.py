@@ -27,7 +27,11 @@ Key = tuple[str, str, float]
 PAPER = '"Locked at the Entrance, Open Inside" (arXiv 2608.29188)'
 SMALL = 0.05
 """A smaller effect gets a third decimal."""
-_THE_TEST = {"supported": "Here they do", "contradicted": "Here they do not", "inconclusive": "Here that is unclear"}
+_THE_TEST = {
+    "supported": "Yes, the late layers restore more than the others{guard}.",
+    "contradicted": "No, the late layers fail the test of restoring more than the others{guard}.",
+    "inconclusive": "It is unclear whether the late layers restore more than the others{guard}.",
+}
 
 
 def late_layers(run: Run) -> Contrasts:
@@ -223,17 +227,17 @@ def better_remedies(run: Run) -> Iterator[str]:
 def on_the_papers_claim(run: Run, verdict: Verdict) -> str:
     claim = f"{PAPER} says that blending the late layers with the earlier checkpoint undoes the loss."
     if not verdict.contrasts:
-        return "" if verdict.verdict == "not_applicable" else f"{claim} That is not judged here. {verdict.reason}"
+        return "" if verdict.verdict == "not_applicable" else f"It is not judged here. {verdict.reason} {claim}"
     late, middle, early, *_ = window_effects(run).values()
     from_late, from_middle, from_early = (
         format(effect, "+.3f" if abs(late.estimate) < SMALL else "+.2f") for effect in (late, middle, early)
     )
     measure = arms.diversity_measure(run)
     whole = arms.change(run, measure)[BASE, "", 0.0].mean()
-    guard = " and keep accuracy" * (measure == PASS_AT_K)
+    guard = " while keeping accuracy" * (measure == PASS_AT_K)
     return (
-        f"{claim} The test asks less: whether they restore more than other layers{guard}. "
-        f"{_THE_TEST[verdict.verdict]}. Of a gap of {whole:.2f} in {diversity_name(run, measure)}, moving the last "
+        f"{_THE_TEST[verdict.verdict].format(guard=guard)} That test asks less than the paper. {claim} "
+        f"Of a gap of {whole:.2f} in {diversity_name(run, measure)}, moving the last "
         f"third ({window_names(run)['late']}) {run.manifest['study']['alpha']:.0%} of the way back gives {from_late}, "
         f"the middle third {from_middle} and the first {from_early}."
     )

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from entrance_lens.probes.layer_map import credit, map_checks, map_findings
+from entrance_lens.probes.layer_map import credit, map_checks, map_findings, trail
 from entrance_lens.probes.layer_map import map_plots as plots
 from entrance_lens.probes.probe import (
     FREE_TEXT,
@@ -27,6 +27,8 @@ _MAP_TABLES = {
     credit.TABLE: "problem t sample completion correct",
     credit.TOKEN_TABLE: "problem t sample ids text widths roles scores",
     map_checks.SWAPS: "problem kind blocks pass_at_1",
+    map_checks.SWAP_SAMPLES: "problem kind sample completion correct",
+    trail.CHOICES: "problem t sample kind written tokens chances",
 }
 _of_layers = partial(Probe, of="pair", settings=(), requires=(ONE_SET_OF_LAYERS,), section="Where the gap sits")
 
@@ -42,6 +44,7 @@ PROBES = [
         summary=map_findings.summary,
         answer=lambda run: {"Where": map_findings.where(run)},
         lead=plots.leading_figures,
+        trail=trail.for_the_page,
         methods=map_findings.methods,
     ),
     _of_layers(  # The map of free text, even where the samples show no gap. `attribution` tells it.

@@ -43,7 +43,15 @@ class LayerMap:
 
     def part(self, group: Group | None = None, positions: str | None = None) -> Estimate:
         """The part of the gap in a group, at a span of positions, or in the cell that is both."""
-        return allowing_for_unseen(mean(self.values(group, positions), self._typical), self._step_size(group))
+        if (group, positions) not in self._parts:
+            found = mean(self.values(group, positions), self._typical)
+            self._parts[group, positions] = allowing_for_unseen(found, self._step_size(group))
+        return self._parts[group, positions]
+
+    @cached_property
+    def _parts(self) -> dict[tuple[Group | None, str | None], Estimate]:
+        """The summary, the figure and the page ask for the same ones, and each is a bootstrap."""
+        return {}
 
     def share(self, group: Group | None = None, positions: str | None = None) -> Estimate:
         """`part`, as a share of the gap."""

@@ -27,6 +27,8 @@ TABLE, SCORES = "path_samples", "scores_"
 HEAD_SCORES = "head_scores"
 TOKEN_TABLE = "path_tokens"
 """The same samples, with a score for each token. It is large, and is only read on request."""
+KEYS = ["problem", "t", "sample"]
+"""They name a sample in either table."""
 POINTS, POINTS_A_PROBLEM = 8, 2
 FIRST_OFFSETS, FINER_OFFSETS = (1 / 2,), (1 / 6, 5 / 6)
 """Where the points lie in each eighth of the path. All three together are the midpoints of 24 parts."""
@@ -134,6 +136,10 @@ class Slopes:
         return parts - np.outer(self.errors(gap), totals @ terms / (totals @ totals))
 
 
+def scores_of(path: pd.DataFrame) -> Float[np.ndarray, "sample site position"]:
+    return np.stack([np.stack(path[column]) for column in path if column.startswith(SCORES)], axis=-1)
+
+
 def slopes_of(
     path: pd.DataFrame,
     samples: pd.DataFrame,
@@ -142,8 +148,7 @@ def slopes_of(
     scale: pd.Series | None = None,
 ) -> Slopes:
     """`value` gives each sample's in either table. `scale` multiplies each problem's outcome."""
-    columns = [column for column in path if column.startswith(SCORES)]
-    scores = np.stack([np.stack(path[column]) for column in columns], axis=-1)
+    scores = scores_of(path)
     on_path = value(path).to_numpy()
     at_ends = value(samples).to_numpy()
     end_rows = samples.groupby(["problem", "checkpoint"]).indices
@@ -159,7 +164,7 @@ def slopes_of(
     terms = weights[:, None, None] * scores
     cells = np.zeros((len(problems), *scores.shape[1:]))
     np.add.at(cells, places, terms)
-    positions = [column.removeprefix(SCORES) for column in columns]
+    positions = [column.removeprefix(SCORES) for column in path if column.startswith(SCORES)]
     shares = _noise_shares(terms, scores)
     totals = scores.sum(axis=(1, 2))
     return Slopes(pd.Index(problems, name="problem"), positions, cells, shares, weights, totals, places)
@@ -201,9 +206,8 @@ def outcome_slopes(run: Run, measure: Outcome) -> Slopes:
 
 def credited_tokens(run: Run, measure: Outcome) -> pd.DataFrame:
     """The table of the path's tokens, with each sample's `credit`."""
-    keys = ["problem", "t", "sample"]
-    credits = run.table(TABLE)[keys].assign(credit=outcome_slopes(run, measure).credits)
-    return run.table(TOKEN_TABLE).merge(credits, on=keys)
+    credits = run.table(TABLE)[KEYS].assign(credit=outcome_slopes(run, measure).credits)
+    return run.table(TOKEN_TABLE).merge(credits, on=KEYS)
 
 
 def integral_is_right(run: Run, measure: str) -> bool:

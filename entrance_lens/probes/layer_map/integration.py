@@ -180,7 +180,7 @@ def path_samples(
     samples = [one for group in drawn for one in group]
     table = judge_samples(cases, drawn).assign(t=t)
     by_token = pd.DataFrame(map(_by_token, written, samples, found))
-    return {credit.TABLE: table.assign(**scores), credit.TOKEN_TABLE: table[["problem", "t", "sample"]].join(by_token)}
+    return {credit.TABLE: table.assign(**scores), credit.TOKEN_TABLE: table[credit.KEYS].join(by_token)}
 
 
 def _by_token(written: Written, drawn: Sample, found: Slopes) -> dict[str, object]:

@@ -13,16 +13,44 @@ import pandas as pd
 from entrance_lens.analysis import coverage, groups
 from entrance_lens.analysis.coverage import Outcome
 from entrance_lens.analysis.naming import outcome_name, settings_line
+from entrance_lens.drawing import inline
 from entrance_lens.drawing.layout import WIDTH, plot
 from entrance_lens.errors import InputError
-from entrance_lens.probes.layer_map import cells, credit
+from entrance_lens.probes.layer_map import cells, credit, trail
 from entrance_lens.probes.layer_map.cells import CELL_KEYS, LayerMap
 from entrance_lens.probes.layer_map.map_plots import heatmap_of
 from entrance_lens.runs import migrations
+from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.runs.store import Run
 from entrance_lens.stats.intervals import Estimate, allowing_for_unseen, mean
 from entrance_lens.tasks.roles import ROLES
 from entrance_lens.tasks.task import UNITS
+
+T_TOLERANCE = 0.006
+
+
+@dataclass(frozen=True, repr=False)
+class CreditedSample:
+    """One sample behind a map. A notebook shows it with each token coloured by its part."""
+
+    tokens: pd.DataFrame
+    """Its rows of `Map.tokens`. `base` and `rl` have each one's likeliest tokens there, if the run kept them."""
+    caption: str
+
+    def __repr__(self) -> str:
+        return f"{self.caption}\n{''.join(self.tokens['token'])}"
+
+    def _repr_html_(self) -> str:
+        tips = (
+            f"{row.part:+.4f}, at {groups.POSITION_NAMES[row.position]}"
+            + (f"\nbase: {row.base}\nRL: {row.rl}" if row.base else "")
+            for row in self.tokens.itertuples()
+        )
+        reading = (
+            "Orange is a token's part of what RL lost, and purple of what it gained, over all layers. Hover for more. "
+            "One sample's credit is noisy, so trust what recurs."
+        )
+        return inline.coloured_text(self.tokens["token"], self.tokens["part"], tips, f"{self.caption} {reading}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +84,16 @@ class Map:
 
     def __repr__(self) -> str:
         return f"Map of {self.outcome}, base minus RL: {self.total:+.3f} on {self.total.n} problems"
+
+    def _repr_html_(self) -> str:
+        reading = "A number is bold if its interval excludes zero. Hover for the interval."
+        doubt = "" if self.adds_up else " The slopes do not add up to the gap, so the map cannot be trusted."
+        return inline.heat_table(self._heatmap, f"{self!r}. {reading}{doubt}")
+
+    @cached_property
+    def _heatmap(self) -> pd.DataFrame:
+        by_block = LayerMap(cells.in_groups(self.values, groups.EACH_BLOCK), self.gap)
+        return heatmap_of(by_block, self.outcome, self.note)
 
     @property
     def total(self) -> Estimate:
@@ -100,9 +138,45 @@ class Map:
         Args:
             problem: A key. By default, all.
         """
+        self._require_known(problem)
+        return by_token(*self._sampled(), problem)
+
+    def trace(self, problem: str | None = None, sample: int | None = None, t: float | None = None) -> CreditedSample:
+        """In free text: one sample, which a notebook shows with its `tokens` coloured by their parts.
+
+        Of those that fit the arguments, it is the one with the largest part of the gap.
+
+        Args:
+            problem: A key.
+            sample: Its number, as in `tokens`.
+            t: How far its weights were from RL's toward the base's, as in `tokens`. Two decimals are enough.
+        """
+        self._require_known(problem)
+        run, measure = self._sampled()
+        slopes = credit.outcome_slopes(run, measure)
+        path = trail.path_with_tokens(run).assign(part=slopes.credits * slopes.totals)
+        path = path if problem is None else path[path["problem"] == problem]
+        fitting = path if sample is None else path[path["sample"] == sample]
+        fitting = fitting if t is None else fitting[(fitting["t"] - t).abs() < T_TOLERANCE]
+        if fitting.empty:
+            points = ", ".join(f"{point:.2f}" for point in sorted(path["t"].unique()))
+            raise InputError(f"No such sample. Here `sample` is 0 to {path['sample'].max()}, and `t` one of {points}.")
+        along = fitting["part"] * math.copysign(1, self.gap.mean())
+        chosen = next(fitting.loc[[along.idxmax()]].itertuples())
+        tokens = by_token(run, measure, chosen.problem)
+        tokens = tokens[(tokens["t"] == chosen.t) & (tokens["sample"] == chosen.sample)].reset_index(drop=True)
+        choices = trail.choices_at(run, chosen, tokens["step"].tolist()) or [None] * len(tokens)
+        for place, label in enumerate((BASE, RL)):
+            tokens[label] = [_listed(at_step[place][1]) if at_step else "" for at_step in choices]
+        return CreditedSample(
+            tokens,
+            f"{chosen.problem}, sample {chosen.sample} at t = {chosen.t:.2f}: {trail.verdict_of(chosen)}. "
+            f"Its part of its problem's gap in {self.outcome} is {chosen.part:+.3f}.",
+        )
+
+    def _require_known(self, problem: str | None) -> None:
         if problem is not None and problem not in self.gap.index:
             raise InputError(f"The map has no problem {problem!r}. Its first is {self.gap.index[0]!r}.")
-        return by_token(*self._sampled(), problem)
 
     def _sampled(self) -> tuple[Run, Any]:
         if not cells.is_sampled(self.source[0]):
@@ -116,8 +190,7 @@ class Map:
             ax: Matplotlib axes to draw into.
             width: Of a new figure, in inches.
         """
-        by_block = LayerMap(cells.in_groups(self.values, groups.EACH_BLOCK), self.gap)
-        return plot(heatmap_of(by_block, self.outcome, self.note), ax=ax, width=width)
+        return plot(self._heatmap, ax=ax, width=width)
 
     def edit(
         self,
@@ -144,6 +217,10 @@ class Map:
         sites = [hooks.Site(part, None if block < 0 else block) for part, block in chosen]
         roles = [role for role in ROLES if positions is None or groups.position_of(role) in set(cells["position"])]
         return [hooks.ModuleSwap(self.base, sites, roles)]
+
+
+def _listed(likeliest: Sequence[tuple[str, float]]) -> str:
+    return ", ".join(f"{token!r} {chance:.0%}" for token, chance in likeliest)
 
 
 def map_of(run: Run, outcome: str | Callable[[Any, str], float] | None = None) -> Map:
@@ -183,7 +260,6 @@ def by_token(run: Run, measure: Outcome, problem: str | None = None) -> pd.DataF
 
     That is its sample's credit times the slope at the position that predicts it, before any pinning.
     """
-    keys = ["problem", "t", "sample"]
     samples = credit.credited_tokens(run, measure)
     samples = samples[samples["problem"] == problem] if problem else samples
     counts = samples["scores"].map(len)
@@ -191,11 +267,10 @@ def by_token(run: Run, measure: Outcome, problem: str | None = None) -> pd.DataF
     steps: list[int] = []
     texts: list[str] = []
     for row in samples.itertuples():
-        ends = np.cumsum(row.widths).tolist()
-        texts += [row.text[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-        steps += range(len(row.ids) - len(ends), len(row.ids))
+        texts += trail.pieces(row)
+        steps += range(len(row.ids) - len(row.widths), len(row.ids))
     return (
-        samples.loc[samples.index.repeat(counts), keys]
+        samples.loc[samples.index.repeat(counts), credit.KEYS]
         .reset_index(drop=True)
         .assign(
             step=steps,

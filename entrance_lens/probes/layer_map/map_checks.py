@@ -19,6 +19,8 @@ TOP_CELLS = 8
 TOO_SMALL = 1e-3
 """Problems whose mean absolute gap is below this have nothing to attribute."""
 SWAPS = "swaps"
+SWAP_SAMPLES = "swap_samples"
+"""In free text, what the two edited models wrote, on the random numbers of the checkpoints' own samples."""
 LEADING, OTHERS = "leading", "others"
 """The `kind` of a row: which layers RL took from the base. The unedited checkpoints have their labels."""
 ENOUGH = 0.9

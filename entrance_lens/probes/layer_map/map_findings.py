@@ -172,33 +172,41 @@ def where(run: Run) -> str:
     if not found.is_established:
         return f"These {len(found.gap)} problems establish no change in {name}, so the map below explains none."
     change = f"the {'lost' if found.gap.mean() > 0 else 'gained'} {name}"
-    if (leader := found.clear_leader) is None:
-        layers = f"No single {'group of layers' if max(map(len, found.by_group)) > 1 else 'block'} clearly leads."
-    else:
-        last = run.manifest["model"]["blocks"] - 1
-        layers = (
-            f"By layer, the largest part, {found.share(leader):.0%}, is in {groups.group_name(leader)} (the blocks "
-            f"are 0 to {last}), clearly ahead of the rest."
-        )
+    leader = found.clear_leader
+    layers = [] if leader is None else [f"By layer, {found.share(leader):.0%} is in {group_name(leader)}."]
     swapped = [of_swaps(run, outcome)] if outcome in map_checks.judged_outcomes(run) else []
-    return " ".join([_by_position(run, found, change), layers, *swapped])
+    return " ".join([_leaders(run, found, change), _by_position(run, found), *layers, *swapped])
 
 
-def _by_position(run: Run, found: LayerMap, change: str) -> str:
+def _leaders(run: Run, found: LayerMap, change: str) -> str:
+    """The verdict, which comes first."""
+    layer = "group of layers" if max(map(len, found.by_group)) > 1 else "block"
+    group = found.clear_leader
+    position = found.leading_positions
+    if group is None and position is None:
+        return f"No single {layer} and no kind of position clearly leads {change}."
+    at = _place(run, position) if position else ""
+    if group is None:
+        return f"{change.capitalize()} arises most {at}, and no single {layer} clearly leads."
+    within = f"{change.capitalize()} arises most in {groups.with_its_depth(group, run.manifest['model']['blocks'])}"
+    return f"{within}, and {at}." if at else f"{within}, and no kind of position clearly leads."
+
+
+def _place(run: Run, position: str) -> str:
+    if position == groups.ENTRANCE:
+        return f"{'at or on the way to' if migrations.CHAIN in run.tables else 'at'} the entrance"
+    return _PLACES.get(position, f"in {POSITION_NAMES[position]}")
+
+
+def _by_position(run: Run, found: LayerMap) -> str:
     if groups.ENTRANCE not in found.by_positions:
-        return f"The samples have no entrance, so {change} is divided by layer alone."
-    at = "at or on the way to" if migrations.CHAIN in run.tables else "at"
-    places = {groups.ENTRANCE: f"{at} the entrance"} | _PLACES
-    if (leader := found.leading_positions) and leader not in places:
-        places[leader] = f"in {groups.POSITION_NAMES[leader]}"
+        return "The samples have no entrance, so it is divided by layer alone."
+    places = {span: _place(run, span) for span in (groups.ENTRANCE, *_PLACES, found.leading_positions) if span}
     shares = {span: f"{found.share(positions=span):.0%}" for span in places if span in found.by_positions}
     others = "".join(f", {part} {places[span]}" for span, part in shares.items() if span != groups.ENTRANCE)
     elsewhere = sum(values for span, values in found.by_positions.items() if span not in places)
     others += f", and {ratio(elsewhere, found.gap):.0%} elsewhere"
-    told = (
-        f"Of {change}, {shares[groups.ENTRANCE]} arises {places[groups.ENTRANCE]} ({entrance_in_words(run)}){others}."
-    )
-    told += f" Clearly the largest part arises {places[leader]}." if leader else " No kind of position clearly leads."
+    told = f"Of it, {shares[groups.ENTRANCE]} arises {places[groups.ENTRANCE]} ({entrance_in_words(run)}){others}."
     if cells.leading_outcome(run) == COVERAGE and run.manifest["study"]["unit"] == "family":
         told += " The entrance's share is partly built in, since this coverage counts ways to begin."
     return told

@@ -17,9 +17,17 @@ from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.runs.store import Run, is_alone, kind_of
 from entrance_lens.stats.intervals import MIN_PROBLEMS, share
 from entrance_lens.tasks.countdown.parser import Reason
+from entrance_lens.tasks.task import UNITS
 
 _UNANSWERED = (Reason.NO_ANSWER, Reason.SYNTAX, Reason.TOO_LARGE, Reason.TRUNCATED, Reason.OUT_OF_CONTEXT)
 CHARACTERS_SHOWN = 160
+_VERDICTS = {
+    "shown": "{rl} {less}.",
+    "gain": "{rl} {more}.",
+    "damage": "{rl} is less accurate, and no loss of variety is shown beyond that.",
+    "not_shown": "It is not shown that {rl} {less}.",
+}
+_UNDECIDED = "These samples cannot tell whether {rl} {less}."
 
 
 def what_changed(run: Run) -> dict[str, Sentences]:
@@ -32,9 +40,23 @@ def what_changed(run: Run) -> dict[str, Sentences]:
     elif not len(coverage.paired(coverage.sampled(run, "pass", 1))):
         parts["What changed"] = "The two checkpoints have no problem in common, so nothing can be compared."
     else:
-        parts["What changed"] = _within_the_budget(run, _changes_in_words(run))
+        parts["What changed"] = [_verdict(run), _within_the_budget(run, _changes_in_words(run))]
         parts["Caveats"] = _caveats(run)
     return parts
+
+
+def _verdict(run: Run) -> str:
+    """On the question of the whole report, so it comes first."""
+    if run.manifest["study"]["samples"] == 1:
+        return "One sample a problem cannot show whether solutions were lost."
+    measure = arms.diversity_measure(run)
+    if measure in UNITS:
+        change = f"finds {{}} {unit_name(run, measure)}"
+    else:
+        change = "solves {} problems" if measure == PASS_AT_K else "begins in {} ways"
+    rl = f"'{run.manifest['checkpoints'][-1]['name']}'" if kind_of(run) == "scored" else "RL"
+    verdict = _VERDICTS.get(judgement.loss(run, measure).status, _UNDECIDED)
+    return verdict.format(rl=rl, less=change.format("fewer"), more=change.format("more"))
 
 
 def _within_the_budget(run: Run, text: str) -> str:
@@ -64,11 +86,11 @@ def _changes_in_words(run: Run) -> str:
     first, *others = list(_measures(run)) or [("The variety of first steps (their entropy, in nats)", "entropy")]
     told = [_change(run, *first, is_first=True)]
     if run.manifest["study"]["samples"] == 1:
-        return f"{told[0]} One sample a problem cannot show whether solutions were lost."
+        return " ".join([*told, *_on_other_problems(run)])
     loss = judgement.loss(run, arms.diversity_measure(run))
     if loss.status == "barely_solved":
         told += [_change(run, *_solved(run))]
-        told += ["Too few samples are correct to say whether a solved problem also has fewer solutions."]
+        told += [conditions.why_coverage_is_unmeasured(run)]
     else:
         told += [_change(run, *measure) for measure in others]
         told += [loss.doubt] if loss.doubt and loss.status != "unknown" else []
@@ -76,8 +98,24 @@ def _changes_in_words(run: Run) -> str:
         parts = [f"of {name} {found.verb} from {_levels(found)}" for name, found in beside]
         told += [f"Coverage {', and '.join(parts)}."] if parts else []
     if kind_of(run) == "scored":
-        told += pass_curve_findings(run)
+        told += [*_on_other_problems(run), *pass_curve_findings(run)]
     return " ".join(told)
+
+
+def _on_other_problems(run: Run) -> Iterator[str]:
+    """Tables and figures give each checkpoint's mean over all of its own problems, which may be another number."""
+    if not coverage.verified(run):
+        return
+    accuracy = coverage.sampled(run, "pass", 1)
+    shared = len(coverage.paired(accuracy))
+    names = {entry["label"]: entry["name"] for entry in run.manifest["checkpoints"]}
+    wider = [
+        f"'{names[label]}' has an accuracy of {accuracy[label].mean():.2f} on all of its {accuracy[label].count()}"
+        for label in (BASE, RL)
+        if accuracy[label].count() > shared
+    ]
+    if wider:
+        yield f"That is on the {shared} problems that both have. In the tables and figures, {', and '.join(wider)}."
 
 
 def _levels(found: judgement.Change, ends: tuple[str, str] = ("", "")) -> str:

@@ -107,11 +107,15 @@ def other_units(run: Run) -> list[str]:
 def accuracy_and_coverage(run: Run) -> Iterator[str]:
     loss = judgement.loss(run)
     study = run.manifest["study"]
-    accuracy = coverage.sampled(run, "pass", 1)
+    if loss.status == "barely_solved" and study["samples"] == 1:
+        yield change_in_words("pass@1 on the problems that both have", judgement.change(run, "pass_at_1"))
+        yield "With one sample a problem, no claim is made about coverage."
+        return
     if loss.status == "barely_solved":
-        weak = accuracy[[BASE, RL]].mean().max() < 0.25
+        accuracy = coverage.paired(coverage.sampled(run, "pass", 1))
+        why = "These checkpoints barely solve the task" if conditions.is_weak(run) else "Too few samples were drawn"
         yield (
-            f"{'These checkpoints barely solve the task' if weak else 'Too few samples were drawn'}: pass@1 is "
+            f"{why}: pass@1 is "
             f"{share(accuracy[BASE])} in the base and {share(accuracy[RL])} in the RL checkpoint, and neither solves "
             f"more than {loss.solved_twice} of {loss.gap.n} problems twice in {study['samples']} samples. "
             "No claim is made about coverage."

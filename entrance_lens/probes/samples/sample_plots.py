@@ -8,6 +8,7 @@ from entrance_lens.analysis.naming import (
     UNIT_NAMES,
     coverage_name,
     is_free,
+    is_one_training,
     labels_by_pattern,
     outcome_name,
     settings_line,
@@ -46,10 +47,16 @@ def against_k(run: Run) -> pd.DataFrame:
     means = {
         title: by_checkpoint(run, means_by(curves, ["checkpoint", "k"], key, share)) for key, title in titles.items()
     }
-    parts = (
-        panel("curve", table, "k", quantities[name], "k (samples)", panel=name, scale="log")
-        for name, table in means.items()
-    )
+    if run.manifest["study"]["samples"] == 1:  # There is no curve to draw.
+        parts = [
+            panel("row", table, "series", quantities[name], panel=f"{name}, k = 1").assign(series="", look="")
+            for name, table in means.items()
+        ]
+    else:
+        parts = [
+            panel("curve", table, "k", quantities[name], "k (samples)", panel=name, scale="log")
+            for name, table in means.items()
+        ]
     return figure(*parts, note=settings_line(run))
 
 
@@ -69,13 +76,13 @@ def trajectory(run: Run) -> pd.DataFrame:
         series["entropy (nats)"]["entrance (teacher-forced)"] = attempts.exact_entropy(run)
     parts = (
         panel(
-            "curve",
+            "curve" if is_one_training(run) else "row",
             estimates({names[k]: levels[k] for k in names}, share),
             "name",
             quantity,
             "checkpoint",
             series=name,
-            scale="names",
+            scale="names" if is_one_training(run) else "",
         )
         for quantity, lines in series.items()
         for name, levels in lines.items()
@@ -102,8 +109,8 @@ AGAINST_K = Plot(
 TRAJECTORY = Plot(
     "trajectory",
     "Checkpoint by checkpoint",
-    "Checkpoints in the order given, evenly spaced. Sampled entropy has the Miller-Madow correction and leaves out "
-    "samples with no entrance.",
+    "Checkpoints in the order given, each on all of its own problems. Sampled entropy has the Miller-Madow correction "
+    "and leaves out samples with no entrance.",
     (),
     trajectory,
     (("access", "The teacher-forced one is over all candidate openings, without top-p."),),

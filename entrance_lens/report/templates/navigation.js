@@ -16,18 +16,31 @@
     for (const link of links) link.ariaCurrent = link === current ? "location" : null;
     nav.scrollLeft = current.offsetLeft - nav.offsetWidth / 3;
   };
-  const reveal = (id) => {
-    const target = document.getElementById(id);
+  const reveal = () => {
+    const target = document.getElementById(address.place);
     target?.closest("details.part")?.setAttribute("open", "");
     target?.scrollIntoView();
   };
 
   addEventListener("scroll", follow);
-  addEventListener("hashchange", () => reveal(location.hash.slice(1)));
-  addEventListener("click", ({ target }) => target.matches("a[href^='#']") && reveal(target.hash.slice(1)));
+  addEventListener("hashchange", reveal);
+  addEventListener("click", (event) => {
+    const link = event.target.closest("a[href^='#']");
+    if (!link || event.defaultPrevented || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    address.go(link.hash);
+    reveal();
+  });
   addEventListener("beforeprint", () => parts.forEach((part) => part.setAttribute("open", "")));
-  reveal(location.hash.slice(1));
-  follow();
+  Promise.all(drawing).then(() => {
+    reveal();
+    follow();
+    document.body.dataset.ready = "";
+  });
+
+  for (const button of document.querySelectorAll("button.enlarge")) {
+    button.onclick = () => (button.ariaPressed = button.closest("figure").classList.toggle("enlarged"));
+  }
 
   // The page holds each image once, and its link works without the run's folder.
   for (const link of document.querySelectorAll("a[download$='.png']")) link.href = link.closest("figure").querySelector("img").src;
