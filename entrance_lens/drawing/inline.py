@@ -6,6 +6,7 @@ from html import escape
 import pandas as pd
 
 from entrance_lens.drawing.heatmaps import grid_of
+from entrance_lens.drawing.layout import panels_of
 from entrance_lens.drawing.panels import COLUMN_SUM, ROW_SUM
 from entrance_lens.stats.intervals import Estimate
 
@@ -21,6 +22,7 @@ def colour(share: float) -> str:
 
 def heat_table(table: pd.DataFrame, caption: str) -> str:
     """From the table of a heatmap with sums. The last row comes on top, as in its figure."""
+    (table,) = panels_of(table)
     cells, rows, columns = grid_of(table)
     scale = cells["estimate"].abs().max() or 1.0
     table = table.assign(

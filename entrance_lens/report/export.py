@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pandas as pd
 from entrance_lens import folders
 from entrance_lens.drawing.layout import panels_of
 from entrance_lens.drawing.marks import with_drawn_interval
-from entrance_lens.drawing.panels import COLUMN_SUM, ROW_SUM
+from entrance_lens.drawing.panels import COLUMN_SUM, ROW_SUM, VALUES
 from entrance_lens.figures import figure_names, figure_table
 from entrance_lens.runs.store import Run
 
@@ -49,6 +49,7 @@ def export(run: Run) -> None:
 
     write("claims", run.claims.reset_index(), claims_table(run.claims))
     write("measures", run.measures.reset_index(), measures_table(run.measures))
+    write("intervals", pd.DataFrame(_intervals(run.summary)))
     for name in figure_names(run):
         table = figure_table(run, name)
         write(name, table.drop(columns=_DRAWING, errors="ignore"), figure_tables(table))
@@ -58,6 +59,15 @@ def export(run: Run) -> None:
         write(
             f"tables/{name}", table.assign(**{key: table[key].map(lambda array: str(array.tolist())) for key in arrays})
         )
+
+
+def _intervals(entry: Any, path: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
+    """Every estimate within an entry of the summary, with the keys that lead to it."""
+    if isinstance(entry, dict) and entry.keys() >= set(VALUES):
+        yield {"path": "/".join(path)} | {key: entry[key] for key in VALUES}
+    inner = entry.items() if isinstance(entry, dict) else enumerate(entry) if isinstance(entry, list) else ()
+    for key, value in inner:
+        yield from _intervals(value, (*path, str(key)))
 
 
 def claims_table(claims: pd.DataFrame) -> str:

@@ -176,7 +176,7 @@ def test_on_a_phone_the_map_is_legible_a_figure_enlarges_and_no_column_is_hidden
 
 def test_each_paragraph_of_the_answer_opens_with_its_verdict(visit, tmp_path, no_figures):
     run = compare("organism:base", "organism:rl", out=tmp_path, problems=24, samples=16, probes="attribution")
-    changed, where = visit(run).locator("#answer dd > b:first-child").all_inner_texts()
+    changed, where, *_ = visit(run).locator("#answer dd > b:first-child").all_inner_texts()
     assert run.claims.loc["coverage_falls", "verdict"] == "supported"
     assert changed == "RL finds fewer distinct solutions."
     assert where.startswith("The lost coverage arises most in block 5, the last")
@@ -191,7 +191,7 @@ def test_the_maps_columns_are_in_the_terms_and_its_cells_take_the_keyboard(page)
     terms = page.locator("#terms dt").all_text_contents()
     columns = page.locator("#grid thead button").all_inner_texts()
     assert columns and all(f"column “{name}”" in terms for name in columns)
-    page.get_by_label("Layers").focus()
+    page.get_by_role("combobox", name="Layers").focus()
     page.keyboard.press("Tab")
     expect(page.locator("#grid [aria-pressed=true]")).to_be_focused()
     layers, positions = page.locator("#grid :focus").get_attribute("data-key").split()

@@ -198,14 +198,22 @@ def _place(run: Run, position: str) -> str:
     return _PLACES.get(position, f"in {POSITION_NAMES[position]}")
 
 
+def _named_positions(found: LayerMap) -> list[str]:
+    return [span for span in (groups.ENTRANCE, *_PLACES, found.leading_positions) if span in found.by_positions]
+
+
+def _share_elsewhere(found: LayerMap) -> Estimate:
+    others = (values for span, values in found.by_positions.items() if span not in _named_positions(found))
+    return ratio(sum(others, 0 * found.gap), found.gap)
+
+
 def _by_position(run: Run, found: LayerMap) -> str:
     if groups.ENTRANCE not in found.by_positions:
         return "The samples have no entrance, so it is divided by layer alone."
-    places = {span: _place(run, span) for span in (groups.ENTRANCE, *_PLACES, found.leading_positions) if span}
-    shares = {span: f"{found.share(positions=span):.0%}" for span in places if span in found.by_positions}
+    places = {span: _place(run, span) for span in _named_positions(found)}
+    shares = {span: f"{found.share(positions=span):.0%}" for span in places}
     others = "".join(f", {part} {places[span]}" for span, part in shares.items() if span != groups.ENTRANCE)
-    elsewhere = sum(values for span, values in found.by_positions.items() if span not in places)
-    others += f", and {ratio(elsewhere, found.gap):.0%} elsewhere"
+    others += f", and {_share_elsewhere(found):.0%} elsewhere"
     told = f"Of it, {shares[groups.ENTRANCE]} arises {places[groups.ENTRANCE]} ({entrance_in_words(run)}){others}."
     if cells.leading_outcome(run) == COVERAGE and run.manifest["study"]["unit"] == "family":
         told += " The entrance's share is partly built in, since this coverage counts ways to begin."
@@ -222,7 +230,18 @@ def share_excess(part: pd.Series, gap: pd.Series, other_part: pd.Series, other_g
 def _swaps_entry(run: Run, outcome: str) -> dict[str, Any]:
     found = map_checks.swapped(run, outcome)
     parts = {name: vars(mean(getattr(found, name))) for name in ("gap", "by_the_map", "in_rl", "in_base", "both_ways")}
+    parts["all_else_in_rl"] = vars(mean(found.gap - found.in_base))
+    parts["all_else_in_base"] = vars(mean(found.gap - found.in_rl))
     return {"blocks": list(found.blocks), "agreement": found.agreement, **parts}
+
+
+def _shares_entry(found: LayerMap) -> dict[str, Any]:
+    """Those that the sentences give."""
+    shares = {span: found.share(positions=span) for span in found.by_positions}
+    shares["elsewhere"] = _share_elsewhere(found)
+    if (leader := found.clear_leader) is not None:
+        shares[group_name(leader)] = found.share(leader)
+    return {name: vars(share) for name, share in shares.items()}
 
 
 def _attribution_entry(run: Run, name: str = cells.MAP) -> dict[str, Any]:
@@ -251,6 +270,7 @@ def _attribution_entry(run: Run, name: str = cells.MAP) -> dict[str, Any]:
 
 def summary(run: Run) -> dict[str, Any]:
     entries = {"map": cells.summary(run), "attribution": _attribution_entry(run) if cells.MAP in run.tables else None}
+    entries["shares"] = {name: _shares_entry(found) for name, found in cells.maps(run).items() if found.is_established}
     if cells.TRACE_MAP in run.tables:
         entries["trace_attribution"] = _attribution_entry(run, cells.TRACE_MAP)
     if map_checks.SWAPS in run.tables:
