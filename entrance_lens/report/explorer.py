@@ -39,7 +39,7 @@ GIVING_UP = (
     f"{LEAST_BEGUN:.0%} of the time, and RL at most {GIVEN_UP:.0%} as often as the base."
 )
 LOST_SHOWN = 3
-LOST_CHARACTERS = 1_200_000
+LOST_CHARACTERS = 800_000
 """Over all samples of lost solutions."""
 
 

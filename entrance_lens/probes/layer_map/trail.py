@@ -38,12 +38,14 @@ SAMPLES_SHOWN = 2
 TOKENS_LISTED = 6
 LEAST_PROBLEMS = 3
 """A token recurs if it has a part in so many."""
-MOST_TOKENS = 300_000
+MOST_TOKENS = 200_000
 """In the page, over all samples."""
-SHORTEST_EXCERPT = 240
+SHORTEST_EXCERPT = 200
+CHOICES_A_SAMPLE = 64
+"""In the page. Tokens that are all but certain do not count."""
 BEFORE, AFTER = 16, 8
 """The tokens around one that an excerpt is made for."""
-SWAP_CHARACTERS = 1_000_000
+SWAP_CHARACTERS = 600_000
 """In the page, over all problems."""
 ALL_BUT_CERTAIN = 0.99
 POSITIONS = list(dict.fromkeys(map(groups.position_of, ROLES)))
@@ -289,6 +291,15 @@ def choices_at(run: Run, sample: Any, steps: list[int]) -> list[list[Any] | None
     return [of_step(step) if step >= 0 else None for step in steps]
 
 
+def _at_the_largest(choices: list[list[Any] | None] | None, scores: np.ndarray) -> list[list[Any] | None] | None:
+    """With None for the others."""
+    if choices is None:
+        return None
+    uncertain = [index for index in np.argsort(-np.abs(scores), kind="stable").tolist() if choices[index]]
+    left_out = set(uncertain[CHOICES_A_SAMPLE:])
+    return [None if index in left_out else at_step for index, at_step in enumerate(choices)]
+
+
 def verdict_of(sample: Any) -> str:
     return "correct" if sample.correct else words(sample.reason)
 
@@ -299,7 +310,7 @@ def _held_samples(run: Run) -> dict[int, dict[str, Any]]:
     path = path_with_tokens(run).iloc[rows]
     prompts = run.table("problems").set_index("problem")["prompt"]
     credits = {outcome: _slopes(run, outcome).credits for outcome in cells.mapped(run)}
-    held = {}
+    held: dict[int, dict[str, Any]] = {}
     room = MOST_TOKENS
     for row, sample in zip(rows, path.itertuples(), strict=True):
         tokens = pieces(sample)
@@ -320,7 +331,7 @@ def _held_samples(run: Run) -> dict[int, dict[str, Any]]:
             "tokens": [tokens[index] for index in kept],
             "positions": positions[kept].tolist(),
             "scores": sample.scores[kept].astype(float).round(2).tolist(),
-            "choices": choices_at(run, sample, (kept - in_prompt).tolist()),
+            "choices": _at_the_largest(choices_at(run, sample, (kept - in_prompt).tolist()), sample.scores[kept]),
         }
     return held
 
@@ -351,7 +362,8 @@ def _swap(run: Run) -> dict[str, Any] | None:
             ],
         }
     blocks = tuple(map(int, run.table(map_checks.SWAPS)["blocks"].iloc[0]))
-    return {"blocks": groups.group_name(blocks), "problems": pairs}
+    is_paired = RL not in (run.manifest["study"].get("samples_from") or ())
+    return {"blocks": groups.group_name(blocks), "isPaired": is_paired, "problems": pairs}
 
 
 def _rounded(value: float) -> float | None:
@@ -449,6 +461,5 @@ def for_the_page(run: Run) -> dict[str, Any] | None:
         "maps": maps,
         "positions": POSITIONS,
         "samples": _held_samples(run) if credit.TOKEN_TABLE in run.tables else {},
-        "hasChoices": CHOICES in run.tables,
         "swap": _swap(run),
     }

@@ -105,7 +105,8 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
         parts.push(make("b", [place ? "RL" : "base"]), make("span", listed.flatMap(([text, chance]) => [quoted(text), ` ${percent(chance)}  `])));
       });
     } else if (token.step < 0) parts[0].append(" It is given, and not chosen.");
-    else parts[0].append(token.choices ? " Both checkpoints are all but sure to write it." : " The run has not kept the choices in this sample.");
+    else if (token.choices) parts[0].append(" Both checkpoints are all but sure to write it.");
+    else parts[0].append(` The ${token.choices === null ? "page" : "run"} has not kept the choices here.`);
     return make("span", parts, { className: "choices" });
   };
 
@@ -218,12 +219,13 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
   const swap = ({ problem, cell }) => {
     const heading = make("h4", ["Before and after the real swap"]);
     if (!trail.swap) return [heading, aside("This run has kept no samples of a swap. One is made where a gap is established, if there are enough problems to judge it.")];
-    const { blocks, problems: pairs } = trail.swap;
+    const { blocks, isPaired, problems: pairs } = trail.swap;
     const judged = [problem, ...cell.carriers.map(([name]) => name), ...Object.keys(pairs)].find((name) => Object.hasOwn(pairs, name));
     const { correct, changed, isNew, samples: [before, after] } = pairs[judged];
     const other = judged === problem ? "" : `This problem helped to choose the blocks, so it was not swapped. Here is ${judged} instead. `;
-    const told = `${other}The run gave RL the base's ${blocks} at all positions, whichever cell is chosen here. On the same random numbers, `
-      + `${changed} of ${ofAProblem.drawn} samples change, and ${correct[0]} correct ones become ${correct[1]}. The pair that changed most in its result:`;
+    const pairing = isPaired ? `On the same random numbers, ${changed} of ${ofAProblem.drawn} samples change` : "RL's own samples were drawn elsewhere, so the two are not paired";
+    const told = `${other}The run gave RL the base's ${blocks} at all positions, whichever cell is chosen here. ${pairing}. `
+      + `${correct[0]} were correct before, and ${correct[1]} after. The pair whose result changed most:`;
     const pair = [
       ...ofAProblem.sample(`RL: ${before.verdict}`, before.text),
       ...ofAProblem.sample(`RL with the base's ${blocks}: ${after.verdict}${isNew ? ", with a solution that RL's samples lack" : ""}`, after.text),
