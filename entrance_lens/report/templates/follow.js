@@ -102,7 +102,8 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
     if (token.choices?.length) {
       token.choices.forEach(([written, likeliest], place) => {
         const listed = likeliest.some(([text]) => text === token.text) ? likeliest : [...likeliest, [token.text, written]];
-        parts.push(make("b", [place ? "RL" : "base"]), make("span", listed.flatMap(([text, chance]) => [quoted(text), ` ${percent(chance)}  `])));
+        const choices = listed.map(([text, chance]) => make("span", [quoted(text), ` ${percent(chance)} `], { className: "choice" }));
+        parts.push(make("b", [place ? "RL" : "base"]), make("span", choices));
       });
     } else if (token.step < 0) parts[0].append(" It is given, and not chosen.");
     else if (token.choices) parts[0].append(" Both checkpoints are all but sure to write it.");
