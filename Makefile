@@ -23,7 +23,8 @@ test: .venv/.installed-dev
 	@$(MAKE) --no-print-directory --jobs 2 lint unit
 
 bench: .venv/.installed-dev
-	$(BIN)/python benchmarks/engine.py
+	$(KEEP_FREED_MEMORY) $(BIN)/python benchmarks/engine.py
+	$(BIN)/python benchmarks/study_cost.py
 	$(BIN)/python benchmarks/map_precision.py
 
 compiled: .venv/.installed-dev

@@ -7,13 +7,13 @@ import torch
 
 from entrance_lens.engine.slopes import PointOnPath, Written
 from entrance_lens.engine.tree import Passage
-from entrance_lens.hooks import Role, Sampling, Tree, score
+from entrance_lens.hooks import Role, Sampling, Tree, memory_budget, score
 from races import subjects
 from races.subjects import BASE, RL
 from races.track import Result, agree, race
 
 LOGIT_ROWS = 1024
-BACKWARD_SAMPLES, BACKWARD_TOKENS = 8, 256
+BACKWARD_SAMPLES, BACKWARD_TOKENS = 4, 256
 
 
 def random_tokens(count: int, seed: int = 0) -> tuple[int, ...]:
@@ -52,7 +52,9 @@ def backward() -> dict[str, Result]:
             model.requires_grad_()(row, labels=row).loss.backward()
         model.requires_grad_(False).zero_grad()
 
-    ours = race("entrance-lens", lambda _: point.slopes_of_samples(samples, Sampling()), 2, counts_products=False)
+    point.slopes_of_samples(samples[:1], Sampling())  # It looks once for an update of low rank.
+    with memory_budget(3.5 if subjects.device() == "cpu" else None):  # Both keep two samples' activations.
+        ours = race("entrance-lens", lambda _: point.slopes_of_samples(samples, Sampling()), 2, counts_products=False)
     peer = race("a training step's two passes", training_step, 2, counts_products=False)
     # The forward pass, the backward pass and the product with the update each multiply by every matrix once.
     matrices = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, torch.nn.Linear))

@@ -22,6 +22,8 @@ TOO_SMALL = 1e-3
 ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10}
 """The step between neighbouring numbers, as a share of their size."""
 SWAPS = "swaps"
+SWAP_SAMPLES = "swap_samples"
+"""In free text, what the two edited models wrote, on the random numbers of the checkpoints' own samples."""
 LEADING, OTHERS = "leading", "others"
 """The `kind` of a row: which layers RL took from the base. The unedited checkpoints have their labels."""
 ENOUGH = 0.9
