@@ -52,7 +52,7 @@ def grid_of(table: pd.DataFrame) -> tuple[pd.DataFrame, list[Any], list[Any]]:
 
 
 def cells(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
-    """Centred on zero. A cell shows its value if there is room, and it does not round to zero."""
+    """Draw a heatmap with its labels, sums and colour bar."""
     (grid, rows, columns) = grid_of(table)
     scale = table["scale"].iloc[0]
     values = np.full((len(rows), len(columns)), np.nan)
@@ -82,7 +82,10 @@ def cells(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
 
 
 def _numbers(ax: Axes, cells: pd.DataFrame, limit: float, characters: float, lines: float) -> None:
-    """One unit of x has so many characters of small text, and a row so many lines."""
+    """Write each cell's value where it fits, and mark those whose interval holds zero.
+
+    One unit of x has so many characters of small text, and a row so many lines.
+    """
     digits = max(2, 1 - int(np.floor(np.log10(limit))))
     each = characters * (cells["right"] - cells["left"]).min()
     roomy = each > digits + 3 and lines > 0.85
@@ -116,7 +119,7 @@ def _numbers(ax: Axes, cells: pd.DataFrame, limit: float, characters: float, lin
 
 
 def _margins(ax: Axes, table: pd.DataFrame, rows: list[Any], columns: list[Any]) -> float:
-    """Returns how much of the axes' width they take on the right."""
+    """Draw the sums of rows and columns as bars. Returns the share of the width that they take on the right."""
     top, side = (table[table["series"] == name] for name in (COLUMN_SUM, ROW_SUM))
     if not len(top):
         return 0.0

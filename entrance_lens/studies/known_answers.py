@@ -76,19 +76,30 @@ def pairs(seed: int) -> dict[str, Pair]:
     sharper: Expected = {"beyond_sharpening": NOT_SUPPORTED}
     elsewhere = {"entrance_beats_midway": ("contradicted",), "access_not_execution": ("contradicted",)}
     return {
+        # A habit at the entrance: the largest number and +, among the tokens that were likely.
         "early": Pair(early, {"late_layers": NOT_SUPPORTED, **new_habit}),
         "middle": Pair(middle, {"late_layers": NOT_SUPPORTED, **new_habit}),
         "late": Pair(late, {"late_layers": ("supported",), **new_habit}),
+        # That habit at the second opening, with the entrance held.
         "second_step": Pair(late, {"entrance_beats_midway": ("contradicted",)}, (Role.SECOND_OPENING,), "canonical"),
+        # Blurred results of calculations.
         "execution": Pair(middle, {"coverage_falls": NOT_SUPPORTED}, (Role.COMPUTED,), is_damage=True),
+        # The unembedding times 3.
         "rescaled": Pair("unembedding", sharper),
+        # No drift, but `train sharpen` to the coverage of the organism's RL.
         "sharpened": Pair(None, sharper, everywhere="sharpened"),
+        # The two likeliest tokens at the entrance trade places.
         "reordered": Pair(None, new_habit, everywhere="reordered"),
+        # The habit at the second opening, in a middle block.
         "fork": Pair(middle, {}, (Role.SECOND_OPENING,), "canonical", describes="tokens"),
+        # A preference for +, by a change of rank one in the last MLP.
         "rank_one": Pair("5", {}, (Role.FIRST_OPERATOR,), describes="direction"),
+        # Drift alone. It costs a little coverage, so it may fail more often than one time in forty.
         "null": Pair(None, {"coverage_falls": NOT_SUPPORTED}),
+        # In free text: a plan is always announced, or every retry opens with +.
         "preamble": Pair(other_late, {"entrance_beats_midway": NOT_SUPPORTED}, (Role.PREAMBLE,), "family", "think"),
         "retries": Pair(late, dict(elsewhere), (Role.RETRY,), "canonical", "think"),
+        # The habit at every attempt, beside a decoy. A true zero lies outside its interval one time in twenty.
         "wording": Pair(late, {}, (Role.RETRY,), "canonical", "doodler", Decoy(int(other_late), "wording")),
         "idle_entrance": Pair("5", {}, (Role.RETRY,), "canonical", "doodler", Decoy(4, "entrance")),
     }

@@ -64,17 +64,19 @@ def paper_window(run: Run) -> Contrasts:
 
 
 def entrance_beats_midway(run: Run) -> Contrasts:
+    """By problem: the coverage gained when the base makes the first choice, minus that when it makes a later one."""
     gains = arms.change(run, whole_solution_unit(run))["base_logits"]
     _, control = gains.columns.get_level_values("window")
     return {f"entrance minus {control}": gains["entrance", 1.0] - gains[control, 1.0]}
 
 
 def whole_solution_unit(run: Run) -> str:
-    """Family coverage would favour the entrance by construction."""
+    """A unit that counts whole solutions. Ways to begin would favour the entrance by construction."""
     return "distinct" if run.manifest["study"]["unit"] == "distinct" else "canonical"
 
 
 def free_repair(run: Run) -> Contrasts:
+    """On the problems that did not choose the best blend: its gain in coverage, and the margin that its cost leaves."""
     study = run.manifest["study"]
     window, alpha = best_blend(run)
     gain, cost = (
@@ -85,6 +87,7 @@ def free_repair(run: Run) -> Contrasts:
 
 
 def no_midway(run: Run) -> Excuse:
+    """Why the entrance cannot be set against a later choice, or None if it can."""
     if (excuse := no_texts(run)) or "blends" not in run.manifest["study"]["probes"]:
         return excuse
     if "base_logits" not in arms.kinds(run):
@@ -124,12 +127,14 @@ def window_effects(run: Run) -> Effects:
 
 
 def one_choice_effects(run: Run) -> Effects:
+    """The coverage gained from the base's logits at the entrance, and from those at the later choice."""
     gains = arms.change(run, whole_solution_unit(run))["base_logits"]
     _, control = gains.columns.get_level_values("window")
     return means_of({"coverage from the entrance": gains["entrance", 1.0], f"from the {control}": gains[control, 1.0]})
 
 
 def repair_effects(run: Run) -> Effects:
+    """What the best blend gains, on the problems that did not choose it."""
     measures = {"coverage gained over RL": run.manifest["study"]["unit"], "pass@1 gained over RL": "pass_at_1"}
     chosen = ("blend", *best_blend(run))
     return means_of({name: arms.split(run, arms.change(run, measure))[1][chosen] for name, measure in measures.items()})
@@ -207,13 +212,14 @@ def _simpler_remedies(run: Run) -> dict[str, pd.Series]:
 
 
 def _other_windows(run: Run) -> dict[str, pd.Series]:
+    """The late third's lead over others at equal weight distance, and when RL's layers are put into the base."""
     gains = arms.change(run, arms.diversity_measure(run))
     late = gains["blend", "late", run.manifest["study"]["alpha"]]
     rows = paper_window(run)
     for (window, alpha), rival in gains.get("equal_distance", pd.DataFrame()).items():
         rows[f"late minus {window} third at equal weight distance (alpha {alpha:.2f})"] = late - rival
-    taken = gains["induce"].droplevel("value", axis=1).rsub(gains[BASE, "", 0.0], axis=0)
-    return rows | {f"induce: late minus {name} third": taken["late"] - taken[name] for name in ("early", "middle")}
+    lost = gains["induce"].droplevel("value", axis=1).rsub(gains[BASE, "", 0.0], axis=0)
+    return rows | {f"induce: late minus {name} third": lost["late"] - lost[name] for name in ("early", "middle")}
 
 
 def better_remedies(run: Run) -> Iterator[str]:
@@ -245,12 +251,15 @@ def on_the_papers_claim(run: Run, verdict: Verdict) -> str:
 
 @derived
 def best_blend(run: Run) -> tuple[str, float]:
-    """Among those that were measured on every problem."""
+    """The window and alpha that gain most coverage within the margin, on the selection problems.
+
+    Only blends that were measured on every problem count.
+    """
     run = as_it_is(run)
     study = run.manifest["study"]
-    judges = int((~run.table("problems")["selection"]).sum())
+    n_held_out = int((~run.table("problems")["selection"]).sum())
     gains, costs = (split(run, complete(run, change(run, name))["blend"])[0] for name in (study["unit"], "pass_at_1"))
-    return contrasts.ranked(gains, costs, study["margin"], judges)[0]
+    return contrasts.ranked(gains, costs, study["margin"], n_held_out)[0]
 
 
 def on_the_frontier(accuracy: np.ndarray, covered: np.ndarray) -> np.ndarray:
