@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
     """The longest files go first, so that the workers finish together."""
     items.sort(
         key=lambda item: (
-            item.path.stem not in ("test_runs", "test_validate"),
+            item.path.stem not in ("test_runs", "test_validate", "test_device_path"),
             item.path.parent.name not in ("studies", "training"),
         )
     )

@@ -141,8 +141,9 @@ class Strand:
             padded = pad(query, (0, 0, before, 0)) if before else query
             mixed = without_a_table_of_scores(padded, key, value, None, heads.scale)[:, :, before:]
         else:
-            parts = enumerate(query.split(DEEP, dim=2))
-            mixed = torch.cat([_masked(heads, part, key, value, before + DEEP * i) for i, part in parts], dim=2)
+            size = MIN_TILE if heads.softcap else DEEP  # Under a soft cap every head's scores are held.
+            parts = enumerate(query.split(size, dim=2))
+            mixed = torch.cat([_masked(heads, part, key, value, before + size * i) for i, part in parts], dim=2)
         return rearrange(mixed, "1 h t d -> t h d")
 
 

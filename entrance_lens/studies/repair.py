@@ -234,6 +234,10 @@ def repair_card(resolved: Resolved, made: dict[str, float] | Removal, rows: dict
     outcome = "Confirmed" if verdict.verdict == "supported" else "Not confirmed"
     word = diversity_word(resolved)
     measure = f"{UNIT_NAMES[resolved.unit]} coverage@{study.samples}" if resolved.enumerable else word
+
+    def against_rl(name: str, change: Estimate) -> str:
+        return "|" if name == "RL" else f"{change:+.3f} | {'shown' if change.low > -study.margin else 'not shown'}"
+
     lines = [
         "# A blend of an RL checkpoint toward its base",
         "",
@@ -248,8 +252,7 @@ def repair_card(resolved: Resolved, made: dict[str, float] | Removal, rows: dict
         f"| Blend | {measure} | pass@1 | pass@1 against RL | Inside the margin | The repair's lead in {word} |",
         "|---|---|---|---|---|---|",
         *(
-            f"| {name} | {row.coverage} | {row.pass_at_1} | {row.pass_at_1_change:+.3f} "
-            f"| {'shown' if row.pass_at_1_change.low > -study.margin else 'not shown'} "
+            f"| {name} | {row.coverage} | {row.pass_at_1} | {against_rl(name, row.pass_at_1_change)} "
             f"| {'' if name == REPAIR else format(row.repair_leads_by, '+.3f')} |"
             for name, row in rows.items()
         ),

@@ -28,7 +28,7 @@ import reprlib
 import threading
 from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import islice
 from numbers import Number, Real
 from typing import Any
@@ -38,7 +38,7 @@ from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.files.columns import Columns
 from entrance_lens.tasks.files.problem_files import problem_columns, problem_in
 from entrance_lens.tasks.format import Format
-from entrance_lens.tasks.roles import Role
+from entrance_lens.tasks.roles import Reading, Role, WholeText
 from entrance_lens.tasks.task import HELD_OUT_ONE_IN, Judgement, Solution, TooManySolutions, Traits, falls_in_held_out
 from entrance_lens.tasks.text.text_task import TextProblem, TextTask
 from entrance_lens.user_code import blaming
@@ -282,6 +282,9 @@ class ListedTask(OwnTask):
 
     def has_later_choice(self, problem: TextProblem) -> bool:
         return any(len(self.openings(problem, text)) > 1 for text in self.texts(problem))
+
+    def reading(self, problem: TextProblem) -> Reading:
+        return WholeText(partial(self.role, problem))
 
     def role(self, problem: TextProblem, text: str) -> Role:
         """`first_operand` is the entrance's role, whatever it is made of."""

@@ -11,8 +11,10 @@ from entrance_lens.probes.built_in import PROBE_NAMES
 
 PROGRAM = """
 import json, sys
+from pathlib import Path
 
 import standin
+import peft
 import tiny
 import pytest
 
@@ -24,11 +26,21 @@ folder = sys.argv[1]
 patch = pytest.MonkeyPatch()
 use_few_strengths(patch)
 tiny.draw_only(patch)
-common = {"device": "standin", "dtype": "bfloat16", "samples": 8}
-exact = el.compare("organism:base", "organism:rl", out=f"{folder}/exact", problems=3, probes="all", **common)
+common = {"device": "standin", "dtype": "bfloat16", "samples": 4}
+exact = {"problems": 3, "probes": "all", "save_residuals": True}
+exact = el.compare("organism:base", "organism:rl", out=f"{folder}/exact", **common | exact)
 patch.setattr(plan, "free_bytes", lambda device: 0)
-free = {"problems": 3, "max_new_tokens": 48, "traces": 2, "probes": "default,map,windows,heads"}
-free = el.compare("organism:think-base", "organism:think-rl", out=f"{folder}/free", **free, **common)
+free = {"problems": 3, "samples": 8, "max_new_tokens": 48, "traces": 2, "probes": "default,map,windows,heads"}
+free = el.compare("organism:think-base", "organism:think-rl", out=f"{folder}/free", **common | free)
+
+
+for number in range(2):
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(el.load_checkpoint("organism:base").model, lora).save_pretrained(f"{folder}/thicket/{number}")
+Path(f"{folder}/thicket/thicket.json").write_text('{"members": ["0", "1"]}')
+Path(f"{folder}/sure.toml").write_text('extends = "steps"\\nconfidence = true\\nstop = " ;"')
+of_votes = {"problems": 1, "probes": "members,confidence", "format": f"{folder}/sure.toml"}
+votes = el.compare("organism:base", f"{folder}/thicket", out=f"{folder}/votes", **of_votes, **common)
 
 own = el.load_checkpoint(tiny.random_model("qwen3_5_text"), tokenizer=tiny.byte_tokenizer(), device="standin")
 swap = el.hooks.ModuleSwap(own, "blocks.0.attention", positions=-1)
@@ -36,7 +48,7 @@ el.hooks.sample(own, ["1 + 2", "3"], 2, el.hooks.Sampling(max_new_tokens=4), edi
 
 vocabulary = el.load_checkpoint("organism:rl").model.config.vocab_size
 found = {
-    "probes": [name for run in (exact, free) for name in run.manifest["study"]["probes"]],
+    "probes": [name for run in (exact, free, votes) for name in run.manifest["study"]["probes"]],
     "skipped": {**exact.manifest.get("skipped", {}), **free.manifest.get("skipped", {})},
     "wide": sorted(place for width, place in standin.WIDTHS if width == vocabulary),
 }
