@@ -93,3 +93,10 @@ def test_the_api_reference_describes_every_argument_and_is_current():
     }
     assert {name: own for name, own in missing.items() if own} == {}
     assert PAGES["api"] == make_api.page(), "run python docs/make_api.py"
+
+
+def test_the_readmes_python_runs(capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), flags=re.DOTALL)
+    names = {}
+    exec(code.replace("problems=20", "problems=3"), names)  # noqa: S102
+    assert names["swap"] and "estimate" in capsys.readouterr().out
