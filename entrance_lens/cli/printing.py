@@ -1,5 +1,6 @@
 """Results as plain text."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -115,7 +116,12 @@ def print_check(found: "Check") -> None:
     for difference in found.differences:
         _wrapped(difference, "- ")
     print("\nWeight change, relative to the base's weights")
-    _columns([[layer_name(layer), f"{change:.2e}"] for layer, change in found.change.items()])
+    _columns(
+        [
+            [layer_name(layer), "the base's are zero" if math.isnan(change) else f"{change:.2e}"]
+            for layer, change in found.change.items()
+        ]
+    )
     print("\nThe engine against the plain model: largest error in a token's log-probability")
     _columns([[p.name, f"{p.error:.1e}", f"limit {p.limit:g}", "ok" if p.holds else "FAILED"] for p in found.proofs])
 

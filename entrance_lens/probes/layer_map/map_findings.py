@@ -127,9 +127,10 @@ def _leading_heads(run: Run, outcome: str) -> str:
 def of_swaps(run: Run, outcome: str) -> str:
     found = map_checks.swapped(run, outcome)
     return (
-        f"On a third of the problems the map chose {group_name(found.blocks)}. On the other {len(found.gap)}, where "
-        f"the gap in {outcome_name(run, outcome)} is {mean(found.gap):+.2f}, it gives them "
-        f"{mean(found.by_the_map):+.2f}. Really swapping them makes {mean(found.in_rl):+.2f} of that gap in RL and "
+        f"From a third of the problems alone, the map chose {group_name(found.blocks)} to swap. "
+        f"On the other {len(found.gap)}, where the gap in {outcome_name(run, outcome)} is {mean(found.gap):+.2f}, "
+        f"it gives them {mean(found.by_the_map):+.2f}. "
+        f"Really swapping them makes {mean(found.in_rl):+.2f} of that gap in RL and "
         f"{mean(found.in_base):+.2f} in the base, and swapping all else {mean(found.gap - found.in_base):+.2f} and "
         f"{mean(found.gap - found.in_rl):+.2f}. {_AGREEMENT[found.agreement]}."
     )
@@ -170,7 +171,7 @@ def where(run: Run) -> str:
     if not found.adds_up:
         return f"The slopes do not add up to the gap in {name}, so the map cannot be trusted. The blends still can."
     if not found.is_established:
-        return f"These {len(found.gap)} problems establish no change in {name}, so the map below explains none."
+        return f"These {len(found.gap)} problems establish no change in {name}, so there is none for a map to explain."
     change = f"the {'lost' if found.gap.mean() > 0 else 'gained'} {name}"
     leader = found.clear_leader
     layers = [] if leader is None else [f"By layer, {found.share(leader):.0%} is in {group_name(leader)}."]

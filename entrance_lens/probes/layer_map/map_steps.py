@@ -91,7 +91,8 @@ def _metric_kind(batch: Batch) -> str | None:
         return None
     opens = samples["entrance"].notna().groupby(samples["checkpoint"]).any()
     silent = " or ".join(who for label, who in ((BASE, "the base"), (RL, "the RL checkpoint")) if not opens[label])
-    if silent and asked == "auto":
+    has_no_openings = not (opens.any() or batch.cases[0].solutions)
+    if silent and (asked == "auto" or has_no_openings):
         batch.skip("entropy", f"No sample of {silent} has an entrance, so entrance entropy is not attributed.")
         return None
     return "entropy"

@@ -414,7 +414,8 @@ def _layout(run: Run, found: LayerMap, column_name: Callable[[str], str]) -> dic
 def _sampled_entry(run: Run, outcome: str) -> dict[str, Any]:
     found = cells.of_outcome(run, outcome)
     tokens = recurring_tokens(run).query("outcome == @outcome") if credit.TOKEN_TABLE in run.tables else pd.DataFrame()
-    doubt = "" if found.is_established else "This gap is not established, so its cells explain no change."
+    why = "it may be chance, or rest on samples that are cut off"
+    doubt = "" if found.is_established else f"This gap is not established: {why}. Its cells divide it as it stands."
     return _layout(run, found, POSITION_NAMES.__getitem__) | {
         "key": outcome,
         "name": outcome_name(run, outcome),

@@ -58,10 +58,10 @@ def weight_change(base: Checkpoint, rl: Checkpoint) -> Tables:
 
 
 def relative_change(base: Checkpoint, rl: Checkpoint) -> dict[str, float]:
-    """By layer: the distance between the two checkpoints' weights, over the norm of the base's."""
+    """By layer: the distance between the two checkpoints' weights, over the norm of the base's, if any."""
     table = weight_change(base, rl)["weights"]
     squares = (table[["change", "norm"]] ** 2).groupby(layers_of(table), sort=False).sum()
-    return ((squares["change"] / squares["norm"].clip(lower=1e-30)) ** 0.5).to_dict()
+    return ((squares["change"] / squares["norm"].where(squares["norm"] > 0)) ** 0.5).to_dict()
 
 
 def describe_change(before: Tensor, after: Tensor) -> tuple[dict[str, Any], Directions]:

@@ -156,7 +156,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
     });
     const summed = layers === ALL && view.branch === ALL ? "" : " A token's part is known only summed over all layers, so this list is the same for every block.";
     const note = aside(`They were picked for their size, so they lean high, and they need not add up to the cell.${summed}`);
-    return [heading, Object.assign(table(["token", "its part", "what changed, and an example"], rows), { id: "recurring" }), note];
+    return [heading, Object.assign(table(["token", "its part, in all layers", "what changed, and an example"], rows), { id: "recurring" }), note];
   };
 
   const trace = (view, sampleRow, partOfCell) => {
@@ -226,7 +226,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
     const other = judged === problem ? "" : `This problem helped to choose the blocks, so it was not swapped. Here is ${judged} instead. `;
     const pairing = isPaired ? `On the same random numbers, ${changed} of ${ofAProblem.drawn} samples change` : "RL's own samples were drawn elsewhere, so the two are not paired";
     const told = `${other}The run gave RL the base's ${blocks} at all positions, whichever cell is chosen here. ${pairing}. `
-      + `${correct[0]} were correct before, and ${correct[1]} after. The pair whose result changed most:`;
+      + `${correct[0]} were correct before, and ${correct[1]} after. ${correct[0] || correct[1] ? "The pair whose result changed most" : "One pair"}:`;
     const pair = [
       ...ofAProblem.sample(`RL: ${before.verdict}`, before.text),
       ...ofAProblem.sample(`RL with the base's ${blocks}: ${after.verdict}${isNew ? ", with a solution that RL's samples lack" : ""}`, after.text),
