@@ -4,9 +4,9 @@ TOKENIZER ?= HuggingFaceTB/SmolLM2-135M
 INFLATE ?= ../shared/inflate.py
 PROBLEMS ?= 30
 FIGURES := demo/figures/attribution demo/figures/frontier remedies/figures/methods_frontier \
-	remedies/figures/methods_layers remedies/figures/reliability thickets/figures/votes \
+	remedies/figures/reliability thickets/figures/votes \
 	thickets/figures/votes_over_training real-pair/figures/map_coverage real-pair/figures/map_pass_at_1 \
-	real-pair/figures/length_limit changes/figures/cross_sampling
+	real-pair/figures/length_limit
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 # Modules are compiled at their first import. Unless that is kept, every new process compiles torch again.
@@ -55,7 +55,6 @@ figures: demo .venv/.installed-dev
 	$(BIN)/entrance-lens run studies/remedies.toml --workers $(WORKERS)
 	$(BIN)/entrance-lens run studies/thickets.toml --workers $(WORKERS)
 	$(BIN)/entrance-lens run studies/real-pair.toml --workers $(WORKERS)
-	$(BIN)/entrance-lens compare organism:base organism:rl --unit family --probes decisive,neurons --out runs/changes
 	cp $(FIGURES:%=runs/%.png) figures/
 
 $(BIN)/python:

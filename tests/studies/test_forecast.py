@@ -76,14 +76,14 @@ def test_a_7b_pair_has_250_rows_of_2000_tokens_beside_a_whole_blend(plan_math_50
     """(78 GiB - 3 x 15.23 GB) x 0.8 is 30.4 GB. A row takes 57 kB a token, and 2.4 MB for its logits."""
     plan = plan_math_500()
     assert "model: 7,615,616,512 parameters" in plan and "for the time, ask on the GPU" in plan
-    assert 250 <= rows_on_a_card(plan) <= 258
+    assert rows_on_a_card(plan) == 257
     assert rows_on_a_card(plan_math_500("--memory", "12")) == 101
 
 
 def test_a_14b_pair_fits_one_card(plan_math_500):
     sizes = {"hidden_size": 5120, "intermediate_size": 13_824, "num_attention_heads": 40, "num_key_value_heads": 8}
     plan = plan_math_500(blocks=48, sizes=sizes)
-    assert "model: 14,770,033,664 parameters" in plan and rows_on_a_card(plan) >= 40
+    assert "model: 14,770,033,664 parameters" in plan and rows_on_a_card(plan) == 43
 
 
 def test_a_study_that_fits_nowhere_is_refused(plan_math_500):
