@@ -17,6 +17,7 @@ from entrance_lens.probes.layer_map import integration, map_steps
 from entrance_lens.probes.weights import weight_measure
 from entrance_lens.studies import repair_search
 
+collect_ignore = ["standin.py"]  # Importing it changes torch for the whole process.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 

@@ -53,6 +53,7 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
 def test_the_readmes_commands_run_from_the_wheel(wheel, tmp_path):
     wheel.extractall(site := tmp_path / "site")
     (tmp_path / "completions.jsonl").write_text('{"numbers": [2, 3, 4], "target": 9, "completion": "2+3+4"}')
+    shutil.copytree(ROOT / "studies" / "real-pair" / "run", tmp_path / "studies" / "real-pair" / "run")
     lines = re.findall(r"^entrance-lens (.*)", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
     commands = [shlex.split(line.replace("BASE RL", "organism:base organism:rl"), comments=True) for line in lines]
     commands = [[*words, *SMALLER.get(words[0], "").split()] for words in commands] + [["train", "grpo", "--out", "x"]]

@@ -104,6 +104,7 @@ WITH_THEIR_OWN_FORWARD = {
         "mamba_num_heads": 4,
         "n_groups": 2,
     },
+    "phi": _GROUPED,  # Its attention and MLP read one norm.
     "deepseek_v3": _GROUPED
     | _ROUTED
     | {

@@ -8,7 +8,8 @@ to the stream for the MLP.
 import copy
 from collections import ChainMap
 from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -69,11 +70,8 @@ class Rows:
         return self.caches[self.donor, swap]
 
 
-@dataclass
-class _Returned(Exception):
-    """Ends a block's run once a module has returned what was wanted of it."""
-
-    output: Tensor = field(repr=False)
+class _AllReturned(Exception):
+    """Ends a block's run once the modules that are wanted have run."""
 
 
 class OwnPass(Pass):
@@ -136,45 +134,35 @@ class OwnPass(Pass):
         if not any(map(self._is_touched, (attention, middle, mlp, residual))):
             return with_children(block, **of_attention, **of_mlp)(stream, *args, **kwargs)
 
-        donors = [
-            (self._donors_attention(swap, attention, block, stream, args, kwargs), gate)
-            for swap, gate in self._gates(attention).items()
-            if of_attention
-        ]
-        returned: dict[str, Any] = {}
-        """Each attention module runs once, since it writes to the cache. A donor's MLP gets the same outputs."""
-        middles = []
+        # Each attention module runs once, since it writes to the cache. The block then gets its output replayed.
+        returned = self._attention_outputs(None, attention, block, stream, args, kwargs)
+        for swap, gate in self._gates(attention).items():
+            theirs = self._attention_outputs(swap, attention, block, stream, args, kwargs)
+            for name, output in theirs.items():  # In a parallel block the MLP reads attention's norm too.
+                returned[name] = _changed(returned[name], partial(self._mixed, theirs=first_output(output), gate=gate))
 
-        def attend(name: str, *args: Any, **kwargs: Any) -> Any:
-            if name not in returned:
-                returned[name] = of_attention[name](*args, **kwargs)
-                if len(returned) == len(of_attention):
-                    returned[name] = _changed(returned[name], edited_attention)
-            return returned[name]
-
-        def edited_attention(output: Tensor) -> Tensor:
-            for theirs, gate in donors:
-                output = self._mixed(output, theirs, gate)
-            scale = self.network.residual_scale
-            middles.append(self._at(middle, stream + self._at(attention, output * scale)))
-            return (middles[0] - stream) / scale if self.plan.patches.keys() & {attention, middle} else output
+        scale = self.network.residual_scale
+        last = next(reversed(returned), None)
+        added = first_output(returned[last]) * scale if last else torch.zeros_like(stream)
+        between = self._at(middle, stream + self._at(attention, added))
+        if not last:
+            stream = between
+        elif self.plan.patches.keys() & {attention, middle}:
+            returned[last] = _changed(returned[last], lambda _: (between - stream) / scale)
 
         def with_mlp(modules: Mapping[str, nn.Module]) -> Any:
-            once = {name: with_forward(module, partial(attend, name)) for name, module in of_attention.items()}
-            return with_children(block, **once, **modules)(stream, *args, **kwargs)
+            replayed = {name: with_forward(module, _always(returned[name])) for name, module in of_attention.items()}
+            return with_children(block, **replayed, **modules)(stream, *args, **kwargs)
 
         def edited_output(output: Tensor) -> Tensor:
             for swap, gate in self._gates(mlp).items():
                 output = self._mixed(output, first_output(with_mlp(modules_of(swap.donor.network, mlp))), gate)
             if mlp in self.plan.patches:
-                output = middles[0] + self._at(mlp, output - middles[0])
+                output = between + self._at(mlp, output - between)
             elif mlp in self.keep:
-                self._at(mlp, output - middles[0])
+                self._at(mlp, output - between)
             return self._at(residual, output)
 
-        if not of_attention:
-            edited_attention(torch.zeros_like(stream))
-            stream = middles[0]
         return _changed(with_mlp(of_mlp), edited_output)
 
     def _mlp_modules(self, site: Site) -> dict[str, nn.Module]:
@@ -188,29 +176,42 @@ class OwnPass(Pass):
             name: dense if module is unit.module else module for name, module in modules_of(self.network, site).items()
         }
 
-    def _donors_attention(
-        self, swap: Swap, site: Site, block: nn.Module, stream: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Tensor:
-        """On the recipient's stream. It has its own cache, and its own copy of what blocks hand on to later ones."""
-        modules = modules_of(swap.donor.network, site)
-        name, last = list(modules.items())[-1]
+    def _attention_outputs(
+        self,
+        swap: Swap | None,
+        site: Site,
+        block: nn.Module,
+        stream: Tensor,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        """What each of the site's modules returns on this stream: the recipient's, or those of a swap's donor.
 
-        def stop(*args: Any, **kwargs: Any) -> None:
-            raise _Returned(first_output(last(*args, **kwargs)))
+        A donor has its own cache, and its own copy of what blocks hand on to later ones.
+        """
+        modules = modules_of(swap.donor.network if swap else self.network, site)
+        outputs: dict[str, Any] = {}
+
+        def keep(name: str, *args: Any, **kwargs: Any) -> Any:
+            outputs[name] = modules[name](*args, **kwargs)
+            if len(outputs) == len(modules):
+                raise _AllReturned
+            return outputs[name]
 
         def apart(value: Any) -> Any:
-            if isinstance(value, Cache):
+            if swap and isinstance(value, Cache):
                 return self.rows.cache(swap, self.network)
-            if isinstance(value, MutableMapping):
+            if swap and isinstance(value, MutableMapping):
                 return ChainMap(self._shared.setdefault((swap, id(value)), {}), value)
             return value
 
-        twin = with_children(block, **modules | {name: with_forward(last, stop)})
-        try:
-            twin(stream, *map(apart, args), **{key: apart(value) for key, value in kwargs.items()})
-        except _Returned as returned:
-            return returned.output
-        raise AssertionError(f"The block did not run {name}.")
+        if modules:
+            twin = with_children(
+                block, **{name: with_forward(one, partial(keep, name)) for name, one in modules.items()}
+            )
+            with suppress(_AllReturned):
+                twin(stream, *map(apart, args), **{key: apart(value) for key, value in kwargs.items()})
+        return outputs
 
     def _is_touched(self, site: Site) -> bool:
         return site in self.plan.swaps or site in self.plan.patches or site in self.keep
@@ -225,6 +226,10 @@ class OwnPass(Pass):
             return values
         finished = self._finish(site, self.rows.packed(values))
         return finished[self.rows.tokens] if site in self.plan.patches else values
+
+
+def _always(output: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: output
 
 
 def _changed(output: Any, change: Callable[[Tensor], Tensor]) -> Any:

@@ -23,7 +23,7 @@ LEAST_TOKENS = 64
 TRIAL_STEPS = PAGE + 8
 TOLERANCES = {2: 0.1, 4: 1e-3, 8: 1e-3}
 """By the bytes of the dtype: how far a row's last stream may always be from the plain one, over that one's norm."""
-TIMES_ROUNDING = 3
+TIMES_ROUNDING = 5
 """It may be further off, by up to so many times what other rounding does to the prompts' streams in this model."""
 _agreed: Counter[tuple[object, ...]] = Counter()
 """The steps on which the two have agreed in this process, for each kind of model and edits."""

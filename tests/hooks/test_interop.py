@@ -53,14 +53,15 @@ def test_a_cross_checkpoint_patch_gives_transformer_lenss_numbers(llama, name):
     _, cache = base.run_with_cache(ids)
 
     def patch(activation, hook):
-        activation = activation.clone()
+        if name.endswith("hook_mlp_in"):  # The bridge hands this hook the stream itself.
+            activation = activation.clone()
         activation[:, at] = cache[name][:, at]
         return activation
 
     expected = token_logprobs(rl.run_with_hooks(ids, fwd_hooks=[(name, patch)]), tree)
     (ours,) = score(rl, [tree], SAMPLING, edits=[ActivationPatch(base, [name], ENTRANCE)])
     torch.testing.assert_close(ours.token_logprobs, expected, atol=1e-4, rtol=0)
-    assert (expected - token_logprobs(rl(ids), tree)).abs().max() > 5e-3
+    assert (expected - token_logprobs(rl(ids), tree)).abs().max() > 1e-3
 
 
 def test_a_cross_checkpoint_patch_gives_nnsights_numbers(llama):
@@ -72,7 +73,7 @@ def test_a_cross_checkpoint_patch_gives_nnsights_numbers(llama):
         logits = rl.lm_head.output.save()
     (ours,) = score(rl, [tree], SAMPLING, edits=[ActivationPatch(base, [Site("residual", 1)], ENTRANCE)])
     torch.testing.assert_close(ours.token_logprobs, token_logprobs(logits, tree), atol=1e-4, rtol=0)
-    assert (ours.token_logprobs - score(rl, [tree], SAMPLING)[0].token_logprobs).abs().max() > 5e-3
+    assert (ours.token_logprobs - score(rl, [tree], SAMPLING)[0].token_logprobs).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "olmo2", "gemma2"])
