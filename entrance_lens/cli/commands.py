@@ -59,7 +59,7 @@ Margin = Annotated[float | None, Option(help="How much pass@1 a repair may cost.
 Seed = Annotated[int | None, Option(help="For problems and samples. [default: 0]")]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1, ... [default: auto]")]
 DeviceMap = Annotated[str | None, Option(metavar="auto|A,B", help="Spread the blocks over all GPUs, or these.")]
-Memory = Annotated[float | None, Option(metavar="GB", help="Working memory. [default: 1, or a quarter of a GPU]")]
+Memory = Annotated[float | None, Option(metavar="GB", help="Working memory. [default: 1, or most of a GPU]")]
 Workers = Annotated[int | None, Option(metavar="N", help="Spread the work over N Ray actors.")]
 RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="A running Ray cluster, or auto.")]
 Threads = Annotated[int | None, Option(metavar="N", help="CPU threads. [default: all, or 1 a worker]")]
