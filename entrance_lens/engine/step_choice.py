@@ -23,8 +23,9 @@ LEAST_TOKENS = 64
 TRIAL_STEPS = PAGE + 8
 TOLERANCES = {2: 0.1, 4: 1e-3, 8: 1e-3}
 """By the bytes of the dtype: how far a row's last stream may always be from the plain one, over that one's norm."""
-TIMES_ROUNDING = 5
-"""It may be further off, by up to so many times what other rounding does to the prompts' streams in this model."""
+TIMES_ROUNDING = 3
+"""In half precision it is enough that the median row is within so many times what other rounding does to the prompts'
+streams. Single rows may be far off, as where rounding picks another expert or key."""
 _agreed: Counter[tuple[object, ...]] = Counter()
 """The steps on which the two have agreed in this process, for each kind of model and edits."""
 _failed: set[tuple[object, ...]] = set()
@@ -87,19 +88,23 @@ class _OnTrial:
         if self.plain is None or _agreed[self.kind] >= TRIAL_STEPS:
             self.plain = None
             return done
-        off = _furthest(done.stream, self.plain(feed).stream)
-        if not (off <= TOLERANCES[done.network.dtype.itemsize] or off <= TIMES_ROUNDING * self._by_rounding):
-            raise self._gave_way(f"differs from the plain one by {off:.2g} of the stream's norm")
+        off = _distances(done.stream, self.plain(feed).stream)
+        if not self._is_rounding(off, done.network.dtype):
+            raise self._gave_way(f"differs from the plain one by {off.max():.2g} of the stream's norm")
         _agreed[self.kind] += 1
         return done
+
+    def _is_rounding(self, off: Tensor, dtype: torch.dtype) -> bool:
+        if off.max() <= TOLERANCES[dtype.itemsize]:
+            return True
+        return bool(dtype.itemsize == 2 and off.isfinite().all() and off.median() <= TIMES_ROUNDING * self._by_rounding)
 
     @cached_property
     def _by_rounding(self) -> float:
         prefill = self.fixed.prefill
         forest = self.fixed.cache.prompts.forest
-        return _furthest(
-            _RoundedOtherwise(prefill.plan, prefill.network, forest.tokens, forest.attend).stream, prefill.stream
-        )
+        otherwise = _RoundedOtherwise(prefill.plan, prefill.network, forest.tokens, forest.attend)
+        return float(_distances(otherwise.stream, prefill.stream).max())
 
     def _gave_way(self, reason: str) -> GaveWay:
         _failed.add(self.kind)
@@ -107,9 +112,10 @@ class _OnTrial:
         return GaveWay()
 
 
-def _furthest(streams: Tensor, expected: Tensor) -> float:
+def _distances(streams: Tensor, expected: Tensor) -> Tensor:
+    """Each row's, over its expected norm."""
     expected = expected.float()
-    return float(((streams[: len(expected)] - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    return (streams[: len(expected)] - expected).norm(dim=1) / expected.norm(dim=1)
 
 
 class _RoundedOtherwise(Pass):
