@@ -251,7 +251,7 @@ def tokens_computed(tree: Tree, network: Network) -> int:
     """The model's own forward pass shares nothing between continuations."""
     if not isinstance(network, OwnNetwork):
         return len(tree)
-    return int((tree.ends == np.arange(len(tree)) + 1).sum() * (tree.positions.max() + 1))
+    return int((tree.ends == np.arange(len(tree)) + 1).sum()) * tree.depth
 
 
 class OwnStep:

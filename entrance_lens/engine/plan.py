@@ -242,8 +242,7 @@ class Plan:
         if self.donors or any(getattr(edit, "donor", None) is self.checkpoint for edit in self.edits):
             return None
         size = sum(weight.nbytes for site in moves[0].sites for weight in network.units[site].parameters())
-        is_spread = any(unit.away for unit in network.units.values())
-        return moves[0] if size > BLEND_SHARE * free_bytes(network.device) and not is_spread else None
+        return moves[0] if size > BLEND_SHARE * free_bytes(network.device) and not network.is_spread else None
 
     @cached_property
     def prompt_lengths(self) -> Int[Tensor, " prompt"]:

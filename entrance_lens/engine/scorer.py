@@ -100,7 +100,7 @@ def score_variants(
         for variant, index in itertools.product(range(len(variants)), range(len(trees))):
             yield variant, index, mixed([of_member[variant][index] for of_member in members])
     elif variants:
-        check_length(checkpoint, max((int(tree.positions.max()) + 1 for tree in trees), default=0))
+        check_length(checkpoint, max((tree.depth for tree in trees), default=0))
         scoring = _Scoring(checkpoint, trees, sampling, variants, record)
         are_long = [checkpoint.network.is_long(_lengths(tree)) for tree in trees]
         rotations = {bool(is_long) for of_tree in are_long for is_long in of_tree}
@@ -217,7 +217,7 @@ def as_scored(
 
 def _as_recorded(site: Site, values: Tensor, tree: Tree) -> Tensor:
     """A pattern is as wide as its own tree is deep, whatever else was in the batch."""
-    return values[..., : tree.positions.max() + 1] if site.part == "pattern" else values
+    return values[..., : tree.depth] if site.part == "pattern" else values
 
 
 def _starts(tree: Tree) -> tuple[np.ndarray, np.ndarray]:

@@ -179,7 +179,7 @@ class _Backward:
         self.gated = gated
         self.neurons_of = neurons_of
         self.rows_at_once = budget.fit(budget.costs.logit_row)
-        are_long = network.is_long(max(int(tree.positions.max()) + 1 for tree in trees))
+        are_long = network.is_long(max(tree.depth for tree in trees))
         self.forest, self.places = pack(trees, range(len(trees)), network.device, shared=0, are_long=are_long)
         nodes = len(self.forest)
         self.gates = {site: unit.open(nodes, network.device) for site, unit in gated.items() if site not in _READOUT}

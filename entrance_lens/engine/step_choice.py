@@ -47,8 +47,12 @@ def wants_fixed(prefill: Pass, max_new_tokens: int) -> bool:
     network = prefill.network
     if asked not in ("", "plain", "compiled"):
         raise InputError(f"{VARIABLE} may be 'plain' or 'compiled', not '{asked}'.")
-    is_spread = any(unit.away for unit in network.units.values())
-    if any(map(_needs_the_host, prefill.plan.edits)) or is_spread or network.short_context or _kind(prefill) in _failed:
+    if (
+        any(map(_needs_the_host, prefill.plan.edits))
+        or network.is_spread
+        or network.short_context
+        or _kind(prefill) in _failed
+    ):
         return False
     return asked == "compiled" if asked else network.device.type == "cuda" and max_new_tokens >= LEAST_TOKENS
 

@@ -91,6 +91,11 @@ class Tree:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def depth(self) -> int:
+        """The tokens of its longest sequence."""
+        return int(self.positions.max()) + 1
+
     def place_of(self, node: int) -> tuple[int, int]:
         """The first (continuation, step) whose token this node predicts."""
         row, step = np.argwhere((self.predictors == node) & self.written)[0].tolist()

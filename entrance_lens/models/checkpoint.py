@@ -42,6 +42,10 @@ def choose_device(name: str, sources: Sequence[Source] = ()) -> torch.device:
         raise InputError(f"The device '{name}' is not available. Use auto, cpu, or a GPU that torch sees.") from None
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def choose_dtype(name: str, device: torch.device, sources: Sequence[Source]) -> torch.dtype:
     """`auto` is float32 on a CPU, and otherwise the last checkpoint's own."""
     if name == "auto":

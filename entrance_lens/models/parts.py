@@ -320,6 +320,10 @@ class Network:
     dtype: torch.dtype
     device: torch.device
 
+    @property
+    def is_spread(self) -> bool:
+        return any(unit.away for unit in self.units.values())
+
     def is_long(self, tokens: Any) -> Any:
         """Of a sequence's length, or of an array of them."""
         return tokens > (self.short_context or math.inf)

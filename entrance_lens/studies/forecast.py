@@ -22,7 +22,7 @@ from entrance_lens.engine.budget import Costs
 from entrance_lens.engine.cache import Room
 from entrance_lens.errors import InputError
 from entrance_lens.measuring.cases import Case, Tables
-from entrance_lens.models.checkpoint import choose_dtype
+from entrance_lens.models.checkpoint import choose_dtype, dtype_name
 from entrance_lens.models.pair import SMALL_PARAMETERS
 from entrance_lens.pool import Resources, open_pool
 from entrance_lens.probes.probe import labels_probed
@@ -119,7 +119,7 @@ def _on_gpus(resolved: Resolved, dtype: torch.dtype, free: float, cards: int = 1
 def _refuse(resolved: Resolved, where: str, dtype: torch.dtype) -> NoReturn:
     raise InputError(
         f"This study does not fit {where}. A checkpoint takes {resolved.parameters * dtype.itemsize / 1e9:.0f} GB in "
-        f"{str(dtype).removeprefix('torch.')}, and a study holds two, a blend and its samples. Use --dtype bfloat16, "
+        f"{dtype_name(dtype)}, and a study holds two, a blend and its samples. Use --dtype bfloat16, "
         "more GPUs with --device-map auto, or a lower --max-new-tokens or --memory."
     )
 

@@ -18,7 +18,16 @@ from entrance_lens.errors import InputError
 from entrance_lens.fingerprints import code_fingerprint
 from entrance_lens.measuring.cases import Case
 from entrance_lens.measuring.metrics import Metric
-from entrance_lens.models.checkpoint import Checkpoint, Model, choose_devices, choose_dtype, find, load, refuse_thickets
+from entrance_lens.models.checkpoint import (
+    Checkpoint,
+    Model,
+    choose_devices,
+    choose_dtype,
+    dtype_name,
+    find,
+    load,
+    refuse_thickets,
+)
 from entrance_lens.models.codec import Codec, check_context, room_after
 from entrance_lens.models.layouts import expand
 from entrance_lens.models.pair import SMALL_PARAMETERS, check_pair, default_format, default_task, training_steps
@@ -144,7 +153,7 @@ class Resolved:
 
     @property
     def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return dtype_name(self.dtype)
 
     def load(self, label: str) -> Checkpoint:
         return load(self.sources[label], self.devices, self.dtype)

@@ -26,7 +26,7 @@ from entrance_lens.measuring import metrics
 from entrance_lens.measuring.cases import Case, Tables, solution_table, stack
 from entrance_lens.measuring.completions import draw_samples, judge_samples
 from entrance_lens.measuring.metrics import Metric
-from entrance_lens.models.checkpoint import Checkpoint
+from entrance_lens.models.checkpoint import Checkpoint, dtype_name
 from entrance_lens.models.parts import neuron_count
 from entrance_lens.probes.layer_map import credit
 from entrance_lens.probes.layer_map.cells import CELL_KEYS, sampled_cells
@@ -101,7 +101,7 @@ def _integrate(
 ) -> tuple[Float[np.ndarray, "case site role"], np.ndarray]:
     """The cells, and each case's steps. `slopes` has each case's by t, at the first steps. More are added to it."""
     gap = ends[0] - ends[1]
-    dtype = str(rl.network.dtype).removeprefix("torch.")
+    dtype = dtype_name(rl.network.dtype)
     allowed = allowed_error(ends, dtype) if np.abs(gap).mean() >= TOO_SMALL else np.inf
     steps = np.full(len(cases), FIRST_STEPS)
 
