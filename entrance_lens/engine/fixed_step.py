@@ -2,30 +2,28 @@
 
 `torch.compile` fuses an attention branch and an MLP branch. Every block, checkpoint and edit uses those two, so they
 are compiled once, for any number of rows and pages. On CUDA the whole step, with its edits, is then recorded as one
-graph for each size of batch.
-
-FlexAttention reads the cache as one row of slots a module, with a list of pages for each prefix. Page 0 takes the
-writes of rows that only fill up the batch. The prompts' pages follow, each prompt padded in front so that it ends
-where a page does. All prefixes of a prompt list the same ones. Their own pages come last.
+graph for each size of batch. Those of an unedited checkpoint serve its later calls too, if their cache is small.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
-from torch._dynamo import maybe_mark_dynamic
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.functional import pad
+from torch._dynamo import mark_static, maybe_mark_dynamic
+from torch.nn.attention.flex_attention import flex_attention
 
-from entrance_lens.engine.cache import GROWTH, PAGE, Feed, PageTable, PromptCache, pages_for
+from entrance_lens.engine.cache import Feed, PromptCache
+from entrance_lens.engine.flex_cache import FlexCache, Layout, Pool, attend_to_pages
 from entrance_lens.engine.forest import Tokens
 from entrance_lens.engine.forward import Attention, Pass
 from entrance_lens.engine.plan import Plan
+from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.parts import Branch, Heads, Unit
 from entrance_lens.models.sites import Site
 
@@ -33,35 +31,45 @@ RUNS_BEFORE_RECORDING = 2
 """The first run compiles. Recording costs about as much as a run, and many sizes of batch last only a step or two."""
 LEAST_FREE_BYTES = 4 << 30
 """While it records, torch cannot hand its idle memory back to make room. With less free, that is done beforehand."""
-T = TypeVar("T")
-MASK_LENGTH = 1 << 18
-"""More than the rows or pages of any real batch."""
-QUERY_TILE = 16
-"""The query heads of one key head stand in for a sequence of queries. This is the least tile that Triton takes."""
-LEAST_ROWS, LEAST_GPU_ROWS = 8, 64
-"""On a GPU, fewer rows take as long, since the time goes to reading the weights."""
+MOST_KEPT_BYTES = 1 << 30
+"""Of a cache that outlasts its call. A call with a larger one is long enough to pay for its own graphs."""
+FEW_ROWS = 8
+"""A batch of this size is compiled apart. Torch takes FlexAttention's decoding kernel, which divides a long row among
+the card's processors, only where the number of rows is static."""
+LEAST_ROWS, LEAST_GPU_ROWS = 16, 64
+"""Of any other batch. On a GPU, fewer rows take as long, since the time goes to reading the weights."""
 COMPILED_VERSIONS = 64
 """Each dtype, window and shape of model is compiled apart, and torch allows only eight by default."""
 
 
-class Replayed(Generic[T]):
-    """`work` must read its inputs from the same tensors each time. Its result lasts until any such work runs again."""
+class _Outputs(NamedTuple):
+    """What a pass has computed. Without edits, none of it refers to a checkpoint."""
 
-    def __init__(self, work: Callable[[], T], device: torch.device) -> None:
-        self.work = work
-        self.device = device
-        self.runs = 0
-        self.recorded: tuple[torch.cuda.CUDAGraph, T] | None = None
+    stream: Tensor
+    kept: dict[Site, Tensor]
+    donors: Any
 
-    def __call__(self) -> T:
+
+@dataclass
+class _Graph:
+    """One size of batch under one plan. Its outputs last until any graph runs again."""
+
+    tokens: Tensor
+    layout: Layout
+    runs: int = 0
+    recorded: tuple[torch.cuda.CUDAGraph, _Outputs] | None = None
+
+    def run(self, work: Callable[[], _Outputs]) -> _Outputs:
+        """`work` must do the same each time, on the same tensors."""
         self.runs += 1
-        if self.runs <= RUNS_BEFORE_RECORDING:
-            return self.work()
-        with torch.cuda.device(self.device):
-            self.recorded = self.recorded or _recorder(self.device).record(self.work)
-            graph, result = self.recorded
+        device = self.tokens.device
+        if self.runs <= RUNS_BEFORE_RECORDING or device.type != "cuda":
+            return work()
+        with torch.cuda.device(device):
+            self.recorded = self.recorded or _recorder(device).record(work)
+            graph, outputs = self.recorded
             graph.replay()
-        return result
+        return outputs
 
 
 class _Recorder:
@@ -71,7 +79,7 @@ class _Recorder:
         self.stream = torch.cuda.Stream()
         self.newest: torch.cuda.CUDAGraph | None = None
 
-    def record(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+    def record(self, work: Callable[[], _Outputs]) -> tuple[torch.cuda.CUDAGraph, _Outputs]:
         """`torch.cuda.graph` would empty torch's cache every time, and the next step would ask for it all again."""
         torch.cuda.synchronize()
         if torch.cuda.mem_get_info()[0] < LEAST_FREE_BYTES:
@@ -93,124 +101,19 @@ def _recorder(device: torch.device) -> _Recorder:
         return _Recorder()
 
 
-class Pool(NamedTuple):
-    keys: Float[Tensor, "1 kv_head slot d_head"]
-    values: Float[Tensor, "1 kv_head slot d_head"]
+@dataclass
+class _Workspace:
+    """The cache's pools, and the graphs that read them."""
+
+    addresses: tuple[int, ...] = ()
+    """Those of the weights. A graph sees new values there, and does not follow a weight that moves."""
+    pools: dict[Hashable, Pool] = field(default_factory=dict)
+    pages: int = 0
+    """The pools' size when the graphs were made."""
+    graphs: dict[tuple[Plan | None, int], _Graph] = field(default_factory=dict)
 
 
-class Layout(NamedTuple):
-    """Where one step reads and writes. It is made in numpy, and then copied into tensors."""
-
-    pages: Any
-    """[row, page]: the pages that each row reads."""
-    counts: Any
-    """[row]: how many of those are in use."""
-    slots: Any
-    """[row]: where its newest token goes."""
-    newest: Any
-    """[row]: that token's position."""
-    firsts: Any
-    """[page]: the position of each page's first slot, which is negative where a prompt is padded."""
-
-    def as_buffers(self, device: torch.device) -> "Layout":
-        """Padded for the CPU's kernel, which wants a column for every page, and fails on a mask of changing shape."""
-
-        def held(values: np.ndarray, length: int = 0) -> Tensor:
-            return pad(torch.tensor(values, device=device), (0, max(0, length - values.shape[-1])))
-
-        masking = (held(values, MASK_LENGTH) for values in (self.newest, self.firsts))
-        return Layout(held(self.pages, len(self.firsts)), held(self.counts), held(self.slots), *masking)
-
-
-class FlexCache:
-    def __init__(self, prompts: PromptCache, most_pages: int) -> None:
-        self.prompts = prompts
-        self.most_pages = most_pages
-        self.table = PageTable()
-        self.each = int(pages_for(prompts.lengths).max())
-        """The pages set aside for a prompt."""
-        self.start = 1 + self.each * len(prompts.lengths)
-        """Where the pages of written tokens begin."""
-        self.size = self.start
-        self.pools = {owner: Pool(*map(self._paged, stored)) for owner, stored in prompts.stored.items()}
-
-    def advance(self, parents: Int[np.ndarray, " prefix"], trees: Int[np.ndarray, " prefix"], rows: int) -> Layout:
-        """Begin a step of `rows` rows, of which the first are the prefixes. If `size` grows, the pools have moved."""
-        table = self.table
-        copies = self.table.advance(parents)
-        self._make_room(len(table.readers))
-        if len(copies.sources):
-            sources, destinations = torch.as_tensor(np.stack(copies) + self.start, device=self.prompts.forest.device)
-            for held in (held.unflatten(2, (-1, PAGE)) for pool in self.pools.values() for held in pool):
-                held[:, :, destinations] = held[:, :, sources]
-
-        prompt_lengths = self.prompts.lengths[trees]
-        in_prompt = pages_for(prompt_lengths)
-        count = len(parents)
-        pages = np.zeros((rows, self.each + pages_for(table.lengths).max()), np.int32)
-        first = 1 + (trees + 1) * self.each - in_prompt
-        pages[:count, : self.each] = (first[:, None] + np.arange(self.each)).clip(max=self.start - 1)
-        columns = in_prompt[table.readers] + table.starts // PAGE
-        pages[table.readers, columns] = self.start + np.arange(len(columns))
-
-        firsts = np.zeros(self.size, np.int32)
-        firsts[1 : self.start] = (self.prompts.lengths[:, None] + PAGE * np.arange(-self.each, 0)).ravel()
-        firsts[self.start :][: len(table.starts)] = prompt_lengths[table.readers] + table.starts
-
-        counts, slots, newest = np.zeros((3, rows), np.int32)
-        counts[:count], counts[count:] = in_prompt + pages_for(table.lengths), 1
-        slots[:count] = (self.start + table.last_pages) * PAGE + (table.lengths - 1) % PAGE
-        newest[:count] = prompt_lengths + table.lengths - 1
-        return Layout(pages, counts, slots, newest, firsts)
-
-    def _paged(self, stored: Float[Tensor, "prompt kv_head position d_head"]) -> Float[Tensor, "1 kv_head slot d_head"]:
-        positions = (self.prompts.lengths[:, None] + np.arange(-self.each * PAGE, 0)).clip(min=0)
-        taken = stored.take_along_dim(torch.as_tensor(positions, device=stored.device)[:, None, :, None], dim=2)
-        return pad(taken.transpose(0, 1).flatten(1, 2), (0, 0, PAGE, 0))[None].contiguous()
-
-    def _make_room(self, needed: int) -> None:
-        if self.start + needed > self.size:
-            # On CUDA the pools take their whole size at once, since the recorded graphs would not outlast a move.
-            wanted = self.most_pages if self.prompts.forest.device.type == "cuda" else int(GROWTH * needed)
-            size = self.start + max(needed, min(self.most_pages, wanted, MASK_LENGTH - self.start))
-            more = (0, 0, 0, (size - self.size) * PAGE)
-            for owner, pool in self.pools.items():
-                self.pools[owner] = Pool(pad(pool.keys, more), pad(pool.values, more))
-            self.size = size
-
-
-def attend_to_pages(
-    heads: Heads, pool: Pool, layout: Layout, flex: Callable[..., Tensor]
-) -> Float[Tensor, "row head d_head"]:
-    """Store each row's key and value, and attend to its pages. `flex` skips the others only if it is compiled."""
-    for held, new in zip(pool, (heads.key, heads.value), strict=True):
-        # Compiled, a write through a view such as `held[0]` would copy the whole pool.
-        held.index_copy_(2, layout.slots.long(), new.transpose(0, 1)[None].to(held.dtype))
-    firsts = layout.firsts
-    newest = layout.newest
-    window = heads.window
-    cap = heads.softcap
-
-    def visible(row: Tensor, _head: Tensor, _query: Tensor, slot: Tensor) -> Tensor:
-        position = firsts[slot // PAGE] + slot % PAGE
-        seen = (position >= 0) & (position <= newest[row])
-        return seen & (newest[row] - position < window) if window else seen
-
-    def capped(score: Tensor, *_: Tensor) -> Tensor:
-        assert cap
-        return torch.tanh(score / cap) * cap
-
-    query = heads.query.unflatten(1, (pool.keys.shape[1], -1)).contiguous()
-    mask = BlockMask.from_kv_blocks(
-        layout.counts[:, None, None],
-        layout.pages[:, None, None],
-        BLOCK_SIZE=(128, PAGE),
-        mask_mod=visible,
-        seq_lengths=(query.shape[2], pool.keys.shape[2]),
-        compute_q_blocks=False,
-    )
-    tiles = {"BLOCK_M": QUERY_TILE, "BLOCK_N": PAGE} if query.is_cuda else None
-    return flex(query, *pool, capped if cap else None, mask, heads.scale, kernel_options=tiles).flatten(1, 2)
+_workspaces = WeakKeyDictionary[Checkpoint, _Workspace]()
 
 
 def batch_size(prefixes: int, least: int) -> int:
@@ -219,51 +122,72 @@ def batch_size(prefixes: int, least: int) -> int:
     return -(-prefixes // step) * step
 
 
-@dataclass(frozen=True)
-class _Recorded:
-    buffers: Sequence[Tensor]
-    replay: Callable[[], Pass]
-
-
 class FixedStep:
     def __init__(self, prefill: Pass, prompts: PromptCache, most_pages: int) -> None:
+        plan = prefill.plan
         self.prefill = prefill
-        self.cache = FlexCache(prompts, most_pages)
-        self.recorded: dict[tuple[Plan, int], _Recorded] = {}
+        self.is_plain = not (plan.changes_weights or plan.swaps or plan.patches or prefill.keep)
+        """Whether its graphs read nothing that belongs to this call alone."""
+        self.workspace = _Workspace()
+        if self.is_plain:
+            addresses = tuple(weight.data_ptr() for weight in plan.checkpoint.model.parameters())
+            earlier = _workspaces.pop(plan.checkpoint, None)
+            self.workspace = earlier if earlier and earlier.addresses == addresses else _Workspace(addresses)
+        self.cache = FlexCache(prompts, most_pages, self.workspace.pools)
+        if self.is_plain and sum(held.nbytes for pool in self.cache.pools.values() for held in pool) <= MOST_KEPT_BYTES:
+            _workspaces[plan.checkpoint] = self.workspace
         self.least_rows = LEAST_GPU_ROWS if prefill.network.device.type == "cuda" else LEAST_ROWS
 
-    def __call__(self, feed: Feed) -> Pass:
-        """Its tensors have some rows to spare at the end, and the next step writes over them."""
-        rows = batch_size(len(feed.parents), self.least_rows)
-        pages = self.cache.size
-        layout = self.cache.advance(feed.parents, feed.trees, rows)
-        tokens = np.pad(feed.tokens, ((0, 0), (0, rows - len(feed.parents))))
-        if self.cache.size != pages:
-            self.recorded.clear()
-        if step := self.recorded.get((feed.plan, rows)):
-            for buffer, values in zip(step.buffers, (tokens, *layout), strict=True):
-                buffer[..., : values.shape[-1]].copy_(torch.from_numpy(values))
-        else:
-            step = self.recorded[feed.plan, rows] = self._record(feed.plan, tokens, layout)
-        return step.replay()
+    def run(self, feed: Feed, *, few_rows: bool = False) -> Pass:
+        """The step to which the cache has advanced. It may be run again.
 
-    def _record(self, plan: Plan, columns: np.ndarray, layout: Layout) -> _Recorded:
-        prefill = self.prefill
-        pools = self.cache.pools
-        device = self.prefill.network.device
-        tokens = torch.tensor(columns, device=device)
-        layout = layout.as_buffers(device)
+        Its tensors have some rows to spare at the end, and the next run writes over them.
+        """
+        graph = self._filled(feed, FEW_ROWS if few_rows else batch_size(len(feed.parents), self.least_rows))
 
-        for buffer in (layout.pages, layout.counts, layout.slots):
-            maybe_mark_dynamic(buffer, list(range(buffer.ndim)))
-        for held in (held for pool in pools.values() for held in pool):
-            maybe_mark_dynamic(held, 2)
-
-        def work() -> Pass:
+        def work() -> _Outputs:
             with torch._dynamo.config.patch(recompile_limit=COMPILED_VERSIONS):
-                return _FusedPass(plan, prefill, Tokens(*tokens), pools, layout)
+                fused = _FusedPass(feed.plan, self.prefill, Tokens(*graph.tokens), self.cache.pools, graph.layout)
+            return _Outputs(fused.stream, fused.kept, fused.donors)
 
-        return _Recorded([tokens, *layout], Replayed(work, device) if device.type == "cuda" else work)
+        done = copy.copy(self.prefill)
+        done.plan = feed.plan
+        done.tokens = Tokens(*graph.tokens)
+        done.stream, done.kept, done.donors = graph.run(work)
+        return done
+
+    def _filled(self, feed: Feed, rows: int) -> _Graph:
+        """The graph for so many rows, with this step's values in its buffers."""
+        workspace = self.workspace
+        if workspace.pages != self.cache.size:  # The pools have moved.
+            workspace.graphs.clear()
+            workspace.pages = self.cache.size
+        layout = self.cache.layout(feed.trees, rows)
+        tokens = np.pad(feed.tokens, ((0, 0), (0, rows - len(feed.parents))))
+        key = (None if self.is_plain else feed.plan, rows)
+        if key not in workspace.graphs:
+            workspace.graphs[key] = self._new_graph(tokens, layout)
+            return workspace.graphs[key]
+        graph = workspace.graphs[key]
+        for buffer, values in zip((graph.tokens, *graph.layout), (tokens, *layout), strict=True):
+            buffer[..., : values.shape[-1]].copy_(torch.from_numpy(values))
+        return graph
+
+    def _new_graph(self, tokens: np.ndarray, layout: Layout) -> _Graph:
+        device = self.prefill.network.device
+        buffers = layout.as_buffers(device)
+        for by_row in (buffers.pages, buffers.counts, buffers.slots):
+            _mark_rows(by_row, 0)
+        maybe_mark_dynamic(buffers.pages, 1)
+        for pool in self.cache.pools.values():
+            for held in pool:
+                maybe_mark_dynamic(held, 2)
+        return _Graph(torch.tensor(tokens, device=device), buffers)
+
+
+def _mark_rows(values: Tensor, axis: int) -> None:
+    """Tell the compiler whether this axis, which counts the rows, may take other sizes."""
+    (mark_static if values.shape[axis] == FEW_ROWS else maybe_mark_dynamic)(values, axis)
 
 
 class _FusedPass(Pass):
@@ -284,13 +208,14 @@ class _FusedPass(Pass):
         if not isinstance(unit, Branch) or self._looks_inside(site):
             return super()._call(unit, site, given, owner, attention)
         stream = given.to(unit.dtype)
-        maybe_mark_dynamic(stream, 0)
+        _mark_rows(stream, 0)
         if site.part == "mlp":
             return _compiled(_mlp)(unit, stream)
         rotation = unit.rotation(stream, self.positions)
         for angles in rotation or ():
-            maybe_mark_dynamic(angles, 1)
-        return _compiled(_attention)(unit, stream, rotation, self.pools[owner, site], self.layout)
+            _mark_rows(angles, 1)
+        attend = _attention_of_few_rows if len(stream) == FEW_ROWS else _attention
+        return _compiled(attend)(unit, stream, rotation, self.pools[owner, site], self.layout)
 
 
 def _mlp(unit: Branch, stream: Tensor) -> Tensor:
@@ -299,6 +224,11 @@ def _mlp(unit: Branch, stream: Tensor) -> Tensor:
 
 def _attention(unit: Branch, stream: Tensor, rotation: Any, pool: Pool, layout: Layout) -> Tensor:
     return unit.compute(stream, rotation, lambda heads: attend_to_pages(heads, pool, layout, flex_attention))
+
+
+def _attention_of_few_rows(unit: Branch, stream: Tensor, rotation: Any, pool: Pool, layout: Layout) -> Tensor:
+    """Compiled code is looked up by its function, and that for any number of rows would be taken for these too."""
+    return _attention(unit, stream, rotation, pool, layout)
 
 
 @cache

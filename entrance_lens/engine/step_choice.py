@@ -11,15 +11,16 @@ from torch import Tensor
 from entrance_lens.engine.budget import is_out_of_memory
 from entrance_lens.engine.cache import PAGE, Feed, PlainStep, PromptCache
 from entrance_lens.engine.edits import ActivationPatch, Edit, Hook, OtherPrompt
-from entrance_lens.engine.fixed_step import FixedStep
+from entrance_lens.engine.fixed_step import FEW_ROWS, FixedStep
 from entrance_lens.engine.forward import Pass
 from entrance_lens.errors import InputError
 from entrance_lens.models.sites import FINAL_NORM, UNEMBEDDING, Site
 from entrance_lens.progress import say
 
 VARIABLE = "ENTRANCE_LENS_STEP"
-LEAST_TOKENS = 64
-"""Under a lower length limit, compiling takes longer than it saves."""
+LEAST_BLOCK_STEPS = 384
+"""The blocks times the length limit, to which the plain step's launches are proportional. With fewer, compiling takes
+longer than it saves."""
 TRIAL_STEPS = PAGE + 8
 TOLERANCES = {2: 0.1, 4: 1e-3, 8: 1e-3}
 """By the bytes of the dtype: how far a row's last stream may always be from the plain one, over that one's norm."""
@@ -54,7 +55,8 @@ def wants_fixed(prefill: Pass, max_new_tokens: int) -> bool:
         or _kind(prefill) in _failed
     ):
         return False
-    return asked == "compiled" if asked else network.device.type == "cuda" and max_new_tokens >= LEAST_TOKENS
+    pays = network.device.type == "cuda" and network.blocks * max_new_tokens >= LEAST_BLOCK_STEPS
+    return asked == "compiled" if asked else pays
 
 
 def _needs_the_host(edit: Edit) -> bool:
@@ -83,12 +85,10 @@ class _OnTrial:
 
     def __call__(self, feed: Feed) -> Pass:
         try:
-            done = self.fixed(feed)
+            self.fixed.cache.advance(feed.parents)
+            done = self._of_few_rows(feed) or self.fixed.run(feed)
         except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            first_line = str(error).strip().partition("\n")[0][:200]
-            raise self._gave_way(f"failed ({type(error).__name__}: {first_line})") from error
+            raise self._gave_way(_failure(error)) from error
         if self.plain is None or _agreed[self.kind] >= TRIAL_STEPS:
             self.plain = None
             return done
@@ -97,6 +97,27 @@ class _OnTrial:
             raise self._gave_way(f"differs from the plain one by {off.max():.2g} of the stream's norm")
         _agreed[self.kind] += 1
         return done
+
+    def _of_few_rows(self, feed: Feed) -> Pass | None:
+        """By the decoding kernel, which has its own trial beside the usual one. None if that one is to run."""
+        kind = (*self.kind, FEW_ROWS)
+        if len(feed.parents) > FEW_ROWS or kind in _failed:
+            return None
+        if _agreed[kind] >= TRIAL_STEPS:
+            return self.fixed.run(feed, few_rows=True)
+        expected = self.fixed.run(feed).stream[: len(feed.parents)].clone()
+        try:
+            done = self.fixed.run(feed, few_rows=True)
+        except Exception as error:
+            reason = _failure(error)
+        else:
+            if self._is_rounding(_distances(done.stream, expected), done.network.dtype):
+                _agreed[kind] += 1
+                return done
+            reason = "differs from the usual one"
+        _failed.add(kind)
+        say(f"note: the decoding step for the last few rows {reason}. They take the usual step, which is slower.")
+        return None
 
     def _is_rounding(self, off: Tensor, dtype: torch.dtype) -> bool:
         if off.max() <= TOLERANCES[dtype.itemsize]:
@@ -114,6 +135,14 @@ class _OnTrial:
         _failed.add(self.kind)
         say(f"note: the compiled decoding step {reason}. The plain step takes over, and is slower on a GPU.")
         return GaveWay()
+
+
+def _failure(error: Exception) -> str:
+    """In words. Running out of memory is no fault of a step, and is raised again."""
+    if is_out_of_memory(error):
+        raise error
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return f"failed ({type(error).__name__}: {first_line})"
 
 
 def _distances(streams: Tensor, expected: Tensor) -> Tensor:

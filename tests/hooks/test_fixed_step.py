@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import gc
 import itertools
+import weakref
 from collections import Counter
 from contextlib import ExitStack
 
@@ -11,9 +13,10 @@ import pytest
 import torch
 from tiny import CONFIGS, EDITS
 
+from entrance_lens import load_checkpoint
 from entrance_lens.engine import fixed_step, step_choice
 from entrance_lens.engine.cache import PAGE
-from entrance_lens.engine.fixed_step import Layout, Pool
+from entrance_lens.engine.flex_cache import Layout, Pool
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import ROLES, Gates, Hook, Record, Role, Sampling, Site, branches, memory_budget, sample
 from entrance_lens.models.parts import Positions
@@ -109,6 +112,26 @@ def test_a_compiled_step_does_not_copy_the_cache(llama, monkeypatch):
     assert 0 < largest_allocation < pool.keys.nbytes / 10
 
 
+@pytest.mark.compiled
+def test_the_last_few_rows_are_compiled_for_a_static_batch(llama, draw, monkeypatch):
+    """On CUDA, torch then takes FlexAttention's decoding kernel."""
+    rows = []
+
+    def backend(graph, _):
+        (query,) = (node.args[0] for node in graph.graph.nodes if "flex_attention" in str(node.target))
+        rows.append(query.meta["example_value"].shape[0])
+        return graph.forward
+
+    torch._dynamo.reset()
+    compiled = {
+        function: torch.compile(function, backend=backend, fullgraph=True)
+        for function in (fixed_step._attention, fixed_step._attention_of_few_rows)
+    }
+    monkeypatch.setattr(fixed_step, "_compiled", lambda function: compiled.get(function, function))
+    draw("compiled", llama.rl, endless(llama)[:1], SHORT)
+    assert [type(count) for count in rows] == [torch.SymInt, int] and rows[1] == fixed_step.FEW_ROWS
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", CONFIGS)
 def test_so_it_does_as_a_cuda_graph(pair_of, family, draw):
@@ -119,6 +142,43 @@ def test_rows_that_wait_and_are_computed_again_draw_the_same_over_many_pages(pai
     plain = draw("plain", pair.rl, endless(pair)[:2], LONG)
     with memory_budget(4e-4):
         assert_same(draw("compiled", pair.rl, endless(pair)[:2], LONG), plain)
+    assert list(step_choice._agreed.values()) == [step_choice.TRIAL_STEPS] * 2  # The few rows have their own trial.
+
+
+def test_an_unedited_checkpoints_buffers_serve_its_next_calls_and_go_with_it(llama, draw, stand_in):
+    model = load_checkpoint(llama.rl.name)
+    calls = [(endless(llama), LONG), (endless(llama)[2:], SHORT), (endless(llama)[:1], LONG)]
+    expected = [draw("plain", model, *call) for call in calls]
+    assert_same(draw("compiled", model, *calls[0]), expected[0])
+    graphs = dict(fixed_step._workspaces[model].graphs)
+    draw("compiled", model, *calls[1], edits=EDITS["weight blend"](llama.base))
+    for call, plain in zip(calls[1:], expected[1:], strict=True):
+        assert_same(draw("compiled", model, *call), plain)
+    assert graphs and all(fixed_step._workspaces[model].graphs[key] is graph for key, graph in graphs.items())
+
+    weight = next(model.model.parameters())
+    weight.data = weight.data.clone()
+    draw("compiled", model, *calls[1])
+    assert not any(fixed_step._workspaces[model].graphs.get(key) is graph for key, graph in graphs.items())
+    workspace = weakref.ref(fixed_step._workspaces[model])
+    del model
+    gc.collect()
+    assert workspace() is None
+
+
+def test_a_large_cache_does_not_outlast_its_call(llama, draw, stand_in, monkeypatch):
+    monkeypatch.setattr(fixed_step, "MOST_KEPT_BYTES", 1000)
+    draw("compiled", llama.rl, endless(llama), SHORT)
+    assert llama.rl not in fixed_step._workspaces
+
+
+@pytest.mark.parametrize(("scale", "said"), [(0.5, "differs from the usual one"), (None, "failed (TypeError")])
+def test_a_faulty_kernel_for_few_rows_gives_way_to_the_usual_one(
+    llama, draw, stand_in, monkeypatch, capsys, scale, said
+):
+    monkeypatch.setattr(fixed_step, "_attention_of_few_rows", lambda *given: fixed_step._attention(*given) * scale)
+    assert_same(*(draw(step, llama.rl, endless(llama)[:1], LONG) for step in ("compiled", "plain")))
+    assert capsys.readouterr().err.count(said) == 1
     assert list(step_choice._agreed.values()) == [step_choice.TRIAL_STEPS]
 
 
