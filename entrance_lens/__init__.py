@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from entrance_lens.drawing.panels import Plot
     from entrance_lens.errors import InputError
     from entrance_lens.measuring.batch import Batch, Step
-    from entrance_lens.measuring.interventions import resample
     from entrance_lens.measuring.metrics import Metric
+    from entrance_lens.measuring.rewinding import resample
     from entrance_lens.models.checkpoint import load_checkpoint
     from entrance_lens.probes.layer_map.map import Map
     from entrance_lens.probes.probe import Probe
@@ -115,7 +115,7 @@ _HOMES = {
     "open_run": "runs.store",
     "paired_difference": "stats",
     "pass_at_k": "stats",
-    "resample": "measuring.interventions",
+    "resample": "measuring.rewinding",
     "resample_from": "probes.tokens.token_measure",
     "run_study": "studies.api",
     "score_files": "studies.scoring",

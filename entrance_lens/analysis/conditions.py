@@ -123,7 +123,8 @@ def without_slopes(part: str, run: Run) -> str | None:
     """Why the model's `heads` or `neurons` are not ranked."""
     if part not in run.manifest.get("parts_without_slopes", []):
         return None
-    return f"No {part} are ranked: the map sees only whole branches where a model has experts or its own forward pass."
+    why = "runs its own attention" if part == "heads" else "has blocks with no dense MLP"
+    return f"No {part} are ranked, since this model {why}."
 
 
 def too_few_correct(run: Run) -> str | None:

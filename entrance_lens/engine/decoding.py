@@ -88,8 +88,7 @@ class Draws:
         chosen, row_nodes, uniforms, forced = (torch.as_tensor(x, device=done.stream.device) for x in given)
         sharing = torch.as_tensor(np.bincount(node_of), device=chosen.device)
         outputs = done.read(chosen, samples=sharing)
-        roles = done.tokens.roles[chosen]
-        table = next_token(outputs[UNEMBEDDING], roles, self.sampling, done.plan.temperatures)
+        table = next_token(outputs[UNEMBEDDING], self.sampling, done.temperatures(chosen, self.sampling.temperature))
         tokens = table.draw(row_nodes, uniforms).where(forced < 0, forced)
         columns = (tokens, table.of(row_nodes, tokens).where(forced < 0, 0), entropy(table.logprobs)[row_nodes])
         drawn = torch.stack([column.float() for column in columns]).cpu().numpy()  # Exact for ids under 2 ** 24.

@@ -7,7 +7,7 @@ As the edge's width goes to zero, these weights become the hard masks.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -15,8 +15,6 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from entrance_lens.engine.edits import Temperature
-from entrance_lens.engine.prompts import has_role
 from entrance_lens.tasks.format import Sampling
 
 EDGE = 0.2
@@ -97,16 +95,14 @@ class Distribution:
 
 
 def next_token(
-    logits: Float[Tensor, "token vocabulary"],
-    roles: Int[Tensor, " token"],
-    sampling: Sampling,
-    temperatures: Sequence[Temperature] = (),
+    logits: Float[Tensor, "token vocabulary"], sampling: Sampling, temperatures: Float[Tensor, " token"] | None = None
 ) -> Distribution:
     """Temperature, then top-k, then top-p: the fewest most likely tokens whose probability reaches p."""
-    temperature = torch.full(roles.shape, sampling.temperature, device=logits.device)
-    for edit in temperatures:
-        temperature = torch.where(has_role(roles, edit.roles), edit.value, temperature)
-    scaled = logits / temperature[:, None] if temperatures or sampling.temperature != 1 else logits
+    scaled = logits
+    if temperatures is not None:
+        scaled = logits / temperatures[:, None]
+    elif sampling.temperature != 1:
+        scaled = logits / logits.new_full((1,), sampling.temperature)
     is_soft = isinstance(sampling, SoftSampling)
     if sampling.top_k and sampling.top_k < scaled.shape[1]:
         scaled = (soft_top_k if is_soft else _top_k)(scaled, sampling.top_k)

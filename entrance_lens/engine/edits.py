@@ -89,6 +89,8 @@ class ActivationPatch(_Lenient):
     subspace: Float[Tensor, "direction width"] | None = None
     """Independent directions. If given, only the component in their span is patched."""
     positions: Positions = None
+    prompts: range | None = None
+    """Narrows it to these of the call's prompts, so that several interventions can share a batch."""
 
 
 class HookTokens(NamedTuple):
@@ -240,6 +242,8 @@ class Temperature:
 
     value: float
     roles: Sequence[Role] = ROLES
+    prompts: range | None = None
+    """Narrows it to these of the call's prompts."""
 
 
 @dataclass(frozen=True)
@@ -286,7 +290,14 @@ class Record(_Lenient):
 def differs_by_prompt(edit: Edit) -> bool:
     """Whether it may act differently on tokens that several prompts share, which are then computed for each."""
     sees_prompts = isinstance(edit, Hook) and (edit.sees_tokens or edit.donor is not None)
-    return isinstance(edit, Gates) or sees_prompts or getattr(edit, "positions", None) is not None
+    is_narrowed = any(getattr(edit, field, None) is not None for field in ("positions", "prompts"))
+    return isinstance(edit, Gates) or sees_prompts or is_narrowed
+
+
+def in_its_prompts(edit: Edit, places: Any) -> Any:
+    """Which of these places among the call's prompts the edit is for, as an array or a tensor."""
+    wanted = getattr(edit, "prompts", None)
+    return places >= 0 if wanted is None else (places >= wanted.start) & (places < wanted.stop)
 
 
 def on_device(edit: Edit, device: torch.device) -> Edit:

@@ -10,7 +10,16 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from entrance_lens.engine.edits import ActivationPatch, Gates, Hook, HookTokens, ModuleSwap, OtherPrompt, at_positions
+from entrance_lens.engine.edits import (
+    ActivationPatch,
+    Gates,
+    Hook,
+    HookTokens,
+    ModuleSwap,
+    OtherPrompt,
+    at_positions,
+    in_its_prompts,
+)
 from entrance_lens.engine.forest import Forest, Tokens
 from entrance_lens.engine.plan import Donor, Plan
 from entrance_lens.engine.prompts import has_role
@@ -93,6 +102,17 @@ class Pass:
         if logits:
             reader._visit(UNEMBEDDING, normed)
         return reader.kept
+
+    def temperatures(self, rows: Int[Tensor, " row"], usual: float) -> Float[Tensor, " row"] | None:
+        """For the draw after each of these tokens, or None if no edit sets any."""
+        if not self.plan.temperatures:
+            return None
+        tokens = self.tokens.take(rows)
+        found = torch.full(rows.shape, usual, device=rows.device)
+        for edit in self.plan.temperatures:
+            here = has_role(tokens.roles, edit.roles) & in_its_prompts(edit, tokens.prompts)
+            found = torch.where(here, edit.value, found)
+        return found
 
     def _visit(self, site: Site, given: Tensor, attention: Attention = no_attention) -> Tensor:
         """A site's output: the recipient's, mixed with each swap's by that one's gate, and then patched and kept."""
@@ -178,6 +198,8 @@ class Pass:
 
     def _acts(self, edit: ActivationPatch | Hook | ModuleSwap, variant: int | None) -> Bool[Tensor, " token"]:
         here = has_role(self.tokens.roles, edit.roles)
+        if isinstance(edit, ActivationPatch) and edit.prompts is not None:
+            here = here & in_its_prompts(edit, self.tokens.prompts)
         if edit.positions is not None:
             here = here & at_positions(
                 edit.positions, self.tokens.positions, self.plan.prompt_lengths[self.tokens.prompts]

@@ -12,14 +12,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from entrance_lens.engine.blend import exact_factors
-from entrance_lens.models.parts import Attend, Heads, Unit
+from entrance_lens.models.parts import Attend, Heads, Unit, with_forward
 
 _MATRICES = (nn.Linear, Conv1D)
 Slope = Callable[[Tensor, Tensor], Float[Tensor, "*token gate"]]
@@ -134,8 +134,17 @@ class Gated(Unit):
         return self.gates
 
     def forward(self, given: Tensor, positions: Any = None, attend: Any = None) -> Tensor:
-        with self._after_each_module(self._gate):
+        with self._after_each_module(partial(self._gate, self.gates)):
             return self.unit(given, positions, attend)
+
+    def modules_for(self, tokens: Int[Tensor, "row column"]) -> dict[str, nn.Module]:
+        """For a model's own forward pass, which runs the site's modules one by one, on rows of these tokens."""
+
+        def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            with self._after_each_module(partial(self._gate, self.gates[tokens])):
+                return module(*args, **kwargs)
+
+        return {name: with_forward(module, partial(run, module)) for name, module in self.unit.named_children()}
 
     @contextmanager
     def _after_each_module(self, hook: Callable[[str, Tensor, Tensor], Tensor]) -> Iterator[None]:
@@ -147,15 +156,19 @@ class Gated(Unit):
                 hooks.enter_context(self.unit.get_submodule(name).register_forward_hook(partial(call, name)))
             yield
 
-    def _gate(self, name: str, given: Tensor, output: Tensor) -> Tensor:
+    def _gate(self, gates: Tensor, name: str, given: Tensor, output: Tensor) -> Tensor:
         update = self.updates[name]
         slope = self._as_a_whole
-        if self.parts and isinstance(update, MatrixUpdate):
+        if self.parts and isinstance(update, MatrixUpdate) and self._has_the_parts(name):
             slope = self._by_input if self._reads_the_parts(name) else self._by_output
-        return _ZeroGate.apply(output, given, self.gates, partial(slope, update))
+        return _ZeroGate.apply(output, given, gates, partial(slope, update))
+
+    def _has_the_parts(self, name: str) -> bool:
+        """A site may have matrices beside its MLP, as for Gemma's embeddings of each block."""
+        return self.unit.get_submodule(name.partition(".")[0]) is self.unit.module
 
     def _reads_the_parts(self, name: str) -> bool:
-        return name == f"module.{self.unit.output}"
+        return name.partition(".")[2] == self.unit.output
 
     def _as_a_whole(self, update: Any, gradient: Tensor, given: Tensor) -> Tensor:
         return pad(update.slope(gradient, given)[..., None], (0, self.parts))
@@ -181,7 +194,9 @@ class GatedAttention(Gated):
         has_attended = False
 
         def after_module(name: str, given: Tensor, output: Tensor) -> Tensor:
-            return (self._gate if has_attended else self._with_change)(name, given, output)
+            return (
+                self._gate(self.gates, name, given, output) if has_attended else self._with_change(name, given, output)
+            )
 
         def gated_attend(heads: Heads) -> Tensor:
             nonlocal has_attended

@@ -25,6 +25,7 @@ from entrance_lens.engine.cache import Feed, cheapest_mode
 from entrance_lens.engine.edits import Gates, ModuleSwap
 from entrance_lens.engine.forest import Forest, Tokens
 from entrance_lens.engine.forward import Attention, Pass, as_read_by, no_attention
+from entrance_lens.engine.gated import Gated
 from entrance_lens.engine.plan import Donor, Plan
 from entrance_lens.engine.tree import Tree
 from entrance_lens.models.own_forward import OwnNetwork, modules_of
@@ -167,14 +168,19 @@ class OwnPass(Pass):
 
     def _mlp_modules(self, site: Site) -> dict[str, nn.Module]:
         unit: Any = self.network.units[site]
+        if isinstance(unit, Gated):
+            return modules_of(self.network, site, **unit.modules_for(self.rows.tokens))
         if not self._looks_inside(site):
             return modules_of(self.network, site)
         projection = unit.module.get_submodule(unit.output)
-        tapped = with_forward(projection, lambda values: projection(self._at(Site("neurons", site.block), values)))
-        dense = with_children(unit.module, **{unit.output: tapped})
-        return {
-            name: dense if module is unit.module else module for name, module in modules_of(self.network, site).items()
-        }
+
+        def project(neurons: Tensor) -> Tensor:
+            edited = self._at(Site("neurons", site.block), neurons.to(self.network.device))
+            return projection(edited.to(neurons.device))
+
+        dense = with_children(unit.module, **{unit.output: with_forward(projection, project)})
+        twins = {name: dense if module is unit.module else module for name, module in unit.named_children()}
+        return modules_of(self.network, site, **twins)
 
     def _attention_outputs(
         self,

@@ -28,6 +28,7 @@ from entrance_lens.engine.edits import (
     Temperature,
     WeightBlend,
     at_positions,
+    in_its_prompts,
 )
 from entrance_lens.engine.forest import Forest
 from entrance_lens.engine.prompts import Prompt, role_indices
@@ -101,6 +102,12 @@ def check_edit(edit: SiteEdit, network: Network, prompts: Sequence[Prompt]) -> N
             )
 
 
+def _check_prompts(wanted: object, count: int) -> None:
+    is_a_run = isinstance(wanted, range) and wanted.step == 1 and 0 <= wanted.start < wanted.stop <= count
+    if wanted is not None and not is_a_run:
+        raise InputError(f"An edit's `prompts` are a range of consecutive ones, within range({count}). Got {wanted!r}.")
+
+
 def _by_feature(patch: ActivationPatch) -> bool:
     return patch.subspace is not None or isinstance(patch.donor, Tensor) or bool(getattr(patch.strength, "ndim", 0))
 
@@ -133,6 +140,7 @@ class Plan:
         """For each prompt, the tokens that its completions must start with."""
         edited: list[Site] = []
         for edit in edits:
+            _check_prompts(getattr(edit, "prompts", None), len(prompts))
             if isinstance(edit, Temperature | ForcedPrefix):
                 continue
             check_edit(edit, checkpoint.network, prompts)
@@ -249,12 +257,13 @@ class Plan:
         return torch.tensor([len(prompt.ids) for prompt in self.prompts], device=self.checkpoint.network.device)
 
     def reached(
-        self, step_roles: Int[np.ndarray, "row step"], firsts: Int[np.ndarray, " row"], lengths: Int[np.ndarray, " row"]
+        self, step_roles: Int[np.ndarray, "row step"], firsts: Int[np.ndarray, " row"], places: Int[np.ndarray, " row"]
     ) -> Bool[np.ndarray, "row edit"]:
         """Whether each row has a position at which each role-bound edit acts.
 
-        `firsts` has the position that predicts each row's first token, and `lengths` the length of its prompt.
+        `firsts` has the position that predicts each row's first token, and `places` its prompt's in the call.
         """
+        lengths = np.array([len(self.prompts[place].ids) for place in places], dtype=np.int64)
         reached = np.ones((len(step_roles), len(self.at_roles)), dtype=bool)
         for index, edit in enumerate(self.at_roles):
             wanted = getattr(edit, "positions", None)
@@ -266,7 +275,17 @@ class Plan:
             if Role.PROMPT in edit.roles:
                 before = np.arange(lengths.max(initial=0))
                 reached[:, index] |= (at_positions(wanted, before, ends) & (before < ends - 1)).any(axis=1)
-        return reached
+        return reached & self._are_for(places)
+
+    def missed(
+        self, reached: Bool[np.ndarray, "row edit"], places: Int[np.ndarray, " row"]
+    ) -> Bool[np.ndarray, " row"]:
+        """Whether an edit that is for a row's prompt never acts in that row."""
+        return np.any(self._are_for(places) & ~reached, axis=1)
+
+    def _are_for(self, places: Int[np.ndarray, " row"]) -> Bool[np.ndarray, "row edit"]:
+        by_edit = [in_its_prompts(edit, places) for edit in self.at_roles]
+        return np.array(by_edit, dtype=bool).reshape(len(by_edit), len(places)).T
 
     def require_fired(self, reached: Sequence[Bool[np.ndarray, "_ edit"]]) -> None:
         for index, edit in enumerate(self.at_roles):

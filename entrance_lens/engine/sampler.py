@@ -171,9 +171,10 @@ class _Sampling:
         samples: list[list[Sample]] = [[] for _ in self.plan.prompts]
         reached = []
         for draws in self.budget.run(sizes, self._prompt_tokens, self._draw):
-            reached.append(self.plan.reached(draws.roles, draws.prompt_lengths - 1, draws.prompt_lengths))
-            for index, (row, fired) in enumerate(zip(draws.rows, reached[-1], strict=True)):
-                samples[row.place].append(draws.result(index, not fired.all()))
+            places = np.array([row.place for row in draws.rows])
+            reached.append(self.plan.reached(draws.roles, draws.prompt_lengths - 1, places))
+            for index, is_missed in enumerate(self.plan.missed(reached[-1], places).tolist()):
+                samples[places[index]].append(draws.result(index, is_missed))
         self.plan.require_fired(reached)
         return samples
 

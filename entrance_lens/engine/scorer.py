@@ -114,7 +114,7 @@ def score_variants(
 
 def _lengths(tree: Tree) -> np.ndarray:
     """The tokens that the model reads for each continuation, or for the prompt if there is none."""
-    return _starts(tree)[0] + tree.lengths if tree.continuations else np.array([len(tree)])
+    return _firsts(tree) + tree.lengths if tree.continuations else np.array([len(tree)])
 
 
 def _by_length(short: Scored, long: Scored, are_long: np.ndarray) -> Scored:
@@ -148,9 +148,7 @@ class _Scoring:
         self.sampling = sampling
         self.sites = record.sites
         self.plans = [Plan(checkpoint, edits, [tree.prompt for tree in trees]) for edits in variants]
-        self.reached = [[plan.reached(tree.step_roles, *_starts(tree)) for tree in trees] for plan in self.plans]
-        for plan, rows in zip(self.plans, self.reached, strict=True):
-            plan.require_fired([tree_rows for tree_rows in rows if len(tree_rows)])
+        self.unreached = [_unreached(plan, trees) for plan in self.plans]
         given = [
             value for edits in variants for edit in edits for value in vars(edit).values() if isinstance(value, Tensor)
         ]
@@ -171,7 +169,7 @@ class _Scoring:
                     as_scored(
                         tree, read.scores[:, edges.of_tree[place]], self.sampling, self.plans[variant].forced[index]
                     ),
-                    unreached=np.logical_not(self.reached[variant][index].all(axis=1)),
+                    unreached=self.unreached[variant][index],
                     recorded={
                         site: _as_recorded(site, values[place], tree) for site, values in read.activations.items()
                     },
@@ -220,10 +218,17 @@ def _as_recorded(site: Site, values: Tensor, tree: Tree) -> Tensor:
     return values[..., : tree.depth] if site.part == "pattern" else values
 
 
-def _starts(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
-    """For each continuation, the position that predicts its first token, and the prompt's length."""
-    firsts = np.array([tree.root + len(stem.ids) for stem in tree.stems], dtype=np.int64)
-    return firsts, np.full(len(firsts), len(tree.prompt.ids))
+def _firsts(tree: Tree) -> np.ndarray:
+    """For each continuation, the position that predicts its first token."""
+    return np.array([tree.root + len(stem.ids) for stem in tree.stems], dtype=np.int64)
+
+
+def _unreached(plan: Plan, trees: Sequence[Tree]) -> list[np.ndarray]:
+    """By tree, the continuations that one of the edits misses. An edit that misses all is refused."""
+    places = [np.full(len(tree.stems), place) for place, tree in enumerate(trees)]
+    reached = [plan.reached(tree.step_roles, _firsts(tree), at) for tree, at in zip(trees, places, strict=True)]
+    plan.require_fired([of_tree for of_tree in reached if len(of_tree)])
+    return list(map(plan.missed, reached, places))
 
 
 def _recorded_nodes(tree: Tree, record: Record) -> np.ndarray:

@@ -4,12 +4,12 @@ The weights at t are the recipient's + t (the donor's - the recipient's). One ba
 site, head and token.
 
 Some sites have no such slope: a router's choice of experts jumps, and a model's own forward pass hides what its
-modules do with their weights. There the path mixes the two checkpoints' outputs in place of their weights.
+attention does with its weights. There the path mixes the two checkpoints' outputs in place of their weights.
 """
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -156,7 +156,21 @@ class PointOnPath:
 
 def _mixes_outputs(network: Network, site: Site) -> bool:
     unit = network.units[site]
-    return bool(list(unit.parameters())) if isinstance(unit, Modules) else has_experts(unit)
+    if isinstance(unit, Modules) and not _is_dense_mlp(network, site):
+        return bool(list(unit.parameters()))
+    return has_experts(unit)
+
+
+def _is_dense_mlp(network: Network, site: Site) -> bool:
+    unit: Any = network.units[site]
+    return site.part == "mlp" and hasattr(unit.module, unit.output) and not has_experts(unit)
+
+
+def parts_without_slopes(network: Network) -> list[str]:
+    """Of `heads` and `neurons`, those that some block does not show."""
+    has_neurons = all(_is_dense_mlp(network, Site("mlp", block)) for block in range(network.blocks))
+    has_heads = not isinstance(network.units[Site("attention", 0)], Modules)
+    return [part for part, is_shown in (("heads", has_heads), ("neurons", has_neurons)) if not is_shown]
 
 
 def _uncertain_steps(sample: Written) -> np.ndarray:
@@ -219,7 +233,7 @@ class _Backward:
         stream = stream.detach().requires_grad_()
         gates = [self.gated[site].open(len(stream), stream.device) for site in _READOUT if site in self.gated]
         logits = self.network.units[UNEMBEDDING](self.network.units[FINAL_NORM](stream)).float()
-        logprobs = next_token(logits, tokens.new_zeros(len(logits)), sampling).of(row_of, tokens)
+        logprobs = next_token(logits, sampling).of(row_of, tokens)
         return torch.autograd.grad(logprobs.where(logprobs.isfinite(), 0) @ weights, [stream, *gates])
 
     def _by_tree(self, by_site: dict[Site, np.ndarray]) -> list[Slopes]:

@@ -64,7 +64,7 @@ class Reader:
 
         def read(of_rows: Tensor, row_of: Tensor, token: Tensor) -> Tensor:
             logits = done.read(of_rows)[UNEMBEDDING]
-            table = next_token(logits, done.tokens.roles[of_rows], self.sampling, done.plan.temperatures)
+            table = next_token(logits, self.sampling, done.temperatures(of_rows, self.sampling.temperature))
             return torch.stack([table.of(row_of, token), entropy(table.logprobs.detach())[row_of]])
 
         parts = [torch.zeros(2, 0, device=done.stream.device)]

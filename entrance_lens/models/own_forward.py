@@ -6,7 +6,7 @@ block is its MLP. Either may be empty.
 """
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from transformers import Cache, DynamicCache
 
 from entrance_lens.errors import InputError
 from entrance_lens.models.architectures import multiplier, short_context
-from entrance_lens.models.parts import Network, Readout, Unit, first_output, with_children
+from entrance_lens.models.parts import Network, Readout, Unit, first_output, with_children, with_forward
 from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, INSIDE, UNEMBEDDING, Site
 
 
@@ -55,7 +55,12 @@ class OwnNetwork(Network):
         super().check(site)
 
     def spread(self, devices: Sequence[torch.device]) -> Network:
-        raise InputError(f"The model type '{self.body.config.model_type}' runs on one device. Drop --device-map.")
+        """A block's cache goes with its weights. The buffers that belong to no site go to the first device."""
+        in_sites = {module for unit in self.units.values() for module in unit.modules()}
+        for module in set(self.body.modules()) - in_sites:
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(devices[0]))
+        return super().spread(devices)
 
     def new_cache(self) -> Cache:
         return DynamicCache(config=self.body.config)
@@ -71,8 +76,27 @@ class OwnNetwork(Network):
         return with_children(self.body, **children)(input_ids=ids, use_cache=cache is not None, **arguments)[0]
 
 
-def modules_of(network: Network, site: Site) -> dict[str, nn.Module]:
-    return dict(network.units[site].named_children())
+def modules_of(network: Network, site: Site, **twins: nn.Module) -> dict[str, nn.Module]:
+    """A site's modules, or these twins of them. They take and return tensors on the stream's device."""
+    unit = network.units[site]
+    modules = twins or dict(unit.named_children())
+    if unit.away in (None, network.device):
+        return modules
+
+    def run_away(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        output = module(*_moved(args, unit.away), **{key: _moved(value, unit.away) for key, value in kwargs.items()})
+        return _moved(output, network.device)
+
+    return {name: with_forward(module, partial(run_away, module)) for name, module in modules.items()}
+
+
+def _moved(values: Any, device: torch.device | None) -> Any:
+    """Modules write to a cache, and to a dict of keys that later blocks share. So those stay the same objects."""
+    if isinstance(values, tuple | list):
+        return tuple(_moved(value, device) for value in values)
+    if isinstance(values, MutableMapping):
+        values.update({key: _moved(value, device) for key, value in values.items()})
+    return values.to(device) if isinstance(values, Tensor) else values
 
 
 class _Call(NamedTuple):

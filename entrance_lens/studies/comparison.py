@@ -12,7 +12,7 @@ import pandas as pd
 
 from entrance_lens.analysis.conditions import implausible_samples
 from entrance_lens.analysis.coverage import POOLED
-from entrance_lens.engine.gated import has_experts
+from entrance_lens.engine.slopes import parts_without_slopes
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import memory_budget
 from entrance_lens.measuring.batch import Batch, Step
@@ -26,8 +26,6 @@ from entrance_lens.measuring.completions import (
 )
 from entrance_lens.measuring.free_cases import free_cases
 from entrance_lens.models.checkpoint import Checkpoint, moved_tensors
-from entrance_lens.models.own_forward import OwnNetwork
-from entrance_lens.models.parts import Network
 from entrance_lens.pool import open_pool
 from entrance_lens.probes.probe import Probe, checked_tables, fitted_tables, labels_probed
 from entrance_lens.progress import say
@@ -85,7 +83,7 @@ class Comparison:
                 del self._loaded[other]
                 gc.collect()
             self._loaded[label] = self.resolved.load(label)
-            if hidden := _parts_without_slopes(self._loaded[label].network):
+            if hidden := parts_without_slopes(self._loaded[label].network):
                 self.runner.found["parts_without_slopes"] = hidden
             if self._loaded.keys() == {BASE, RL} and not any(moved_tensors(*self._loaded.values())):
                 self.runner.found["identical"] = True
@@ -279,12 +277,6 @@ class Comparison:
     def _stored_samples(self, work: Work, cases: Sequence[Case]) -> Tables:
         done = Done(work, {case.fingerprint: case.key for case in cases})
         return {name: self.runner.shelf.rows(done, name) for name in ("samples", "entropy")}
-
-
-def _parts_without_slopes(network: Network) -> list[str]:
-    if isinstance(network, OwnNetwork):
-        return ["heads", "neurons"]
-    return ["neurons"] if any(map(has_experts, network.units.values())) else []
 
 
 def _problem_tables(selection: set[str], cases: Sequence[Case]) -> Tables:

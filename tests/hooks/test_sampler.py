@@ -167,7 +167,7 @@ FLAT_TO_SHARP = torch.linspace(0.5, 3, 20)[:, None]
 def test_top_p_agrees_with_transformers(size, spread):
     logits = (spread * torch.randn(20, size, generator=torch.Generator().manual_seed(0))).requires_grad_()
     expected = transformers.TopPLogitsWarper(0.9)(None, logits / 0.7).log_softmax(-1)
-    ours = next_token(logits, torch.zeros(20, dtype=torch.long), Sampling(temperature=0.7, top_p=0.9))
+    ours = next_token(logits, Sampling(temperature=0.7, top_p=0.9))
     rows, tokens = torch.cartesian_prod(torch.arange(20), torch.arange(size)).T
     assert_close(ours.of(rows, tokens).view(20, size), expected)
     assert_close(ours.probabilities(size), expected.exp())
@@ -177,7 +177,7 @@ def test_top_p_agrees_with_transformers(size, spread):
 
 
 def test_top_p_keeps_the_first_of_tied_tokens_however_many_there_are():
-    table = next_token(torch.zeros(1, 1024), torch.zeros(1, dtype=torch.long), Sampling(top_p=0.125))
+    table = next_token(torch.zeros(1, 1024), Sampling(top_p=0.125))
     assert table.ids[table.logprobs.isfinite()].tolist() == list(range(128))
 
 
@@ -194,7 +194,7 @@ def test_top_k_agrees_with_transformers_and_is_scored_as_it_is_drawn(llama, top_
     logits = torch.randn(20, 3000, generator=torch.Generator().manual_seed(0))
     expected = transformers.TopPLogitsWarper(top_p)(None, transformers.TopKLogitsWarper(5)(None, logits / 1.6))
     rows, tokens = torch.cartesian_prod(torch.arange(20), torch.arange(3000)).T
-    ours = next_token(logits, torch.zeros(20, dtype=torch.long), sampling).of(rows, tokens)
+    ours = next_token(logits, sampling).of(rows, tokens)
     torch.testing.assert_close(ours.view(20, -1), expected.log_softmax(-1))
     (group,) = sample(llama.rl, llama.prompts[:1], 8, sampling)
     (scored,) = score(llama.rl, [Tree(llama.prompts[0], [one.ids for one in group])], sampling)
@@ -203,9 +203,7 @@ def test_top_k_agrees_with_transformers_and_is_scored_as_it_is_drawn(llama, top_
 
 def test_the_lowest_temperature_is_greedy():
     logits = torch.tensor([[60.0, -60.0, 59.0]])
-    assert next_token(
-        logits, torch.zeros(1, dtype=torch.long), Sampling(temperature=1e-30)
-    ).logprobs.exp().tolist() == [[1, 0, 0]]
+    assert next_token(logits, Sampling(temperature=1e-30)).logprobs.exp().tolist() == [[1, 0, 0]]
     with pytest.raises(ValueError, match="temperature"):
         Sampling(temperature=1e-45)
 

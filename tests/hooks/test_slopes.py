@@ -177,8 +177,5 @@ def test_a_model_has_no_slope_toward_itself(llama):
 def test_a_narrow_soft_edge_is_the_hard_one(monkeypatch, cuts):
     monkeypatch.setattr(distribution, "EDGE", 1e-5)
     logits = torch.randn(50, 3000, generator=torch.Generator().manual_seed(0)) * torch.linspace(1, 8, 50)[:, None]
-    soft, hard = (
-        next_token(logits, torch.zeros(50).long(), kind(**cuts)).probabilities(3000)
-        for kind in (SoftSampling, Sampling)
-    )
+    soft, hard = (next_token(logits, kind(**cuts)).probabilities(3000) for kind in (SoftSampling, Sampling))
     assert (soft - hard).abs().sum(1).max() < 2e-3

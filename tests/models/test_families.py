@@ -12,7 +12,8 @@ import torch
 
 import entrance_lens as el
 from entrance_lens import InputError
-from entrance_lens.engine.slopes import PointOnPath, Written
+from entrance_lens.engine.edits import NeuronSwap
+from entrance_lens.engine.slopes import PointOnPath, Written, parts_without_slopes
 from entrance_lens.hooks import (
     ROLES,
     ActivationPatch,
@@ -40,8 +41,8 @@ TEXTS = ("1 + 2", "With 30, 20 and 7 make 43:")
 
 
 @functools.cache
-def pair_of(family, dtype="float32"):
-    base = tiny.random_model(family, initializer_range=0.1)
+def pair_of(family, dtype="float32", **changes):
+    base = tiny.random_model(family, initializer_range=0.1, **changes)
     rl = copy.deepcopy(base)
     with torch.no_grad():
         for weight in rl.parameters():
@@ -188,3 +189,16 @@ def test_a_comparison_gives_a_map_by_block(family, dtype, tmp_path, monkeypatch)
     )
     by_block = run.table("attribution").groupby("block")["value"].sum()
     assert list(by_block.index) == list(range(-1, pair.rl.network.blocks)) and by_block.abs().min() > 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_on_its_own_forward_pass_a_neurons_slope_is_that_of_moving_its_weights(family):
+    pair = pair_of(family, enable_moe_block=False)
+    prompt = prompts_of(pair)[1]
+    ids = (5, 80, 17)
+    assert parts_without_slopes(pair.rl.network) == ["heads"]
+    (slopes,) = PointOnPath(pair.rl, pair.base, 0.0, [1]).slopes_of_samples([Written(prompt, ids)], SAMPLING)
+    neuron = int(np.abs(slopes.by_neuron[0]).argmax())
+    moved = (NeuronSwap(pair.base, Site("mlp", 1), alpha, (neuron,)) for alpha in (0.05, -0.05))
+    ahead, back = (score(pair.rl, [Tree(prompt, [ids])], SAMPLING, edits=[edit])[0].logprobs for edit in moved)
+    assert slopes.by_neuron[0, neuron] == pytest.approx(float(ahead - back) / 0.1, rel=0.02)

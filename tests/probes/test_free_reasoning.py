@@ -14,7 +14,8 @@ from entrance_lens.measuring import metrics
 from entrance_lens.measuring.cases import Case, Trace, solution_table
 from entrance_lens.measuring.completions import draw_samples, judge_samples
 from entrance_lens.measuring.free_cases import FreeCase, free_cases
-from entrance_lens.measuring.interventions import Arm, rewind, scored_arms
+from entrance_lens.measuring.interventions import Arm, scored_arms
+from entrance_lens.measuring.rewinding import rewind
 from entrance_lens.models.codec import Codec
 from entrance_lens.probes.entrance.entrance_measure import access_and_execution, free_access
 from entrance_lens.probes.likelihood.likelihood_measure import likelihood

@@ -1,8 +1,11 @@
 """Shapley values, heads, direct attribution, weights, the staircase and the protocol's arms."""
 
+import dataclasses
 import itertools
+from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -10,8 +13,20 @@ from tiny import SAMPLING
 
 from entrance_lens.engine.plan import Plan
 from entrance_lens.engine.prompts import role_indices
-from entrance_lens.hooks import ENTRANCE, ActivationPatch, Role, Site, branches, logit_mix, score
-from entrance_lens.measuring import metrics
+from entrance_lens.errors import InputError
+from entrance_lens.hooks import (
+    ENTRANCE,
+    ActivationPatch,
+    Role,
+    Site,
+    Temperature,
+    WeightBlend,
+    branches,
+    logit_mix,
+    score,
+    sweep,
+)
+from entrance_lens.measuring import interventions, metrics
 from entrance_lens.measuring.interventions import Arm, distance, sampled_arms, scored_arms
 from entrance_lens.measuring.metrics import exact as exact_metrics
 from entrance_lens.probes.blends import protocol
@@ -116,3 +131,38 @@ def test_the_staircase_forces_its_prefixes_and_its_negative_control_fails(llama)
     rates = table.groupby("stair")[["correct", "chance"]].mean()
     assert rates.loc["infeasible entrance"].tolist() == [0, 0]
     assert rates.loc["whole solution", "correct"] > rates.loc["nothing", "correct"] > rates.loc["nothing", "chance"] > 0
+
+
+def test_small_arms_on_the_same_weights_share_a_batch_and_draw_what_they_would_alone(llama, monkeypatch):
+    edits = {
+        "mixed": [logit_mix(llama.base, 1.0, ENTRANCE)],
+        "patched": [ActivationPatch(llama.base, Site("residual", 2))],
+        "blended": [WeightBlend(llama.base, branches([0, 1]), 0.9)],
+        "hot": [Temperature(3.0)],
+        "hot late": [Temperature(3.0, [Role.SECOND_OPENING])],
+        "plain": [],
+    }
+    arms = [Arm.named(name, llama.rl, of_arm) for name, of_arm in edits.items()]
+    alone = [sampled_arms([arm], llama.cases, 12, SAMPLING, seed=0)["arm_samples"] for arm in arms]
+    assert len({tuple(table["completion"]) for table in alone}) == len(arms)
+    calls = mock.Mock(wraps=interventions.sample)
+    monkeypatch.setattr(interventions, "sample", calls)
+    together = sampled_arms(arms, llama.cases, 12, SAMPLING, seed=0)["arm_samples"]
+    pd.testing.assert_frame_equal(together, pd.concat(alone, ignore_index=True))
+    assert calls.call_count == 3
+
+
+def test_an_edit_for_some_prompts_is_scored_on_those_alone(llama):
+    trees = [case.solution_tree for case in llama.cases]
+    for edit in (Temperature(3.0), ActivationPatch(llama.base, Site("mlp", 1))):
+        plain, edited = (score(llama.rl, trees, SAMPLING, edits=edits) for edits in ([], [edit]))
+        narrowed = dataclasses.replace(edit, prompts=range(1, 2))
+        for found in (
+            score(llama.rl, trees, SAMPLING, edits=[narrowed]),
+            sweep(llama.rl, trees, SAMPLING, [[narrowed], []])[0],
+        ):
+            expected = [plain[0], edited[1], *plain[2:]]
+            torch.testing.assert_close([one.logprobs for one in found], [one.logprobs for one in expected])
+            assert not any(one.unreached.any() for one in found)
+    with pytest.raises(InputError, match="range of consecutive"):
+        score(llama.rl, trees, SAMPLING, edits=[Temperature(3.0, prompts=range(9))])

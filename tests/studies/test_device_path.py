@@ -21,6 +21,7 @@ import pytest
 import entrance_lens as el
 from conftest import use_few_strengths
 from entrance_lens.engine import plan
+from entrance_lens.engine.slopes import PointOnPath, Written
 
 folder = sys.argv[1]
 patch = pytest.MonkeyPatch()
@@ -42,14 +43,29 @@ Path(f"{folder}/sure.toml").write_text('extends = "steps"\\nconfidence = true\\n
 of_votes = {"problems": 1, "probes": "members,confidence", "format": f"{folder}/sure.toml"}
 votes = el.compare("organism:base", f"{folder}/thicket", out=f"{folder}/votes", **of_votes, **common)
 
-own = el.load_checkpoint(tiny.random_model("qwen3_5_text"), tokenizer=tiny.byte_tokenizer(), device="standin")
-swap = el.hooks.ModuleSwap(own, "blocks.0.attention", positions=-1)
-el.hooks.sample(own, ["1 + 2", "3"], 2, el.hooks.Sampling(max_new_tokens=4), edits=[swap])
+
+
+def drawn_and_slopes(family, **place):
+    models = (tiny.random_model(family, seed, enable_moe_block=False) for seed in (0, 1))
+    base, rl = (el.load_checkpoint(model, tokenizer=tiny.byte_tokenizer(), **place) for model in models)
+    sampling = el.hooks.Sampling(max_new_tokens=4)
+    halved = el.hooks.Hook(lambda values, _: values / 2, el.hooks.Site("neurons", rl.network.blocks - 1))
+    point = PointOnPath(rl, base, 0.5)
+    prompts = [el.hooks.as_prompt(text, rl) for text in ("1 + 2", "3")]
+    drawn = el.hooks.sample(rl, prompts, 2, sampling, edits=[*point.edits(2), halved])
+    (slopes,) = point.slopes_of_samples([Written(prompts[0], drawn[0][0].ids)], sampling)
+    return [*drawn[1][1].logprobs.tolist(), *slopes.by_role.sum(axis=1).tolist()]
+
+
+places = ({"device": "cpu"}, {"device_map": "standin:0,standin:1"})
+families = ("llama", "qwen3_5_text", "gemma4_text")
+spread = [[drawn_and_slopes(family, **place) for place in places] for family in families]
 
 vocabulary = el.load_checkpoint("organism:rl").model.config.vocab_size
 found = {
     "probes": [name for run in (exact, free, votes) for name in run.manifest["study"]["probes"]],
     "skipped": {**exact.manifest.get("skipped", {}), **free.manifest.get("skipped", {})},
+    "spread": spread,
     "wide": sorted(place for width, place in standin.WIDTHS if width == vocabulary),
 }
 print(json.dumps(found))
@@ -71,3 +87,8 @@ def test_every_probe_runs_on_the_device(found):
 
 def test_nothing_as_wide_as_the_vocabulary_goes_to_the_host(found):
     assert found["wide"] == []
+
+
+def test_a_model_over_two_devices_samples_and_maps_as_on_the_cpu_also_on_its_own_forward_pass(found):
+    for on_the_cpu, spread in found["spread"]:
+        assert spread == pytest.approx(on_the_cpu, abs=1e-3)

@@ -19,8 +19,8 @@ from entrance_lens.measuring.batch import Batch
 from entrance_lens.measuring.cases import Case, Tables, stack
 from entrance_lens.measuring.completions import judge_samples
 from entrance_lens.measuring.free_cases import FreeCase
-from entrance_lens.measuring.interventions import finish, generator, pick, under_top_p
 from entrance_lens.measuring.metrics import score_both_ways
+from entrance_lens.measuring.rewinding import finish, generator, pick, under_top_p
 from entrance_lens.models.checkpoint import Checkpoint
 from entrance_lens.models.sites import FINAL_NORM, UNEMBEDDING
 

@@ -213,7 +213,7 @@ def likeliest_tokens(model: Checkpoint, trees: Sequence[Tree], sampling: Samplin
     chances = [np.zeros(of_tree.shape, np.float32) for of_tree in ids]
 
     def keep_the_best(logits: torch.Tensor, _: Site, tokens: HookTokens) -> None:
-        table = next_token(logits.float(), tokens.roles, sampling)
+        table = next_token(logits.float(), sampling)
         logprobs, columns = table.logprobs.topk(trail.CHOICES_KEPT)
         best = columns if table.ids is None else table.ids.gather(1, columns)
         rows = (tensor.tolist() for tensor in (tokens.prompts, tokens.positions, best, logprobs.exp()))

@@ -255,8 +255,8 @@ def _measures(
 ) -> dict[str, Tensor]:
     """A value of each for each of the `tokens`, which follow these `rows` of the logits."""
     vocabulary = rl_logits.shape[1]
-    base = distribution_of(base_logits, sampling)
-    rl = distribution_of(rl_logits, sampling)
+    base = next_token(base_logits, sampling)
+    rl = next_token(rl_logits, sampling)
     base_logprobs = _every_logprob(base, vocabulary)
     rl_logprobs = _every_logprob(rl, vocabulary)
     base_chances = base_logprobs.exp()
@@ -273,12 +273,6 @@ def _measures(
         "base_choice": base_logits.argmax(-1)[rows],
         "rl_choice": rl_logits.argmax(-1)[rows],
     }
-
-
-def distribution_of(logits: Tensor, sampling: Sampling) -> Distribution:
-    """After temperature, top-k and top-p."""
-    no_roles = torch.zeros(len(logits), dtype=torch.long, device=logits.device)
-    return next_token(logits, no_roles, sampling)
 
 
 def _every_logprob(distribution: Distribution, vocabulary: int) -> Float[Tensor, "token vocabulary"]:

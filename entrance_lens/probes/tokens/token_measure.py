@@ -30,7 +30,7 @@ from torch import Tensor
 from entrance_lens.analysis import arms
 from entrance_lens.analysis.groups import position_of
 from entrance_lens.engine.decoding import Sample
-from entrance_lens.engine.distribution import entropy
+from entrance_lens.engine.distribution import entropy, next_token
 from entrance_lens.engine.prompts import role_indices
 from entrance_lens.errors import InputError
 from entrance_lens.hooks import ENTRANCE, ROLES, ForcedPrefix, Hook, HookTokens, Sampling, Site, logit_mix, sample
@@ -42,7 +42,7 @@ from entrance_lens.models.checkpoint import Checkpoint, Model, as_checkpoint
 from entrance_lens.models.sites import UNEMBEDDING
 from entrance_lens.probes.layer_map.cells import credited
 from entrance_lens.probes.tokens import token_results
-from entrance_lens.probes.tokens.token_divergence import compared_tokens, distribution_of, jensen_shannon
+from entrance_lens.probes.tokens.token_divergence import compared_tokens, jensen_shannon
 from entrance_lens.probes.tokens.token_results import RECOVERED
 from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.tasks.task import Problem, Task
@@ -64,11 +64,11 @@ Cut = tuple[Trace, int]
 
 def divergence(logits: Tensor, theirs: Tensor, sampling: Sampling) -> Float[Tensor, " token"]:
     """Jensen-Shannon, in nats, from two sets of logits and after temperature and top-p."""
-    return jensen_shannon(*(distribution_of(x, sampling).probabilities(x.shape[1]) for x in (logits, theirs)))
+    return jensen_shannon(*(next_token(x, sampling).probabilities(x.shape[1]) for x in (logits, theirs)))
 
 
 def _entropy(logits: Tensor, sampling: Sampling) -> Float[Tensor, " token"]:
-    return entropy(distribution_of(logits, sampling).logprobs)
+    return entropy(next_token(logits, sampling).logprobs)
 
 
 def token_table(batch: Batch, case: Case, writer: str) -> pd.DataFrame:
