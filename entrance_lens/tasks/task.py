@@ -88,7 +88,7 @@ class Traits:
     names_solutions: bool = False
     """Whether it says which solution a correct completion is, although it cannot list them as texts to score."""
     generates: bool = False
-    ahead: str = ""
+    ahead: str = " 1"
     """Text like that which follows an entrance. It decides how the entrance's end is split into tokens."""
 
 
@@ -96,11 +96,8 @@ class Traits:
 class Task(Protocol):
     """Enough to sample, verify and find entrances."""
 
-    @property
-    def traits(self) -> Traits: ...
-
-    @property
-    def format(self) -> Format: ...
+    traits: Traits
+    format: Format
 
     @property
     def columns(self) -> Mapping[str, Sequence[str]]:

@@ -142,7 +142,7 @@ class OwnTask(TextTask):
         super().__init__(format, entrance or getattr(definition, "entrance", None))
         self.definition = definition
         names = verifies and (self._has("solutions") or self._has("solution_of"))
-        self.traits = Traits(name, verifies, names_solutions=names, generates=self._has("generate"), ahead=" 1")
+        self.traits = Traits(name, verifies, names_solutions=names, generates=self._has("generate"))
 
     def _has(self, method: str) -> bool:
         return callable(getattr(self.definition, method, None))

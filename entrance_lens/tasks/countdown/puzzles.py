@@ -77,6 +77,7 @@ class Countdown:
         "numbers": ("numbers", "nums", "reward_model.ground_truth.numbers", "ground_truth.numbers", "gts.numbers"),
         "target": ("target", "reward_model.ground_truth.target", "ground_truth.target", "gts.target"),
     }
+    traits = Traits("countdown", reads_answers=True, generates=True)
     shown: tuple[str, ...] = ("numbers", "target")
     verifies_every_step = True
     """If not, a completion can be correct and yet be none of the listed solutions."""
@@ -90,10 +91,6 @@ class Countdown:
         self.solutions = lru_cache(maxsize=1024)(self._solutions)
         self.judge = lru_cache(maxsize=1 << 15)(self._judge)
         self._answer = lru_cache(maxsize=1 << 15)(self._read_answer)
-
-    @property
-    def traits(self) -> Traits:
-        return Traits("countdown", reads_answers=True, generates=True, ahead=" 1")
 
     def held_out(self, wanted: int, seed: int) -> Iterator[Puzzle]:
         """The search gives up after a number of draws that grows with how many are wanted."""

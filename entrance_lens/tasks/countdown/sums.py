@@ -11,7 +11,7 @@ from entrance_lens.tasks.countdown import expression as ex
 from entrance_lens.tasks.countdown.parser import MAX_DIGITS, Reason, read_steps
 from entrance_lens.tasks.countdown.puzzles import Countdown, Puzzle, write_steps
 from entrance_lens.tasks.format import Format
-from entrance_lens.tasks.task import Judgement, Solution, TooManySolutions, Traits
+from entrance_lens.tasks.task import Judgement, Solution, TooManySolutions
 
 MAX_LISTED = 5
 _LAST_RESULT = re.compile(rf"=\s*([0-9]{{1,{MAX_DIGITS}}})\s*$")
@@ -25,6 +25,7 @@ class Sums(Countdown):
     """
 
     columns: Mapping[str, tuple[str, ...]] = {"numbers": Countdown.columns["numbers"]}
+    traits = dataclasses.replace(Countdown.traits, name="sums")
     shown = ("numbers",)
     verifies_every_step = False
 
@@ -32,10 +33,6 @@ class Sums(Countdown):
         if format.style != "steps":
             raise InputError(f"The task sums needs a format of the style 'steps', and '{format.name}' is not one.")
         super().__init__(format)
-
-    @property
-    def traits(self) -> Traits:
-        return dataclasses.replace(super().traits, name="sums")
 
     def pose(self, numbers: Sequence[int], target: int) -> Puzzle:
         return Puzzle(tuple(numbers), sum(numbers))

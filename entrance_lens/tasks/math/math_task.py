@@ -136,7 +136,7 @@ class Math(TextTask):
             *("gold", "gt", "gts", "solution", "target"),
         ),
     }
-    traits = Traits("math", reads_answers=True, ahead=" 1")
+    traits = Traits("math", reads_answers=True)
 
     def gold(self, problem: TextProblem) -> str:
         return f" \\boxed{{{problem.answer}}}"

@@ -81,7 +81,7 @@ class TextTask:
     calculation is."""
 
     columns: Mapping[str, tuple[str, ...]] = {"problem": QUESTION_COLUMNS}
-    traits = Traits("text", verifies=False, ahead=" 1")
+    traits = Traits("text", verifies=False)
     styles: tuple[str, ...] = ("free",)
 
     def __init__(self, format: Format, entrance: str | re.Pattern[str] | None = None) -> None:
