@@ -284,9 +284,9 @@ class ListedTask(OwnTask):
         return any(len(self.openings(problem, text)) > 1 for text in self.texts(problem))
 
     def reading(self, problem: TextProblem) -> Reading:
-        return WholeText(partial(self.role, problem))
+        return WholeText(partial(self.solution_role, problem))
 
-    def role(self, problem: TextProblem, text: str) -> Role:
+    def solution_role(self, problem: TextProblem, text: str) -> Role:
         """`first_operand` is the entrance's role, whatever it is made of."""
         if text.strip() in (one.text.strip() for one in self.solutions(problem)):
             return Role.OTHER
@@ -301,9 +301,6 @@ class ListedTask(OwnTask):
         """Whether the text stops inside a choice that a solution goes on with, as `1` does inside `12`."""
         longer = (self.openings(problem, whole) for whole in self.texts(problem) if whole.startswith(text))
         return any(len(choices) >= count and choices[count - 1].end > len(text) for choices in longer)
-
-    def solution_role(self, problem: TextProblem, text: str) -> Role:
-        return self.role(problem, text)
 
     def stairs(self, solution: Solution) -> Mapping[str, str]:
         assert self.pattern

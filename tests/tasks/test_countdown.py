@@ -91,7 +91,7 @@ def test_any_text_gets_a_reason_and_a_role(pieces):
     for task in (THINK, STEPS, DIRECT):
         judgement = task.judge(problem, text)
         assert judgement.correct == (judgement.reason is None)
-        assert task.role(problem, text) != "prompt"
+        assert task.reading(problem).after(text).role != "prompt"
 
 
 @pytest.mark.parametrize(
@@ -153,13 +153,13 @@ def test_the_step_format_lists_exactly_the_traces_within_its_limits():
 
 def test_roles_name_the_slot_that_is_predicted():
     def roles(task, problem, *pieces):
-        return [task.role(problem, "".join(pieces[:n])).value for n in range(len(pieces) + 1)]
+        return [task.reading(problem).after("".join(pieces[:n])).role.value for n in range(len(pieces) + 1)]
 
     assert roles(DIRECT, Puzzle((4, 45, 12), 61), " (", "4", "5", " +", " 1", "2", ") +", " 4", " ") == [
         *("first_operand", "first_operand", "boundary", "first_operator"),
         *("second_opening", "second_opening", "second_opening", "later_choice", "later_choice", "other"),
     ]
-    assert DIRECT.role(Puzzle((4, 45, 12), 61), " 1") == "first_operand"
+    assert DIRECT.reading(Puzzle((4, 45, 12), 61)).after(" 1").role == "first_operand"
     assert roles(STEPS, Puzzle((2, 3, 9), 21), " 2", " *", " 9", " =", " 1", "8", " ;", " 3", " +", " 18 = 21") == [
         *("first_operand", "first_operator", "later_choice", "other", "computed", "computed", "other"),
         *("second_opening", "second_opening", "later_choice", "other"),

@@ -143,10 +143,6 @@ class Countdown:
             return WholeText(partial(self.solution_role, problem))
         return FreeText(Rules(self._question(problem), problem.numbers, starts_at_once=self.format.verifies_steps))
 
-    def role(self, problem: Puzzle, text: str) -> Role:
-        """The role of the position that follows this start of a completion."""
-        return self.reading(problem).after(text).role
-
     def solution_role(self, problem: Puzzle, text: str) -> Role:
         if self.format.style == "expression":
             return expression_role(text, problem.numbers)

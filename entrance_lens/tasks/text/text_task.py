@@ -132,9 +132,6 @@ class TextTask:
             return _BeforeTheMatch(self.pattern, self.traits.ahead)
         return FreeText(Rules(problem.question, find_openings=self._calculations))
 
-    def role(self, problem: TextProblem, text: str) -> Role:
-        return self.reading(problem).after(text).role
-
     def openings(self, problem: TextProblem, completion: str) -> list[Opening]:
         """A pattern's first group is the label, if it has one. The rest of the match is what closes the opening."""
         text = self.format.until_stop(completion)
