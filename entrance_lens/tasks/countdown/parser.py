@@ -191,8 +191,8 @@ def read_answer(text: str, numbers: Sequence[int], target: int, step_separator: 
     return Answer(reason, tree, answer_opening(tree), canonical(tree), label)
 
 
-def check(expression: Expression, numbers: Sequence[int], target: int) -> Node:
-    """The expression, if it uses each number exactly once and equals the target."""
+def check(expression: Expression, numbers: Sequence[int], target: int) -> None:
+    """Reject the expression unless it uses each number exactly once and equals the target."""
     if not isinstance(expression, Node) or sorted(operands(expression)) != sorted(numbers):
         raise Rejected(Reason.WRONG_NUMBERS)
     try:
@@ -201,7 +201,6 @@ def check(expression: Expression, numbers: Sequence[int], target: int) -> Node:
         raise Rejected(Reason.DIVISION_BY_ZERO) from None
     if value != target:
         raise Rejected(Reason.WRONG_VALUE)
-    return expression
 
 
 def read_steps(trace: str, numbers: Sequence[int], separator: str) -> Expression:

@@ -1,9 +1,7 @@
 """The Countdown task: reach a target from a few numbers, using each exactly once.
 
-Solvable Countdown problems, drawn from a format's problem space.
-
-A hash of its numbers and target puts each problem in the training or the held-out split for good, so no
-seed can make a study meet a problem that a recipe trained on.
+Problems are drawn from a format's problem space. A hash of its numbers and target puts each in the training or the
+held-out split for good, so no seed can make a study meet a problem that a recipe trained on.
 """
 
 import dataclasses
@@ -31,7 +29,7 @@ from entrance_lens.tasks.countdown.parser import (
 from entrance_lens.tasks.format import Format, Question
 from entrance_lens.tasks.roles import Reading, Role, WholeText, expression_role, opening_role, step_role
 from entrance_lens.tasks.task import Judgement, Solution, Traits, falls_in_held_out
-from entrance_lens.tasks.text.openings import Opening, find_entrance, find_openings, summarise
+from entrance_lens.tasks.text.openings import Opening, find_openings, summarise
 from entrance_lens.tasks.text.reading import FreeText, Rules
 
 MAX_SEEN_OPERATORS = 8
@@ -116,8 +114,9 @@ class Countdown:
 
     def read(self, fields: Mapping[str, Any]) -> Puzzle:
         given = fields["numbers"]
-        numbers = list(map(_whole, given if isinstance(given, list) else _LISTED.findall(str(given))))
-        solver.check_numbers(numbers, target := _whole(fields["target"]))
+        numbers = list(map(_whole_number, given if isinstance(given, list) else _LISTED.findall(str(given))))
+        target = _whole_number(fields["target"])
+        solver.check_numbers(numbers, target)
         return Puzzle(tuple(sorted(numbers) if self.format.problems.ascending else numbers), target, fields["prompt"])
 
     def identity(self, problem: Puzzle) -> object:
@@ -179,7 +178,7 @@ class Countdown:
         return len(problem.numbers) > 2 or not self.format.finite
 
     def stairs(self, solution: Solution) -> dict[str, str]:
-        return solver.stairs(solution.text, steps="=" in solution.text)
+        return solver.stairs(solution.text)
 
     def chance(self, problem: Puzzle, prefix: str) -> float:
         traces = [s.text for s in self.solutions(problem) if s.text.startswith(prefix) and "=" in s.text]
@@ -246,35 +245,31 @@ class Countdown:
             found = self._answer(problem, text if self.format.verifies_steps else final_answer(text))
         except Rejected as rejection:
             found = Answer(rejection.reason.value)
-        finder = find_openings if retries else find_entrance
-        trace_opening, calculation, tries = summarise(finder(text, self._question(problem), problem.numbers))
+        written = find_openings(text, self._question(problem), problem.numbers, retries=retries)
+        trace_opening, calculation, tries = summarise(written)
         answer_opening = found.opening
         if self.format.style == "expression":
             answer_opening = answer_opening or _opening(plain_operators(text))
             if isinstance(found.tree, ex.Node):
-                calculation = "".join(map(str, next(ex.calculation_orders(found.tree))[0]))
+                calculation = _first_calculation(found.tree)
                 trace_opening = _opening(calculation)
         entrance = answer_opening if self.format.opening == "answer" else trace_opening
         openings = (entrance, trace_opening, answer_opening, calculation)
         right = found.reason is None
         units = (None, found.canonical if right else None, found.distinct)
         judgement = Judgement(right, found.reason, *openings, *units, retries=tries, answer=found.canonical)
-        if not right:
+        if not right or self.format.finite or not isinstance(found.tree, ex.Node):
             return judgement
-        solving = None if self.format.finite else self._solving_opening(problem, text, found)
-        return dataclasses.replace(judgement, solving_opening=solving)
+        return dataclasses.replace(judgement, solving_opening=self._solving_opening(problem, text, found.tree))
 
-    def _solving_opening(self, problem: Puzzle, text: str, found: Answer) -> str | None:
+    def _solving_opening(self, problem: Puzzle, text: str, tree: ex.Node) -> str | None:
         """The last attempt with which the answer can be worked out. With none, the answer's own first step."""
-        if not isinstance(found.tree, ex.Node):
-            return None
-        can_open = ex.openings(found.tree)
+        can_open = ex.openings(tree)
         attempts = (opening.label for opening in reversed(self.openings(problem, text)))
-        first_step = "".join(map(str, next(ex.calculation_orders(found.tree))[0]))
-        return next((label for label in attempts if label in can_open), _opening(first_step))
+        return next((label for label in attempts if label in can_open), _opening(_first_calculation(tree)))
 
 
-def _whole(value: Any) -> int:
+def _whole_number(value: Any) -> int:
     """An exponent is accepted if every digit is written, since a spreadsheet may otherwise have rounded the number."""
     text = str(value).strip()
     if (written := _EXPONENT.fullmatch(text)) and len(written[1] or "") >= int(written[2]):
@@ -284,7 +279,12 @@ def _whole(value: Any) -> int:
     return int(text.partition(".")[0])
 
 
+def _first_calculation(tree: ex.Node) -> str:
+    return "".join(map(str, next(ex.calculation_orders(tree))[0]))
+
+
 def _opening(text: str) -> str | None:
+    """The number and the operator that the text starts with, such as `30+`."""
     return "".join(match.groups()) if (match := _OPENING.match(text)) else None
 
 
@@ -300,28 +300,28 @@ def _write_step(node: ex.Node) -> str:
     return f" {left} {node.operator} {right} = {result}"
 
 
-def is_held_out(problem: "Puzzle") -> bool:
+def is_held_out(problem: Puzzle) -> bool:
     return falls_in_held_out(repr((sorted(problem.numbers), problem.target)))
 
 
-def training_candidates(task: "Countdown", seed: int) -> Iterator["Puzzle"]:
+def training_candidates(task: Countdown, seed: int) -> Iterator[Puzzle]:
     """Problems of the training split in random order, solvable or not."""
     return (problem for problem in candidates(task, seed, LISTABLE_SPACE) if not is_held_out(problem))
 
 
 @lru_cache(maxsize=4)
-def solvable(kind: Any, format: Format, seed: int, count: int) -> list["Puzzle"]:
+def solvable(kind: Any, format: Format, seed: int, count: int) -> list[Puzzle]:
     """Of the training split. Solving them takes a while, and the arms of a study share them."""
     task = kind(format)
     return list(itertools.islice(filter(task.texts, training_candidates(task, seed)), count))
 
 
-def held_out(task: "Countdown", at_most: int, seed: int) -> list["Puzzle"]:
+def held_out(task: Countdown, at_most: int, seed: int) -> list[Puzzle]:
     """A smaller count gives the start of the same list."""
     return list(itertools.islice(task.held_out(at_most, seed), at_most))
 
 
-def candidates(task: "Countdown", seed: int, draws: int) -> Iterator["Puzzle"]:
+def candidates(task: Countdown, seed: int, draws: int) -> Iterator[Puzzle]:
     """Problems in random order, no two with the same numbers and target."""
     rng = random.Random(seed)
     space = task.format.problems

@@ -161,11 +161,13 @@ def _calculations(left: Numbers, right: Numbers, value: Value) -> Iterator[tuple
                     yield a, operator, b
 
 
-def stairs(text: str, *, steps: bool) -> dict[str, str]:
-    """
-    >>> stairs(" 2 + 3 = 5 ; 5 * 4 = 20", steps=True)["calculation 1"]
+def stairs(text: str) -> dict[str, str]:
+    """Ever longer starts of a trace of steps, or of one expression.
+
+    >>> stairs(" 2 + 3 = 5 ; 5 * 4 = 20")["calculation 1"]
     ' 2 + 3 = 5'
     """
+    steps = "=" in text
     ends = [symbol.end() for symbol in (_STEP_SYMBOL if steps else _EXPRESSION_SYMBOL).finditer(text)]
     calculations = ends[3:-1:4] if steps else ends[2:-1:2]
     return {
@@ -203,5 +205,6 @@ def _choices(pattern: re.Pattern[str], text: str, numbers: Sequence[int]) -> Cho
 
 
 def _finishing(given: Choices, solutions: Iterable[Choices]) -> float:
+    """The chance that blind play goes on from the `given` choices to one of the solutions."""
     rests = (choices[len(given) :] for choices in solutions if choices[: len(given)] == given)
     return float(sum(math.prod(chance for _, chance in rest) for rest in rests))

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import dropwhile, islice
+from itertools import dropwhile
 
 GAP = r"(?:[ \t\u00a0\u202f]|\\[,;! ]){0,12}+"
 NUMBER = r"(?:[0-9]{1,3}(?:(?:,|\{,\}|\\,)[0-9]{3}){1,9}(?![0-9])|[0-9]{1,30}+(?![0-9]))(?:\.[0-9]++)?|\.[0-9]++"
@@ -85,8 +85,8 @@ class Chain:
         return available - Counter(self.operands) + Counter([self.result] if self.result else [])
 
 
-def find_openings(text: str, question: str = "", given: Sequence[int] = ()) -> list[Opening]:
-    """The entrance, then each retry's opening. An expression copied from the question is passed over.
+def find_openings(text: str, question: str = "", given: Sequence[int] = (), *, retries: bool = True) -> list[Opening]:
+    """The entrance, then with `retries` each retry's opening. An expression copied from the question is passed over.
 
     With `given` numbers, a retry is a calculation that starts again from them. Without, it is the first one after a
     second thought, such as "wait".
@@ -99,6 +99,8 @@ def find_openings(text: str, question: str = "", given: Sequence[int] = ()) -> l
     available = Counter[str]()
     previous = 0
     for chain in dropwhile(partial(is_copied, text, question, given), chains(text)):
+        if not retries:
+            return [chain.opening]
         used = Counter(chain.operands)
         between = text[previous : chain.opening.start]
         if found and END_OF_REASONING.search(between):
@@ -109,12 +111,6 @@ def find_openings(text: str, question: str = "", given: Sequence[int] = ()) -> l
         available = chain.leaves(available)
         previous = chain.end
     return found
-
-
-def find_entrance(text: str, question: str = "", given: Sequence[int] = ()) -> list[Opening]:
-    """The first of `find_openings` alone, without reading on."""
-    not_copied = dropwhile(partial(is_copied, text, question, given), chains(text))
-    return [chain.opening for chain in islice(not_copied, 1)]
 
 
 def is_copied(text: str, question: str, given: Sequence[int], chain: Chain) -> bool:
