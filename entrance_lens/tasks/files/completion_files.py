@@ -20,33 +20,9 @@ from entrance_lens.tasks.files.completion_rows import (
 from entrance_lens.tasks.files.problem_files import ProblemIndex, problem_columns, problem_in
 from entrance_lens.tasks.files.rows import CutOff, Rows, read_rows
 from entrance_lens.tasks.math.grading import same_gold
-from entrance_lens.tasks.math.math_task import Math
+from entrance_lens.tasks.math.math_task import Math, gold_text
 from entrance_lens.tasks.task import Problem, Task
 from entrance_lens.tasks.text.text_task import TextProblem, TextTask
-
-
-class Repeats:
-    """Two samples may well have one text, so only a server's id for a response can show that one is repeated."""
-
-    def __init__(self) -> None:
-        self._first_places: dict[tuple[str, str, str, str], str] = {}
-
-    def refuse(self, row: Any, checkpoint: str, place: str) -> None:
-        response = lookup(row, "response.body") or row
-        identity = lookup(response, "id")
-        choices = lookup(response, "choices")
-        if identity is None or not isinstance(choices, list):
-            return
-        for choice in choices:
-            if (index := lookup(choice, "index")) is None:
-                continue
-            key = (checkpoint, str(identity), str(index), str(hash(repr(choice))))
-            if key in self._first_places:
-                raise InputError(
-                    f"sample {index} of the response '{identity}' is repeated from {self._first_places[key]}. A "
-                    "repeated sample would lower coverage and narrow the intervals. Remove the repeated rows."
-                )
-            self._first_places[key] = place
 
 
 class FileRow(NamedTuple):
@@ -98,7 +74,7 @@ class CompletionFiles:
         self.files_by_checkpoint: dict[str, dict[str, None]] = defaultdict(dict)
         self.rows = self._all_rows()
         self._passed_over: list[str] = []
-        self._repeats = Repeats()
+        self._first_places: dict[tuple[str, str, str, str], str] = {}
         self._names: dict[str, str] = {}
         self._spelled: dict[str, Problem] = {}
         listed = read_rows(problems, list(self.columns)) if problems else None
@@ -186,10 +162,28 @@ class CompletionFiles:
             self.other_rows += 1
             return
         name = self.checkpoint_of(found)
-        self._repeats.refuse(row, name, place)
+        self._refuse_repeats(row, name, place)
         for text, truncated, recorded, member, ids in written:
             self.empty += not text.strip()
             yield Completion(name, problem, text, truncated, recorded, place, member and self._one_name(member), ids)
+
+    def _refuse_repeats(self, row: Any, checkpoint: str, place: str) -> None:
+        """Two samples may well have one text, so only a server's id for a response can show that one is repeated."""
+        response = lookup(row, "response.body") or row
+        identity = lookup(response, "id")
+        choices = lookup(response, "choices")
+        if identity is None or not isinstance(choices, list):
+            return
+        for choice in choices:
+            if (index := lookup(choice, "index")) is None:
+                continue
+            key = (checkpoint, str(identity), str(index), str(hash(repr(choice))))
+            if key in self._first_places:
+                raise InputError(
+                    f"sample {index} of the response '{identity}' is repeated from {self._first_places[key]}. A "
+                    "repeated sample would lower coverage and narrow the intervals. Remove the repeated rows."
+                )
+            self._first_places[key] = place
 
     def _one_name(self, written: str) -> str:
         """Names that differ only in letter case, character forms or a last full stop are one, as first written."""
@@ -220,7 +214,7 @@ class CompletionFiles:
             return
         for name in ("ground_truth", "expected_answer", "gold", "gt"):
             gold = lookup(row, name)
-            if gold is not None and not same_gold(_gold_text(gold), _gold_text(answer)):
+            if gold is not None and not same_gold(gold_text(gold), gold_text(answer)):
                 raise InputError(f"`answer` and `{name}` differ. Name the gold one with --columns answer=NAME.")
 
     def _one_object(self, problem: Problem) -> Problem:
@@ -234,11 +228,6 @@ class CompletionFiles:
 def _has_samples(row: Any, columns: Columns) -> bool:
     has_a_label = any(columns.has(row, field) for field in ("c", "correct"))
     return has_a_label or has_completions(row, columns) or _is_failed_request(row, columns)
-
-
-def _gold_text(value: Any) -> str:
-    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-    return text.rpartition("####")[2].strip()
 
 
 def _is_failed_request(row: Any, columns: Columns) -> bool:

@@ -128,6 +128,12 @@ def _value(atom: re.Match[str]) -> str:
     return "/".join(plain_number(atom[part]) for part in ("top", "bottom", "number") if atom[part])
 
 
+def gold_text(value: Any) -> str:
+    """A file's gold answer, which may be a list, or a worked solution that ends in GSM8K's `####` line."""
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return text.rpartition("####")[2].strip()
+
+
 class Math(TextTask):
     columns: Mapping[str, tuple[str, ...]] = {
         "problem": QUESTION_COLUMNS,
@@ -142,9 +148,8 @@ class Math(TextTask):
         return f" \\boxed{{{problem.answer}}}"
 
     def _answer(self, fields: Mapping[str, Any]) -> str:
-        given = fields["answer"]
-        answer = ", ".join(map(str, given)) if isinstance(given, list) else str(given)
-        if (answer := answer.rpartition("####")[2].strip()).lower() in ("", "nan", "<na>", "null"):
+        answer = gold_text(fields["answer"])
+        if answer.lower() in ("", "nan", "<na>", "null"):
             raise InputError(f"the answer is empty{answer and f' ({answer})'}. Fill it in, or remove the row.")
         if _NUMBER.fullmatch(answer):  # As LaTeX, a space would multiply and an `e` would be Euler's number.
             return f"{Decimal(''.join(answer.split())):f}"

@@ -21,6 +21,7 @@ _LAST_LETTERS = re.compile(
     r"(?:/[a-z]{1,2})?(?:\^\{?[23]\}?)?"
 )
 _SURE_UNITS = {"mm", "cm", "dm", "km", "mg", "kg", "ml", "mL", "ft", "in", "yd", "mi", "lb", "oz", "hr", "am", "pm"}
+_SURE_UNITS |= {"st", "nd", "rd", "th"}
 _UNITS_EVEN_IF_JOINED = set("mgshL")
 _UNITS_AFTER_A_SPACE = _UNITS_EVEN_IF_JOINED | set("tldNJWVK")
 _BASE = re.compile(r"[0-9A-F.]_\{?([0-9]+)\}*$")
@@ -40,8 +41,6 @@ _INNERMOST_BRACKETS = re.compile(r"[(\[{][^()\[\]{}]*[)\]}]")
 _EQUALS = re.compile(r"(?<![<>!])=")
 _COMBINES_UNKNOWNS = re.compile(r"^[0-9]|(?<![({,])-|[+*/^]|\\(?:[dt]?frac|sqrt|cdot|times)")
 MOST_NESTED_BRACKETS = 20
-
-_SURE_UNITS |= {"st", "nd", "rd", "th"}
 
 
 def _written_out(number: re.Match[str]) -> str:
