@@ -117,7 +117,8 @@ class Tally:
         self.samples = 0.0
 
     def sampled(self, tokens: int, samples: float) -> None:
-        self.tokens, self.samples = self.tokens + tokens, self.samples + samples
+        self.tokens += tokens
+        self.samples += samples
 
     def take(self) -> tuple[int, float]:
         taken = (self.tokens, self.samples)

@@ -105,7 +105,8 @@ def extended(
         if len(layers) > MAX_EXTENDS:
             raise InputError(f"'{parent}' is part of a loop of `extends`, or over {MAX_EXTENDS} files deep.")
         path = find(str(parent), folder)
-        layers.append(located(read_toml(path), folder := path.parent, paths))
+        folder = path.parent
+        layers.append(located(read_toml(path), folder, paths))
     return reduce(combine, reversed(layers))
 
 

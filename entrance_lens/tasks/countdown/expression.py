@@ -156,6 +156,7 @@ _POINT = [random.Random(index).randrange(_PRIME) for index in range(16)]
 
 
 def _ratio(expression: Expression, point: Iterator[int]) -> tuple[int, int]:
+    """Its numerator and denominator, with the point's coordinates in place of its operands."""
     if isinstance(expression, int):
         return next(point), 1
     a, b = _ratio(expression.left, point)

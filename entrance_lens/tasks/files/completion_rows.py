@@ -140,6 +140,7 @@ def _are_objects(value: Any) -> bool:
 
 
 def _are_parts(items: list[Any]) -> bool:
+    """Whether they are the typed parts of one message, and not several completions."""
     return bool(items) and all(isinstance(item, Mapping) and "type" in item for item in items)
 
 

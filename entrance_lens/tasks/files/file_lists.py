@@ -86,7 +86,7 @@ def checkpoint_of_each(sources: Sequence[str]) -> dict[str, str]:
     files: dict[Path, str] = {}
     for file in with_rows or listed:
         files.setdefault(Path(file).expanduser().resolve(), file)
-    wholes = {file: _whole(file) for file in files.values()}
+    wholes = {file: _checkpoint_names(file) for file in files.values()}
     sizes = Counter(wholes.values())
     for file in wholes:
         shard = _SHARD.search(_stem(file))
@@ -108,7 +108,7 @@ def qwen_run_of(file: str) -> str:
     return str(Path(file).with_name(named["run"])) if named else file
 
 
-def _whole(file: str) -> tuple[str, str]:
+def _checkpoint_names(file: str) -> tuple[str, str]:
     """A short and a full name for what this file is all of, or is a shard of."""
     folder = Path(file).parent
     stem = _stem(file)
@@ -136,7 +136,9 @@ def _model_folder(folder: Path) -> Path:
 def missing_shards(files: Sequence[str]) -> Iterator[str]:
     """A sentence on each set of files whose names say that there are more."""
     numbered = ((file, _SHARD.search(_stem(file))) for file in files)
-    sets = Counter((_whole(file), int(shard["count"])) for file, shard in numbered if shard and shard["count"])
+    sets = Counter(
+        (_checkpoint_names(file), int(shard["count"])) for file, shard in numbered if shard and shard["count"]
+    )
     for ((name, _), count), found in sets.items():
         if found < count:
             yield f"Only {found} of the {count} shards of '{name}' were given."
@@ -225,6 +227,7 @@ def _shared_words(names: Sequence[str]) -> Counter[str]:
 
 
 def _stage(name: str, shared_words: Counter[str]) -> int:
+    """Its rank in training: the base, the other `_STARTS`, any other name, and then `_ENDS`."""
     telling_words = set(_words(name) - shared_words)
     if telling_words & _START_WORDS and not telling_words & _LATER_WORDS:
         return 0

@@ -238,6 +238,7 @@ def sides(formula: str) -> list[str]:
 
 
 def _has_one_value(side: str, question: str) -> bool:
+    """Whether an equation's side is a calculation, a name, or what the question asks for."""
     figures = _ORNAMENT.sub("", side)
     if not has_variables(figures) or not _COMBINES_UNKNOWNS.search(figures):
         return True

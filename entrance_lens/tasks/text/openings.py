@@ -129,6 +129,7 @@ def summarise(openings: Sequence[Opening]) -> tuple[str | None, str | None, int]
 
 
 def starts_again(between: str, used: Counter[str], available: Counter[str], fresh: Counter[str]) -> bool:
+    """Whether a calculation is a retry. `between` is the text since the last, and `fresh` has the given numbers."""
     if not fresh:
         return bool(SECOND_THOUGHT.search(between))
     if not used <= fresh:
