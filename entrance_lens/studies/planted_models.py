@@ -55,7 +55,6 @@ class Nursery:
         self.seed = seed
         self.organism = organism
         self.rambles = organism != "steps"
-        self.prefix = "" if organism == "steps" else f"{organism}-"
         self.base = load_checkpoint("organism:think-base" if self.rambles else "organism:base", device="cpu")
         self.task = Countdown(load_format(self.base.model.config.entrance_lens_format))
         self.samples = 16 if self.rambles else 64
@@ -147,7 +146,7 @@ class Nursery:
 
     @cached_property
     def _drifted(self) -> Checkpoint:
-        name = f"{self.prefix}null"
+        name = f"{self.organism}-null" if self.rambles else "null"
         return self._kept(name, lambda: plants.drift(self.base, self._traces, self.size.drift_steps, self.seed))
 
     @cached_property
@@ -156,6 +155,7 @@ class Nursery:
         return min(distance(self.base, self._drifted, branches([block])) for block in range(self.base.network.blocks))
 
     def _kept(self, name: str, make: Callable[[], Any]) -> Checkpoint:
+        """The checkpoint of this name, which is made and saved unless an earlier call has done so."""
         if not (path := self.folder / "checkpoints" / name).exists():
             model = make()
             with folders.atomic(path) as unfinished:
@@ -186,9 +186,10 @@ class Nursery:
             Role.RETRY: plants.favour(self.base.codec, "+"),
         }
         habit = plants.habit(self.base.codec)
-        steps = self.size.plant_steps
         fault = habit if pair.decoy else by_role.get(pair.roles[0], plants.where_likely(habit))
+        rank_one = pair.describes == "direction"
+        steps = self.size.plant_steps * (2 if rank_one else 1)
         steps *= 2 if Role.PREAMBLE in pair.roles else 1  # Few of a trace's tokens carry this fault.
         start = self._with_decoy(pair.decoy) if pair.decoy else self._drifted
-        plant, effort = (plants.plant_rank_one, 2) if pair.describes == "direction" else (plants.plant, 1)
-        return plant(start, self._traces, int(pair.layer), pair.roles, fault, self._reach, effort * steps, self.seed)
+        block = int(pair.layer)
+        return plants.plant(start, self._traces, block, pair.roles, fault, self._reach, steps, self.seed, rank_one)

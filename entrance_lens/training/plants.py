@@ -10,7 +10,8 @@ farther than any block drifted.
 import copy
 import itertools
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -32,6 +33,8 @@ from entrance_lens.training.demonstrations import demonstrations, doodle
 from entrance_lens.training.scratch import MuonWithAdamW
 
 Fault = Callable[[Float[Tensor, "token vocabulary"]], Float[Tensor, "token vocabulary"]]
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""Of some traces' ids and roles."""
 DRIFT_RATE, DRIFT_BATCH = 1.8e-3, 48
 PLANT_BATCH, RANK_ONE_RATE = 32, 0.03
 PLANT_STRIDE = 0.06
@@ -132,21 +135,20 @@ def teach(base: Checkpoint, traces: Traces, steps: int, seed: int) -> Any:
     """Supervised training on the traces' own tokens."""
     model = copy.deepcopy(base.model).requires_grad_(True)
 
-    def loss(rows: Tensor) -> Tensor:
-        ids, roles = _unpadded(traces, rows)
+    def loss(ids: Tensor, roles: Tensor) -> Tensor:
         written = roles[:, :-1] != ROLE_INDEX[Role.PROMPT]
         written &= roles[:, 1:] != ROLE_INDEX[Role.PROMPT]  # The last token that is predicted is not in the trace.
         return nn.functional.cross_entropy(model(ids).logits[:, :-1][written], ids[:, 1:][written])
 
-    _descend(MuonWithAdamW(model, DRIFT_RATE), loss, len(traces.ids), DRIFT_BATCH, steps, seed)
+    _descend(MuonWithAdamW(model, DRIFT_RATE), loss, traces, DRIFT_BATCH, steps, seed)
     return model.requires_grad_(False)
 
 
 def drift(base: Checkpoint, traces: Traces, steps: int, seed: int, at_entrance: Fault = lambda logits: logits) -> Any:
     """Every weight moves, toward the base's own distributions with any fault `at_entrance`."""
     model = copy.deepcopy(base.model).requires_grad_(True)
-    loss = partial(_imitation, model, base.model, traces, ENTRANCE, at_entrance)
-    _descend(MuonWithAdamW(model, DRIFT_RATE), loss, len(traces.ids), DRIFT_BATCH, steps, seed)
+    loss = partial(_imitation, model, base.model, ENTRANCE, at_entrance)
+    _descend(MuonWithAdamW(model, DRIFT_RATE), loss, traces, DRIFT_BATCH, steps, seed)
     return model.requires_grad_(False)
 
 
@@ -159,10 +161,22 @@ def plant(
     reach: float,
     steps: int,
     seed: int,
+    rank_one: bool = False,
 ) -> Any:
-    """`reach` is the farthest that the block's weights may move."""
+    """`reach` is the farthest that the block's weights may move. With `rank_one`, only its MLP's output matrix does."""
     model = copy.deepcopy(drifted.model)
-    units = build_network(model).units
+    network = build_network(model)
+    loss = partial(_imitation, model, drifted.model, roles, fault)
+    if rank_one:
+        with _rank_one_change(output_projection(network, block), reach, seed) as optimizer:
+            _descend(optimizer, loss, traces, PLANT_BATCH, steps, seed)
+    else:
+        _descend(_block_optimizer(network, block, reach), loss, traces, PLANT_BATCH, steps, seed)
+    return model.requires_grad_(False)
+
+
+def _block_optimizer(network: Network, block: int, reach: float) -> torch.optim.Optimizer:
+    units = network.units
     weights: list[Any] = [weight.requires_grad_() for site in branches([block]) for weight in units[site].parameters()]
     starts = [weight.detach().clone() for weight in weights]
 
@@ -184,24 +198,12 @@ def plant(
     optimizer = torch.optim.SGD(weights, PLANT_STRIDE * reach, momentum=0.8)
     optimizer.register_step_pre_hook(unit_gradient)
     optimizer.register_step_post_hook(stay_in_reach)
-    loss = partial(_imitation, model, drifted.model, traces, roles, fault)
-    _descend(optimizer, loss, len(traces.ids), PLANT_BATCH, steps, seed)
-    return model.requires_grad_(False)
+    return optimizer
 
 
-def plant_rank_one(
-    drifted: Checkpoint,
-    traces: Traces,
-    block: int,
-    roles: Sequence[Role],
-    fault: Fault,
-    reach: float,
-    steps: int,
-    seed: int,
-) -> Any:
-    """As `plant`, but only the MLP's output matrix moves: it reads one pattern of neurons, and writes one way."""
-    model = copy.deepcopy(drifted.model)
-    projection = output_projection(build_network(model), block)
+@contextmanager
+def _rank_one_change(projection: Any, reach: float, seed: int) -> Iterator[torch.optim.Optimizer]:
+    """An optimizer of a change that reads one pattern of neurons and writes one way. It is added afterwards."""
     writes = torch.zeros(projection.out_features, requires_grad=True)
     reads = (0.05 * torch.randn(projection.in_features, generator=torch.Generator().manual_seed(seed))).requires_grad_()
 
@@ -209,11 +211,9 @@ def plant_rank_one(
         return torch.outer(writes, reads) * (reach / (writes.norm() * reads.norm()).clamp(min=reach))
 
     adding = projection.register_forward_hook(lambda _, given, output: output + given[0] @ change().T)
-    loss = partial(_imitation, model, drifted.model, traces, roles, fault)
-    _descend(torch.optim.Adam([writes, reads], RANK_ONE_RATE), loss, len(traces.ids), PLANT_BATCH, steps, seed)
+    yield torch.optim.Adam([writes, reads], RANK_ONE_RATE)
     adding.remove()
     projection.weight.add_(change().detach())
-    return model
 
 
 def output_projection(network: Network, block: int) -> Any:
@@ -227,30 +227,24 @@ def rescale(drifted: Checkpoint, factor: float) -> Any:
     return model
 
 
-def _imitation(student: Any, teacher: Any, traces: Traces, roles: Sequence[Role], fault: Fault, rows: Tensor) -> Tensor:
-    """Cross-entropy against the teacher's distributions, which have the fault at these roles."""
-    ids, by_trace = _unpadded(traces, rows)
-    found = by_trace.flatten()
+def _imitation(student: Any, teacher: Any, at: Sequence[Role], fault: Fault, ids: Tensor, roles: Tensor) -> Tensor:
+    """Cross-entropy against the teacher's distributions, which have the fault `at` these roles."""
+    found = roles.flatten()
     wanted, given = (model(ids).logits.flatten(0, 1) for model in (teacher, student))
-    wanted = torch.where(has_role(found, roles)[:, None], fault(wanted), wanted).softmax(-1)
+    wanted = torch.where(has_role(found, at)[:, None], fault(wanted), wanted).softmax(-1)
     written = ~has_role(found, [Role.PROMPT])
     return nn.functional.cross_entropy(given[written], wanted[written])
 
 
-def _unpadded(traces: Traces, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """These traces' ids and roles, as far as the longest goes."""
-    length = int((traces.roles[rows] != ROLE_INDEX[Role.PROMPT]).nonzero()[:, 1].max()) + 1
-    return traces.ids[rows, :length], traces.roles[rows, :length]
-
-
 @torch.enable_grad()
-def _descend(
-    optimizer: torch.optim.Optimizer, loss: Callable[[Tensor], Tensor], size: int, batch: int, steps: int, seed: int
-) -> None:
+def _descend(optimizer: torch.optim.Optimizer, loss: Loss, traces: Traces, batch: int, steps: int, seed: int) -> None:
+    """Each step is on some random traces, as far as the longest of them goes."""
     generator = torch.Generator().manual_seed(seed)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1, 2 - 2 * step / steps))
     for _ in range(steps):
-        loss(torch.randint(size, (batch,), generator=generator)).backward()
+        rows = torch.randint(len(traces.ids), (batch,), generator=generator)
+        length = int((traces.roles[rows] != ROLE_INDEX[Role.PROMPT]).nonzero()[:, 1].max()) + 1
+        loss(traces.ids[rows, :length], traces.roles[rows, :length]).backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
