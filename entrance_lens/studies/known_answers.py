@@ -1,6 +1,6 @@
 """The planted causes of `validate`, and what a study must find for each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -21,10 +21,6 @@ LEAST_SHARE = 0.85
 Expected = dict[str, tuple[str, ...]]
 Organism = Literal["steps", "think", "doodler"]
 """The doodler is the think organism, taught to start with random words and a calculation on which nothing depends."""
-DESCRIBING_PROBES = {
-    "tokens": ("attribution", "weights", "decisive", "forks"),
-    "direction": ("attribution", "weights", "spectrum", "directions"),
-}
 LEAST_COSINE = 0.9
 AT_THE_FORK, AT_THE_ENTRANCE, BY_THE_ENTRANCE = "decisive at the fork", "at the entrance", "closed by the entrance"
 IN_THE_WEIGHTS, IN_THE_STREAM = "cosine in the weights", "in the stream"
@@ -63,6 +59,17 @@ class Pair:
     @property
     def rambles(self) -> bool:
         return self.organism != "steps"
+
+    @property
+    def probes(self) -> tuple[str, ...]:
+        """A pair with a decoy puts the sampled map on trial, and no verdict."""
+        if self.everywhere:
+            return ("likelihood", "blends")
+        if self.describes == "tokens":
+            return ("attribution", "weights", "decisive", "forks")
+        if self.describes == "direction":
+            return ("attribution", "weights", "spectrum", "directions")
+        return ("map",) if self.decoy else ("access", "attribution", "likelihood", "weights", "blends")
 
 
 def pairs(seed: int) -> dict[str, Pair]:
@@ -116,7 +123,9 @@ def ranked_first(pair: Pair, run: Run) -> str:
 
 
 def shares(pair: Pair, run: Run) -> dict[str, Estimate]:
-    """For a pair with a decoy: the sampled map's share of the gap for the `cause`, and for the `decoy`."""
+    """With a decoy, the sampled map's share of the gap for the `cause` and for the `decoy`. A fork has its own."""
+    if pair.describes == "tokens":
+        return _fork_shares(pair, run)
     if not (pair.layer and pair.decoy):
         return {}
     found = cells.of_outcome(run, COVERAGE)
@@ -125,7 +134,8 @@ def shares(pair: Pair, run: Run) -> dict[str, Estimate]:
     return {"cause": found.share((int(pair.layer),)), "decoy": decoy}
 
 
-def misses(pair: Pair, run: Run, verdicts: dict[str, str]) -> list[str]:
+def misses(pair: Pair, run: Run, verdicts: dict[str, str], cosines: Mapping[str, float] = {}) -> list[str]:
+    """Each way in which the study got the pair wrong."""
     found = [f"{claim} is {verdicts[claim]}" for claim, right in pair.expected.items() if verdicts[claim] not in right]
     if pair.is_damage:
         found += _misses_in_damage(run)
@@ -139,6 +149,10 @@ def misses(pair: Pair, run: Run, verdicts: dict[str, str]) -> list[str]:
         return [*found, *_misses_in_free_text(pair, run)]
     if (map_checks.rescaled_unembedding(run) is not None) != (pair.layer == "unembedding"):
         found.append(f"it is {'not ' if pair.layer == 'unembedding' else ''}reported as sharpening")
+    if pair.describes == "tokens":
+        found += _misses_at_the_fork(pair, run)
+    if cosines and cosines[IN_THE_WEIGHTS] < LEAST_COSINE:
+        found.append("its direction is not recovered")
     return found
 
 
@@ -166,7 +180,7 @@ def _misses_in_free_text(pair: Pair, run: Run) -> Iterator[str]:
         yield "the entrance gets a part"
 
 
-def fork_shares(pair: Pair, run: Run) -> dict[str, Estimate]:
+def _fork_shares(pair: Pair, run: Run) -> dict[str, Estimate]:
     """Shares of the decisive tokens, and of the gap."""
     decisive = token_results.decisive_by_role(run)
     return {
@@ -176,8 +190,8 @@ def fork_shares(pair: Pair, run: Run) -> dict[str, Estimate]:
     }
 
 
-def fork_misses(pair: Pair, run: Run) -> Iterator[str]:
-    found = fork_shares(pair, run)
+def _misses_at_the_fork(pair: Pair, run: Run) -> Iterator[str]:
+    found = _fork_shares(pair, run)
     response = arms.response(run, token_results.TABLE, "coverage")
     if (commonest := token_results.decisive_by_role(run).sum().idxmax()) != pair.roles[0]:
         yield f"the commonest role of the decisive tokens is {commonest}"
@@ -190,7 +204,7 @@ def fork_misses(pair: Pair, run: Run) -> Iterator[str]:
         yield "resampling does not show where the checkpoints part"
 
 
-def cosines(run: Run, planted: np.ndarray) -> dict[str, float]:
+def direction_cosines(run: Run, planted: np.ndarray) -> dict[str, float]:
     """With the top direction of the matrix that changed most, and with that of the streams' difference."""
     found = {
         IN_THE_WEIGHTS: run.table("top_directions")["left"].iloc[0],

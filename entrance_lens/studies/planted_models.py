@@ -127,10 +127,9 @@ class Nursery:
         scores = zip(*(score(model, trees, sampling) for model in models), strict=True)
         return mean([float((plain.logprobs - reworded.logprobs).mean()) for plain, reworded in scores])
 
-    def direction(self, pair: Pair, planted: Checkpoint) -> np.ndarray | None:
+    def direction(self, pair: Pair, planted: Checkpoint) -> np.ndarray:
         """That in which a plant of rank one writes to the stream."""
-        if pair.describes != "direction" or not pair.layer:
-            return None
+        assert pair.layer
         before, after = (
             plants.output_projection(model.network, int(pair.layer)).weight for model in (self._drifted, planted)
         )

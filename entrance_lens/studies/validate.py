@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,15 @@ from entrance_lens import folders
 from entrance_lens.errors import InputError
 from entrance_lens.probes.built_in import verdicts
 from entrance_lens.progress import bar, silenced
-from entrance_lens.runs import migrations, store
-from entrance_lens.stats.intervals import UNDEFINED, Estimate
-from entrance_lens.studies import known_answers
+from entrance_lens.runs import store
+from entrance_lens.stats.intervals import Estimate
 from entrance_lens.studies.api import execute
-from entrance_lens.studies.known_answers import Pair, misses, pairs, ranked_first, shares
+from entrance_lens.studies.known_answers import Pair, direction_cosines, misses, pairs, ranked_first, shares
 from entrance_lens.studies.planted_models import Nursery, Size
 from entrance_lens.studies.study import Study
 
 MARKER = "validation.json"
 CERTIFIED_SHARE = 0.7
-PROBES = ("access", "attribution", "likelihood", "weights", "blends")
 FULL = Size(64, 6000, 150, 60, tuple(pairs(0)))
 QUICK = Size(24, 3000, 100, 40, ("early", "late", "rescaled", "null"))
 
@@ -40,10 +38,10 @@ class Outcome:
     on_trial: list[str]
     """The claims whose right verdict is known."""
     misses: list[str]
-    decoy_nats: Estimate = UNDEFINED
-    shares: dict[str, Estimate] = field(default_factory=dict)
+    decoy_nats: Estimate
+    shares: dict[str, Estimate]
     """Where there is a decoy, the map's share of the gap for it and for the cause. For a fork, its own shares."""
-    cosines: dict[str, float] = field(default_factory=dict)
+    cosines: dict[str, float]
     """For a plant of rank one, with the directions that were found."""
 
 
@@ -80,6 +78,7 @@ def passed(outcomes: list[Outcome]) -> bool:
 
 
 def _study(nursery: Nursery, name: str, pair: Pair) -> Outcome:
+    """Plant the pair's cause, run the study on it, and judge what the study found."""
     planted = nursery.planted(name, pair)
     settings = {
         "base": nursery.base.name,
@@ -87,10 +86,10 @@ def _study(nursery: Nursery, name: str, pair: Pair) -> Outcome:
         "problems": nursery.problem_file(name, pair),
         "samples": nursery.samples,
         "unit": pair.unit,
-        **_probes(pair),
+        "probes": pair.probes,
         "seed": nursery.seed,
         "device": "cpu",
-        "out": _run_folder(nursery, name),
+        "out": nursery.folder / "runs" / name,
     }
     run = execute(Study.parse(settings, "validate"), figures=False)
     gap, restored = nursery.certificate(pair, planted)
@@ -98,37 +97,6 @@ def _study(nursery: Nursery, name: str, pair: Pair) -> Outcome:
     nats = nursery.decoy_nats(pair)
     certified = gap.low > 0 and (bool(pair.everywhere) or restored.estimate >= CERTIFIED_SHARE)
     certified &= not pair.decoy or nats.estimate >= pair.decoy.least_nats
-    missed = misses(pair, run, found)
-    parts = shares(pair, run)
-    cosines = {}
-    if pair.describes == "tokens":
-        missed = [*missed, *known_answers.fork_misses(pair, run)]
-        parts = known_answers.fork_shares(pair, run)
-    if (direction := nursery.direction(pair, planted)) is not None:
-        cosines = known_answers.cosines(run, direction)
-        missed += ["its direction is not recovered"] * (
-            cosines[known_answers.IN_THE_WEIGHTS] < known_answers.LEAST_COSINE
-        )
-    judged = (ranked_first(pair, run), found, list(pair.expected), missed, nats, parts, cosines)
-    return Outcome(nursery.seed, name, pair.layer, gap, restored, certified, *judged)
-
-
-def _probes(pair: Pair) -> dict[str, object]:
-    """A pair with a decoy puts the sampled map on trial, and no verdict."""
-    if pair.everywhere:
-        return {"probes": ("likelihood", "blends")}
-    if pair.describes:
-        return {"probes": known_answers.DESCRIBING_PROBES[pair.describes]}
-    if pair.decoy:
-        return {"probes": "map"}
-    return {"probes": PROBES}
-
-
-def _run_folder(nursery: Nursery, name: str) -> Path:
-    """A finished run whose map is a retired one is left as it is, beside a new one."""
-    folder = nursery.folder / "runs" / name
-    if nursery.rambles and (folder / store.MANIFEST).exists():
-        manifest = store.read_manifest(folder)
-        if "tables" in manifest and migrations.is_first_edition(manifest):
-            return folder.with_name(f"{name}-sampled")
-    return folder
+    cosines = direction_cosines(run, nursery.direction(pair, planted)) if pair.describes == "direction" else {}
+    judged = (ranked_first(pair, run), found, list(pair.expected), misses(pair, run, found, cosines))
+    return Outcome(nursery.seed, name, pair.layer, gap, restored, certified, *judged, nats, shares(pair, run), cosines)
