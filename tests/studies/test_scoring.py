@@ -145,7 +145,7 @@ def test_scoring_a_studys_samples_gives_its_measures_with_workers_and_no_torch(t
         )
     script = (
         "import sys; sys.modules['torch'] = None; from entrance_lens.studies import scoring; "
-        "scoring.COUNTDOWN_CHUNK = 50; from entrance_lens.cli import main; main()"
+        "scoring.LISTED_CHUNK = 50; from entrance_lens.cli import main; main()"
     )
     files = [tmp_path / "step_100.parquet", tmp_path / "step_25.parquet"]
     options = ["--format", "ramble", "--workers", "2", "--json", "--out", tmp_path / "scored"]
