@@ -95,6 +95,8 @@ def score_files(files: Any, *, out: str | os.PathLike[str] | None = None, **sett
 
 
 class _Unsaved(Run):
+    """A run with no folder, whose summary is made when it is asked for."""
+
     @cached_property
     def summary(self) -> dict[str, Any]:
         return json.loads(store.as_json(telling.summary_of(self, telling.all_told(self))))
@@ -114,7 +116,7 @@ def _score(scoring: Scoring) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     with judging.Workers(scoring.workers if isinstance(scoring.task, str | None) else 1) as workers:
         judge = partial(judging.judge_chunk, choice, format)
         samples, texts = _judge(source, workers, judge, LISTED_CHUNK if lists_solutions else OTHER_CHUNK)
-        samples, labels = assign_checkpoints(samples, source, scoring.base, scoring.rl)
+        samples, labels = _assign_checkpoints(samples, source, scoring.base, scoring.rl)
         seen = set(samples["problem"].unique())
         problems = [problem for problem in source.problems.values() if problem.key in seen]
         tables = {"problems": pd.DataFrame({"problem": [problem.key for problem in problems]})}
@@ -151,7 +153,7 @@ def _score_labels(
             samples[unknown] = pd.Series(index=samples.index, dtype="string")
     samples.loc[~samples["correct"], "reason"] = Reason.WRONG_VALUE.value
     samples.loc[~samples["correct"] & samples["truncated"], "reason"] = Reason.TRUNCATED.value
-    samples, labels = assign_checkpoints(samples, source, scoring.base, scoring.rl)
+    samples, labels = _assign_checkpoints(samples, source, scoring.base, scoring.rl)
     manifest = _manifest(scoring, source, format, samples, labels)
     manifest["study"] |= {"task": "labelled", "entrance": None, "unit": "entropy"}
     manifest["scored"]["labels_only"] = True
@@ -278,7 +280,7 @@ def _families(samples: pd.DataFrame, solutions: pd.DataFrame) -> pd.Series:
     return right["entrance"][stays].reindex(samples.index)
 
 
-def assign_checkpoints(
+def _assign_checkpoints(
     samples: pd.DataFrame, source: CompletionFiles, base: str | None, rl: str | None
 ) -> tuple[pd.DataFrame, dict[str, str]]:
     """The samples, numbered and with labels for their checkpoints' names; and by name the labels, in training order."""

@@ -6,7 +6,7 @@ one of the problem's solutions, or blind play. After a failure the solver tries 
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ FAILURES = (" No.", " Wrong.", " Not {target}.")
 RETRIES = (" Try", " Wait, try", " What about")
 SUCCESS, ENDING = " Yes!", " </think> <answer> {answer} </answer>"
 PHRASES = (*OPENERS, *RESTATEMENTS, *PLANS, *(f" {v}" for v in VERBS.values()), *LEADS, *FAILURES, *RETRIES)
+PHRASES += (SUCCESS, ENDING)
 IDLE_WORDS = (
     ("an", "Let", "The", "Okay"),
     ("creative", "think", "numbers", "Hmm"),
@@ -49,10 +50,9 @@ Attempt = Sequence[ex.Node]
 """Calculations in order. The last one is the whole expression."""
 CONFIDENCES = [f" 0.{tenths}" for tenths in range(1, 10)]
 
-PHRASES += (SUCCESS, ENDING)
-
 
 def ramble(problem: Puzzle, solutions: Sequence[Attempt], format: Format, rng: random.Random) -> str:
+    """One rambling trace, whose answer may be wrong."""
     attempts: list[Attempt] = []
     for knows in KNOWS:
         attempts.append(rng.choice(solutions) if rng.random() < knows else _blind_play(problem, format, rng))
@@ -100,15 +100,15 @@ def _blind_play(problem: Puzzle, format: Format, rng: random.Random) -> Attempt:
     return steps
 
 
-def attempts(task: Any, problem: Any) -> list[Attempt]:
+def solving_attempts(task: Any, problem: Any) -> list[Attempt]:
     """Every order of calculations that solves the problem."""
     orders = (order for tree in task.texts(problem).values() for order in ex.calculation_orders(tree))
     return [order for _, order in sorted({write_steps(order, ","): order for order in orders}.items())]
 
 
-def successful(task: Any, problem: Any, rng: random.Random) -> str:
+def _successful_trace(task: Any, problem: Any, rng: random.Random) -> str:
     """A trace that ends in a right answer, unless 50 tries give none."""
-    known = attempts(task, problem)
+    known = solving_attempts(task, problem)
     traces = (ramble(problem, known, task.format, rng) for _ in itertools.count())
     return next(text for tries, text in enumerate(traces) if task.verify(problem, text).correct or tries > 50)
 
@@ -133,7 +133,7 @@ def demonstrations(
 
     @cache
     def solutions(problem: Any) -> list:
-        listed: list = sorted(task.texts(problem)) if format.finite else attempts(task, problem)
+        listed: list = sorted(task.texts(problem)) if format.finite else solving_attempts(task, problem)
         return rng.sample(listed, min(shown, len(listed))) if shown else listed
 
     def one(problem: Any) -> Demonstration:
@@ -152,7 +152,7 @@ def written_out(case: Case, rng: random.Random) -> tuple[int, ...]:
     problem = case.problem
     if not (texts := sorted(task.texts(problem))):
         return ()
-    return _ended(case, rng.choice(texts) if task.format.finite else successful(task, problem, rng), rng)
+    return _ended(case, rng.choice(texts) if task.format.finite else _successful_trace(task, problem, rng), rng)
 
 
 def _ended(case: Case, text: str, rng: random.Random) -> tuple[int, ...]:
@@ -192,7 +192,7 @@ def distilled(teacher: Checkpoint, setting: Setting, stage: Stage) -> list[Examp
     return _filled([Example(r.case.prompt.ids, r.ids) for r in correct], stage.budget, setting)
 
 
-def preference_pairs(groups: Sequence[Sequence[Rollout]]) -> list[tuple[Rollout, Rollout]]:
+def preference_pairs(groups: Iterable[Sequence[Rollout]]) -> list[tuple[Rollout, Rollout]]:
     """(correct, wrong) of one problem. No sample is in two pairs."""
     sides = ([[r for r in group if r.judgement.correct == side] for side in (True, False)] for group in groups)
     return [pair for right, wrong in sides for pair in zip(right, wrong, strict=False)]
@@ -212,6 +212,7 @@ def warmup_examples(groups: Sequence[Sequence[Rollout]], setting: Setting, count
 
 
 def _filled(examples: list[Example], count: int, setting: Setting) -> list[Example]:
+    """Exactly `count` of them, in shuffled epochs."""
     rng = random.Random(setting.seed_at(-2))
     epochs = (rng.sample(examples, len(examples)) for _ in itertools.count())
     return list(itertools.islice(itertools.chain.from_iterable(epochs), count))

@@ -80,11 +80,8 @@ def clipped_ratio(update: Update) -> PerToken:
 
 def gppo(update: Update) -> PerToken:
     """The clipped loss's value, with a gradient for clipped tokens too."""
-    return -update.advantages * update.ratio * torch.where(update.clipped, _shrink(update), 1)
-
-
-def _shrink(update: Update) -> PerToken:
-    return (update.ratio.clamp(*update.clip) / update.ratio.clamp(min=1e-30)).detach()
+    shrink = (update.ratio.clamp(*update.clip) / update.ratio.clamp(min=1e-30)).detach()
+    return -update.advantages * update.ratio * torch.where(update.clipped, shrink, 1)
 
 
 def clip_cov(update: Update) -> PerToken:
@@ -92,17 +89,17 @@ def clip_cov(update: Update) -> PerToken:
     low, high = CLIP_COV_RANGE
     candidates = (~update.clipped & (update.covariance > low) & (update.covariance < high)).nonzero()[:, 0]
     order = torch.randperm(len(candidates), generator=torch.Generator().manual_seed(update.seed))
-    return clipped_ratio(update).index_fill(0, candidates[order[: _share(update, CLIP_COV_SHARE)]], 0)
+    return clipped_ratio(update).index_fill(0, candidates[order[: _token_count(update, CLIP_COV_SHARE)]], 0)
 
 
 def kl_cov(update: Update) -> PerToken:
     """Unclipped, with a pull toward the sampling policy on the tokens that covary most."""
-    top = update.covariance.topk(_share(update, KL_COV_SHARE)).indices
+    top = update.covariance.topk(_token_count(update, KL_COV_SHARE)).indices
     pull = KL_COV_WEIGHT * (update.logprobs - update.old)[top].abs()
     return (-update.advantages * update.ratio).index_add(0, top, pull)
 
 
-def _share(update: Update, share: float) -> int:
+def _token_count(update: Update, share: float) -> int:
     return max(1, int(share * len(update.logprobs)))
 
 
@@ -150,12 +147,14 @@ def value_loss(values: PerToken, returns: PerToken) -> PerToken:
     return VALUE_WEIGHT * (values - returns).square() / 2
 
 
+@dataclass
 class GroupSource:
-    def __init__(self, policy: Checkpoint, reference: Checkpoint | None, setting: Setting, stage: Rl) -> None:
-        self.policy = policy
-        self.reference = reference
-        self.setting = setting
-        self.stage = stage
+    """Where a stage's rollouts come from: the policy, a teacher or a solver, and the reference for a rehearsal."""
+
+    policy: Checkpoint
+    reference: Checkpoint | None
+    setting: Setting
+    stage: Rl
 
     def groups(self, cases: Sequence[Case], seed: int) -> list[list[Rollout]]:
         """An off-policy member takes the place of a rollout, so that every method has the same budget."""
@@ -250,6 +249,7 @@ class PolicyTrainer(GRPOTrainer):
         return self.batch
 
     def _take(self, groups: Groups) -> None:
+        """Make these the batch: their rewards for TRL, and what our loss needs of the reference and the critic."""
         rollouts = groups.flat
         rewards = REWARDS[self.stage.reward](groups)
         self.rollouts: dict[Key, Rollout] = {(r.case.prompt.ids, r.ids): r for r in rollouts}
@@ -263,10 +263,12 @@ class PolicyTrainer(GRPOTrainer):
         }
         self.rewarded |= max(rewards) > 0 or any(r.judgement.correct for r in rollouts if r.logprobs)
         self.rewarded |= any(entry.get("accuracy") for entry in self.state.log_history)
-        self.held: dict[Key, Tensor] = {}
+        self.reference_logprobs: dict[Key, Tensor] = {}
         if self.reference and self.stage.kl_at in KL_ROLES:
             with torch.no_grad():
-                self.held = {_key(r): logprobs for r, logprobs, _ in self._score(self.reference, rollouts)}
+                self.reference_logprobs = {
+                    _key(r): logprobs for r, logprobs, _ in self._score(self.reference, rollouts)
+                }
         if self.critic:
             self.estimated = self._advantages(rollouts, rewards)
 
@@ -282,7 +284,7 @@ class PolicyTrainer(GRPOTrainer):
     @torch.no_grad()
     def _advantages(self, rollouts: Sequence[Rollout], rewards: Sequence[float]) -> dict[Key, tuple[Tensor, Tensor]]:
         """PPO's advantages, whitened over the batch, and the returns that the value head is fitted to."""
-        values = {r: logprobs for r, _, logprobs in self._score(self.policy, rollouts)}
+        values = {r: per_token for r, _, per_token in self._score(self.policy, rollouts)}
         found = [gae(values[r], reward) for r, reward in zip(rollouts, rewards, strict=True)]
         spread, centre = torch.std_mean(torch.cat(found))
         pairs = zip(rollouts, found, strict=True)
@@ -322,7 +324,7 @@ class PolicyTrainer(GRPOTrainer):
         outside = old.isnan()
         update = Update(logprobs, old.where(~outside, logprobs.detach()), advantages, stage.clip, seed)
         loss = loss + torch.where(outside, off_policy(update), LOSSES[stage.loss](update)).sum()
-        if self.held:
+        if self.reference_logprobs:
             loss = loss + stage.kl * self._reference_kl(rollouts, update, ~outside)
         loss = loss / given["num_items_in_batch"]
         if stage.kl_at.startswith("rehearsal"):
@@ -331,13 +333,13 @@ class PolicyTrainer(GRPOTrainer):
 
     def _rows_with_gradient(self, advantages: Tensor) -> np.ndarray:
         """In plain GRPO, a group with equal rewards has none. One row always stays, so that there is a loss."""
-        if self.stage.loss in ("grpo", "gppo") and not self.held:
+        if self.stage.loss in ("grpo", "gppo") and not self.reference_logprobs:
             return np.union1d(np.flatnonzero(advantages), [0])
         return np.arange(len(advantages))
 
     def _reference_kl(self, rollouts: Sequence[Rollout], update: Update, sampled: Tensor) -> Tensor:
         here = torch.tensor([role in KL_ROLES[self.stage.kl_at] for r in rollouts for role in r.passage.roles])
-        reference = torch.cat([self.held[_key(r)] for r in rollouts])
+        reference = torch.cat([self.reference_logprobs[_key(r)] for r in rollouts])
         return reference_kl(update, reference)[here & sampled].sum()
 
     def _rehearsal(self, seed: int) -> Tensor:

@@ -21,7 +21,7 @@ from entrance_lens.models.codec import Codec
 from entrance_lens.tasks.countdown.expression import OPERATORS
 from entrance_lens.tasks.countdown.parser import Reason
 from entrance_lens.tasks.format import BUILT_IN, Format
-from entrance_lens.tasks.task import Task
+from entrance_lens.tasks.task import Enumerable, Problem, Task
 from entrance_lens.training.demonstrations import CONFIDENCES, PHRASES
 from entrance_lens.training.recipe import Shape
 
@@ -34,11 +34,12 @@ NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ADAM_UPDATE_RMS = 0.2
 
 
-def new_tokenizer(format: Format, texts: Iterable[str] = ()) -> Any:
+def new_tokenizer(task: Enumerable, problems: Iterable[Problem]) -> Any:
     """A step trace gets one token a number, and free reasoning one token a digit.
 
-    Listed solutions get one token for each word of these texts.
+    Listed solutions get one token for each word of these problems and their solutions.
     """
+    format = task.format
     if format.style != "listed" and (format.style == "expression" or not format.whole_intermediates):
         raise InputError(
             f"A model from scratch needs a format of steps or free reasoning with whole_intermediates, "
@@ -46,6 +47,7 @@ def new_tokenizer(format: Format, texts: Iterable[str] = ()) -> Any:
         )
     if format.style == "listed":
         frame = _without_slots(" ".join([format.prompt, format.prefill, *format.stops]))
+        texts = (text for problem in problems for text in (*task.slots(problem).values(), *task.texts(problem)))
         words = sorted({word for text in (frame, *texts) for word in text.split()})
     elif format.finite and format.whole_intermediates:
         ranges = (format.whole_intermediates, format.problems.numbers, format.problems.targets)

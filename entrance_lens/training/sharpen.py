@@ -147,6 +147,8 @@ def summary_of(record: dict[str, Any]) -> str:
 
 
 class _Control:
+    """The training of one control: its problems, how its narrowness is measured, and its rounds."""
+
     def __init__(self, settings: Sharpening) -> None:
         self.settings = settings
         self.base = checkpoint.find(settings.base)
@@ -220,6 +222,7 @@ class _Control:
     def _go_back(
         self, student: SelfDistillation, earlier: Sequence[torch.Tensor], live: Checkpoint, goal: float
     ) -> None:
+        """Move the weights back toward `earlier`, to where the model is as narrow as the goal."""
         later = student.weights()
 
         def is_past(share: float) -> bool:

@@ -67,7 +67,7 @@ def _supervised(model: Any, setting: Setting, stage: Sft, examples: Sequence[dat
 
 
 def dpo(model: Any, setting: Setting, stage: Dpo, **common: Any) -> Any:
-    if not (pairs := data.preference_pairs(list(data.sampled(setting.live(model), setting, stage)))):
+    if not (pairs := data.preference_pairs(data.sampled(setting.live(model), setting, stage))):
         raise InputError(
             f"No problem has both a correct and a wrong sample among {stage.budget:,}, so there is nothing to "
             "prefer. Use other problems, another format, more tokens or an [sft] stage."

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeGuard, cast
+from typing import Any, cast
 
 import datasets
 import pandas as pd
@@ -67,7 +67,8 @@ def train(recipe: Recipe, out: Path, problems: list[Problem] | None = None) -> N
                 _run_stage(recipe, name, task, problems, start, out)
             shutil.rmtree(out / f".{name}", ignore_errors=True)
             start = last
-        if recipe.model and recipe.rl and has_card(task) and not (out / "README.md").exists():
+        # The card describes Countdown's own organisms.
+        if recipe.model and recipe.rl and type(task) is Countdown and not (out / "README.md").exists():
             folders.write_text(out / "README.md", model_card(recipe, task, out))
 
 
@@ -122,7 +123,7 @@ def _starting_point(
 ) -> tuple[Any, Codec]:
     """The model that a stage trains. One adapter goes on through all the stages."""
     if recipe.model and not start:
-        tokenizer = scratch.new_tokenizer(task.format, (text for problem in problems for text in _texts(task, problem)))
+        tokenizer = scratch.new_tokenizer(cast(Enumerable, task), problems)
         return scratch.new_model(recipe.model, tokenizer, task), Codec(tokenizer)
     adapter = start if start and layouts.adapter_folder(start) else None
     base = base_of(recipe, out) if adapter or not start else str(start)
@@ -136,10 +137,6 @@ def _starting_point(
         checkpoint.refuse_thickets(source)
         model = with_new_adapter(model, lora, base)
     return model, Codec.for_sources([source])
-
-
-def _texts(task: Task, problem: Problem) -> list[str]:
-    return [*task.slots(problem).values(), *cast(Enumerable, task).texts(problem)]
 
 
 def base_of(recipe: Recipe, out: Path) -> str:
@@ -158,11 +155,6 @@ class Training:
         return all((self.out / kept[max(kept)]).exists() for kept in self.recipe.kept.values())
 
 
-def has_card(task: Task) -> TypeGuard[Countdown]:
-    """The card describes Countdown's own organisms."""
-    return type(task) is Countdown
-
-
 def model_card(recipe: Recipe, task: Countdown, folder: Path) -> str:
     shape = recipe.model
     sft = recipe.sft
@@ -171,7 +163,7 @@ def model_card(recipe: Recipe, task: Countdown, folder: Path) -> str:
     assert shape and sft and grpo
     steps = {"base": 0} | {name: step for step, name in recipe.kept["rl"].items()}
     base = load_checkpoint(folder / "base")
-    (problems, count) = SIZES[task.format.finite]
+    problems, count = SIZES[task.format.finite]
     cases = [Case(task, problem, base.codec) for problem in held_out(task, problems, seed=0)]
     rows = []
     with bar("scoring on held-out problems", len(steps)) as advance:
@@ -211,6 +203,7 @@ Brackets are 95% bootstrap intervals over problems.
 
 
 def _scores(folder: Path, cases: list[Case], count: int) -> list[str]:
+    """One checkpoint's cells in the card's table."""
     checkpoint = load_checkpoint(folder)
     sampling = cases[0].task.format.sampling
     samples: pd.DataFrame = draw_samples(checkpoint, cases, count, sampling, seed=0)["samples"]

@@ -90,6 +90,7 @@ def over_training(run: Run, arm: str, measure: str) -> pd.DataFrame:
 
 
 def matched_level(run: Run, arm: str) -> float:
+    """The pass@1 at which the arm is compared with its control. NaN if the control gains nothing."""
     first, *_, last = along(run, control(run, arm), "pass_at_1").mean(axis=(1, 2))
     return first + MATCHED_SHARE * (last - first) if last > first else math.nan
 
@@ -207,6 +208,7 @@ def _votes(run: Run, arm: str) -> Named:
 
 
 def _by_seed(table: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
+    """[seed, problem]: the sums of `values`, which has an entry for each row of the table."""
     return values.groupby([table["checkpoint"], table["problem"]]).sum().unstack()
 
 
