@@ -91,6 +91,11 @@ def split(run: Run, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     return table[selects], table[~selects]
 
 
+def held_out_change(run: Run, measure: str) -> pd.DataFrame:
+    """As `change`, on the problems that chose nothing."""
+    return split(run, change(run, measure))[1]
+
+
 @dataclass(frozen=True)
 class Response:
     """One outcome of one checkpoint, under interventions that bring it toward the other."""

@@ -10,7 +10,6 @@ from entrance_lens.probes.blends import blend_plots as plots
 from entrance_lens.probes.blends import blend_results as results
 from entrance_lens.probes.probe import FREE_TEXT, ONE_SET_OF_LAYERS, Deferred, Probe, on_request, where_cheap
 from entrance_lens.runs.store import Run, control_run, is_a_pair_of_models
-from entrance_lens.stats.intervals import MIN_PROBLEMS
 
 
 def _late_layer_caveats(run: Run) -> Iterator[str]:
@@ -70,7 +69,7 @@ def _limits_on_its_meaning(run: Run) -> Iterator[str]:
     control = control_run(run)
     if control and LATE_LAYERS.judge(control).verdict == "supported":
         yield "The claim holds as well for a control that was only made more confident, with no reward."
-    if better := [name for name, lead in results.leads(run).items() if lead.n >= MIN_PROBLEMS and lead.high < 0]:
+    if better := results.remedies_ahead(run):
         yield f"At the late blend's accuracy or more, {' and '.join(better)} can restore more than it does."
     if not control:
         yield "Making a model more confident, with no reward at all, can give the same map. Add --control to test that."

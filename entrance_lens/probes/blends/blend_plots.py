@@ -102,7 +102,7 @@ def entrance_or_midway(run: Run) -> pd.DataFrame:
     for unit in UNITS:
         change = arms.change(run, unit)
         rows = {f"at the {place}": values for (place, _), values in change["base_logits"].items()}
-        table = estimates(rows | {"everywhere (the base)": change[BASE, "", 0.0]}, mean)
+        table = estimates(rows | {"everywhere (the base)": change[BASE, "", 0.0]})
         parts.append(panel("row", table, "name", "change", panel=as_measured(run, coverage_name(run, unit))))
     return figure(*parts, note=settings_line(run))
 

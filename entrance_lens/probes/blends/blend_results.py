@@ -9,15 +9,14 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from entrance_lens.analysis import arms, conditions
-from entrance_lens.analysis.arms import change, complete, split
+from entrance_lens.analysis import arms
 from entrance_lens.analysis.claim import Contrasts, Effects, Verdict, means_of
 from entrance_lens.analysis.conditions import Excuse, no_texts, wording
 from entrance_lens.analysis.coverage import PASS_AT_K
 from entrance_lens.analysis.naming import diversity_name, window_names
 from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.runs.store import Run, as_it_is, derived
-from entrance_lens.stats import contrasts
+from entrance_lens.stats.contrasts import ranked
 from entrance_lens.stats.intervals import MIN_PROBLEMS, UNDEFINED, Estimate, statistic
 
 LEAST_REACH = 0.25
@@ -34,16 +33,21 @@ _THE_TEST = {
 }
 
 
+def _window_gains(run: Run) -> pd.DataFrame:
+    """[problem, window]: the diversity that each blend at the study's alpha gains over RL."""
+    blends = arms.change(run, arms.diversity_measure(run))["blend"]
+    return blends.xs(run.manifest["study"]["alpha"], axis=1, level="value")
+
+
 def late_layers(run: Run) -> Contrasts:
     study = run.manifest["study"]
     measure = arms.diversity_measure(run)
-    gains = arms.change(run, measure)
-    blends = gains["blend"].xs(study["alpha"], axis=1, level="value")
+    blends = _window_gains(run)
     contrasts = {
         f"{wording(run)['measure']} restored by the late third": blends["late"],
         "late minus early third": blends["late"] - blends["early"],
         "late minus middle third": blends["late"] - blends["middle"],
-        "late minus random direction": blends["late"] - gains["random"].mean(axis=1),
+        "late minus random direction": blends["late"] - arms.change(run, measure)["random"].mean(axis=1),
     }
     if measure == "pass_at_k":
         cost = arms.change(run, "pass_at_1")["blend", "late", study["alpha"]]
@@ -51,37 +55,25 @@ def late_layers(run: Run) -> Contrasts:
     return contrasts
 
 
-def paper_window(run: Run) -> Contrasts:
-    """`late_layers` for the paper's own window. It is shown beside the claim, and gets no verdict."""
-    study = run.manifest["study"]
-    gains = arms.change(run, arms.diversity_measure(run))
-    of_the_paper = gains["blend", "paper", study["alpha"]]
-    others = {
-        f"paper's window minus the {name} window": of_the_paper - rival
-        for (name, _), rival in gains["paper_control"].items()
-    }
-    return {f"{wording(run)['measure']} restored by the paper's window": of_the_paper, **others}
-
-
 def entrance_beats_midway(run: Run) -> Contrasts:
     """By problem: the coverage gained when the base makes the first choice, minus that when it makes a later one."""
-    gains = arms.change(run, whole_solution_unit(run))["base_logits"]
-    _, control = gains.columns.get_level_values("window")
-    return {f"entrance minus {control}": gains["entrance", 1.0] - gains[control, 1.0]}
+    gains = _gains_at_one_choice(run)
+    _, control = gains.columns
+    return {f"entrance minus {control}": gains["entrance"] - gains[control]}
 
 
-def whole_solution_unit(run: Run) -> str:
-    """A unit that counts whole solutions. Ways to begin would favour the entrance by construction."""
-    return "distinct" if run.manifest["study"]["unit"] == "distinct" else "canonical"
+def _gains_at_one_choice(run: Run) -> pd.DataFrame:
+    """[problem, choice], in whole solutions. Ways to begin would favour the entrance by construction."""
+    unit = "distinct" if run.manifest["study"]["unit"] == "distinct" else "canonical"
+    return arms.change(run, unit)["base_logits"].droplevel("value", axis=1)
 
 
 def free_repair(run: Run) -> Contrasts:
     """On the problems that did not choose the best blend: its gain in coverage, and the margin that its cost leaves."""
     study = run.manifest["study"]
     window, alpha = best_blend(run)
-    gain, cost = (
-        arms.split(run, arms.change(run, name))[1]["blend", window, alpha] for name in (study["unit"], "pass_at_1")
-    )
+    gain = arms.held_out_change(run, study["unit"])["blend", window, alpha]
+    cost = arms.held_out_change(run, "pass_at_1")["blend", window, alpha]
     blend = f"blend '{window}' at {alpha:g}"
     return {f"coverage gained ({blend})": gain, f"pass@1 change plus the margin ({blend})": cost + study["margin"]}
 
@@ -119,7 +111,7 @@ def damage_may_explain_it(run: Run) -> str | None:
 def window_effects(run: Run) -> Effects:
     alpha = run.manifest["study"]["alpha"]
     names = window_names(run)
-    gains = arms.change(run, arms.diversity_measure(run))["blend"].xs(alpha, axis=1, level="value")
+    gains = _window_gains(run)
     found = {f"{wording(run)['measure']} from {names['late']}": gains["late"]}
     found |= {f"from the {window} third": gains[window] for window in ("middle", "early")}
     found |= {f"from the paper's window, {names['paper']}": gains["paper"]} if "paper" in gains else {}
@@ -128,16 +120,16 @@ def window_effects(run: Run) -> Effects:
 
 def one_choice_effects(run: Run) -> Effects:
     """The coverage gained from the base's logits at the entrance, and from those at the later choice."""
-    gains = arms.change(run, whole_solution_unit(run))["base_logits"]
-    _, control = gains.columns.get_level_values("window")
-    return means_of({"coverage from the entrance": gains["entrance", 1.0], f"from the {control}": gains[control, 1.0]})
+    gains = _gains_at_one_choice(run)
+    _, control = gains.columns
+    return means_of({"coverage from the entrance": gains["entrance"], f"from the {control}": gains[control]})
 
 
 def repair_effects(run: Run) -> Effects:
     """What the best blend gains, on the problems that did not choose it."""
     measures = {"coverage gained over RL": run.manifest["study"]["unit"], "pass@1 gained over RL": "pass_at_1"}
     chosen = ("blend", *best_blend(run))
-    return means_of({name: arms.split(run, arms.change(run, measure))[1][chosen] for name, measure in measures.items()})
+    return means_of({name: arms.held_out_change(run, measure)[chosen] for name, measure in measures.items()})
 
 
 @derived
@@ -199,7 +191,7 @@ def _simpler_remedies(run: Run) -> dict[str, pd.Series]:
     """As they were measured, whatever their accuracy."""
     alpha = run.manifest["study"]["alpha"]
     rows = {}
-    measures = {arms.diversity_measure(run): conditions.wording(run)["measure"], "pass_at_1": "pass@1"}
+    measures = {arms.diversity_measure(run): wording(run)["measure"], "pass_at_1": "pass@1"}
     for measure, label in measures.items():
         change = arms.complete(run, arms.change(run, measure))
         for kind, window, value in change:
@@ -212,22 +204,31 @@ def _simpler_remedies(run: Run) -> dict[str, pd.Series]:
 
 
 def _other_windows(run: Run) -> dict[str, pd.Series]:
-    """The late third's lead over others at equal weight distance, and when RL's layers are put into the base."""
+    """`late_layers` for the paper's own window, which is shown beside the claim and gets no verdict.
+
+    Then the late third's lead over others at equal weight distance, and when RL's layers are put into the base.
+    """
     gains = arms.change(run, arms.diversity_measure(run))
-    late = gains["blend", "late", run.manifest["study"]["alpha"]]
-    rows = paper_window(run)
+    blends = _window_gains(run)
+    rows = {f"{wording(run)['measure']} restored by the paper's window": blends["paper"]}
+    for (name, _), rival in gains["paper_control"].items():
+        rows[f"paper's window minus the {name} window"] = blends["paper"] - rival
     for (window, alpha), rival in gains.get("equal_distance", pd.DataFrame()).items():
-        rows[f"late minus {window} third at equal weight distance (alpha {alpha:.2f})"] = late - rival
+        rows[f"late minus {window} third at equal weight distance (alpha {alpha:.2f})"] = blends["late"] - rival
     lost = gains["induce"].droplevel("value", axis=1).rsub(gains[BASE, "", 0.0], axis=0)
     return rows | {f"induce: late minus {name} third": lost["late"] - lost[name] for name in ("early", "middle")}
 
 
+def remedies_ahead(run: Run) -> dict[str, Estimate]:
+    """By remedy, its lead over the late blend, where that is clear."""
+    behind = {name: lead for name, lead in leads(run).items() if lead.n >= MIN_PROBLEMS and lead.high < 0}
+    return {name: Estimate(-lead.estimate, -lead.high, -lead.low, lead.n) for name, lead in behind.items()}
+
+
 def better_remedies(run: Run) -> Iterator[str]:
     """A supported `late_layers` says that late blocks beat other blocks. Something simpler may beat them all."""
-    for name, lead in leads(run).items():
-        if lead.n >= MIN_PROBLEMS and lead.high < 0:
-            ahead = Estimate(-lead.estimate, -lead.high, -lead.low, lead.n)
-            yield f"At the late blend's pass@1 or above, {name} has more {wording(run)['measure']}: {ahead:+.3f}."
+    for name, ahead in remedies_ahead(run).items():
+        yield f"At the late blend's pass@1 or above, {name} has more {wording(run)['measure']}: {ahead:+.3f}."
 
 
 def on_the_papers_claim(run: Run, verdict: Verdict) -> str:
@@ -258,8 +259,9 @@ def best_blend(run: Run) -> tuple[str, float]:
     run = as_it_is(run)
     study = run.manifest["study"]
     n_held_out = int((~run.table("problems")["selection"]).sum())
-    gains, costs = (split(run, complete(run, change(run, name))["blend"])[0] for name in (study["unit"], "pass_at_1"))
-    return contrasts.ranked(gains, costs, study["margin"], n_held_out)[0]
+    gains, _ = arms.split(run, arms.complete(run, arms.change(run, study["unit"]))["blend"])
+    costs, _ = arms.split(run, arms.complete(run, arms.change(run, "pass_at_1"))["blend"])
+    return ranked(gains, costs, study["margin"], n_held_out)[0]
 
 
 def on_the_frontier(accuracy: np.ndarray, covered: np.ndarray) -> np.ndarray:

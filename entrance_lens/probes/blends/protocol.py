@@ -32,18 +32,13 @@ MAX_SPLICES = 6
 SAMPLED_CONTROLS = 30
 
 
-def grid_blends(alpha: float) -> list[tuple[str, float]]:
-    """Each blend's window and strength."""
-    return list(itertools.product(WINDOWS, sorted({*ALPHAS, alpha})))
-
-
 def blend_grid(base: Checkpoint, rl: Checkpoint, alpha: float) -> list[Arm]:
     blocks = rl.network.blocks
     sites = {name: branches(window) for name, window in thirds(blocks).items()}
     sites |= {"paper": branches(paper_windows(blocks)["paper"]), "all": tuple(rl.network.units)}
     return [
         Arm("blend", window, strength, rl, [WeightBlend(base, sites[window], strength)])
-        for window, strength in grid_blends(alpha)
+        for window, strength in itertools.product(WINDOWS, sorted({*ALPHAS, alpha}))
     ]
 
 

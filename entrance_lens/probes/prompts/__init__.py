@@ -18,7 +18,7 @@ LEAST_OBEYED = 0.05
 
 
 def prompting_fails(run: Run) -> Contrasts:
-    _, gains = arms.split(run, arms.change(run, run.manifest["study"]["unit"]))
+    gains = arms.held_out_change(run, run.manifest["study"]["unit"])
     name, value = best_prompt(run)
     return {
         f"a quarter of the loss minus the best gain ({name})": gains[BASE, "", 0.0] / 4 - gains["prompt", name, value]
@@ -46,7 +46,7 @@ def prompts_may_go_unread(run: Run) -> str | None:
 
 
 def _effects(run: Run) -> Effects:
-    _, gains = arms.split(run, arms.change(run, run.manifest["study"]["unit"]))
+    gains = arms.held_out_change(run, run.manifest["study"]["unit"])
     best = gains["prompt", *best_prompt(run)]
     return means_of({"coverage from the best prompt": best, "from the base": gains[BASE, "", 0.0]})
 
