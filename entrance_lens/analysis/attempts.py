@@ -97,11 +97,6 @@ def first_attempts(run: Run) -> Run:
     return run.with_tables({"samples": without_other_rule(kept)})
 
 
-def first_attempt_coverage(run: Run) -> pd.DataFrame:
-    """[problem, checkpoint], in the study's unit."""
-    return coverage.sampled(first_attempts(run), run.manifest["study"]["unit"])
-
-
 def entrance_unit(run: Run) -> str:
     """What the claims about the entrance count: the paper's families, unless free text is studied by its spellings."""
     return "canonical" if is_free(run) and run.manifest["study"]["unit"] == "canonical" else "family"

@@ -15,7 +15,6 @@ from entrance_lens.stats.intervals import MIN_PROBLEMS, Estimate
 from entrance_lens.tasks.task import UNITS
 
 Direction = Literal["falls", "rises"]
-PASS_AT_1 = "pass_at_1"
 NARROWING_SHARE = 0.25
 """Where accuracy falls, a loss is damage unless clearly over this share of it is left at equal accuracy."""
 
@@ -113,7 +112,7 @@ def loss(run: Run, measure: str | None = None) -> Loss:
 
 def _if_damage(run: Run, measure: str) -> str | None:
     """A model that is right less often finds fewer solutions for that alone."""
-    if not coverage.verified(run) or (accuracy := change(run, PASS_AT_1)).direction != "falls":
+    if not coverage.verified(run) or (accuracy := change(run, coverage.PASS_AT_1)).direction != "falls":
         return None
     before, after = accuracy.levels.mean()
     told = f"This is damage, and no narrowing is shown beyond it: pass@1 falls from {before:.2f} to {after:.2f}"

@@ -1,7 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `solve` stay quick."""
 
 import json
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -206,11 +205,12 @@ def score(
 ) -> None:
     """Score completions that were sampled elsewhere, and compare their checkpoints. Needs no model."""
     given = {key: value for key, value in locals().items() if value is not None and key != "as_json"}
+    import joblib
+
     from entrance_lens.cli.printing import print_scored
     from entrance_lens.studies.scoring import score_files
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    given.setdefault("workers", min(cores, 8))
+    given.setdefault("workers", min(joblib.cpu_count(), 8))
     run = score_files(**given)
     if as_json:
         print(json.dumps(run.summary, indent=2))

@@ -63,14 +63,8 @@ def _verdict_lines(claims: dict[str, Any]) -> list[str]:
             f"{label}: {Estimate.of(value):+.2f}" for label, value in claim.get("effects", claim["contrasts"]).items()
         ]
         question = textwrap.shorten(claim.get("question", claim["rule"]), 50, placeholder="...")
-        rows.append(
-            [
-                question,
-                ANSWERS[claim["verdict"]] + "*" * bool(claim.get("caveats")),
-                *effects[:1],
-                *[""] * (not effects),
-            ]
-        )
+        answer = ANSWERS[claim["verdict"]] + "*" * bool(claim.get("caveats"))
+        rows.append([question, answer, effects[0] if effects else ""])
     cautions = ["* see the caveats"] * any(claim.get("caveats") for claim in claims.values())
     return ["", *_table(rows), *cautions] if rows else []
 

@@ -53,12 +53,12 @@ def grid_of(table: pd.DataFrame) -> tuple[pd.DataFrame, list[Any], list[Any]]:
 
 def cells(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     """Draw a heatmap with its labels, sums and colour bar."""
-    (grid, rows, columns) = grid_of(table)
+    grid, rows, columns = grid_of(table)
     scale = table["scale"].iloc[0]
     values = np.full((len(rows), len(columns)), np.nan)
     values[grid["row"], grid["column"]] = grid["estimate"]
     limit = float(np.nan_to_num(grid["estimate"].abs().max())) or 1.0
-    (width, height) = marks.room_for_text(ax)
+    width, height = marks.room_for_text(ax)
     edges = np.unique(grid[["left", "right"]]), np.arange(len(rows) + 1) - 0.5
     lines = 0.5 * (min(width / len(columns) / 2, height / len(rows)) > 0.6)
     colours: dict[str, Any] = (

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
 
-from entrance_lens.drawing import heatmaps, marks, panels
-from entrance_lens.drawing.panels import COLUMNS, ROW_SUM
+from entrance_lens.drawing import heatmaps, marks
+from entrance_lens.drawing.panels import COLUMNS, ENTRANCE_LOOK, ROW_SUM
 from entrance_lens.errors import InputError
 
 WIDTH, NARROWEST_PANEL = 9.0, 2.2
@@ -19,7 +19,7 @@ CHARACTER = 0.075
 """All in inches."""
 _TEXT = ["panel", "series", "quantity", "over", "mark", "look", "scale"]
 _LEGEND: dict[str, Any] = {"frameon": False, "fontsize": "x-small"}
-_DRAW = marks.DRAW | {"cell": heatmaps.cells}
+_DRAW = {"curve": marks.curves, "bar": marks.bars, "row": marks.rows, "point": marks.points, "cell": heatmaps.cells}
 
 
 def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width: float = WIDTH) -> Any:
@@ -113,7 +113,7 @@ def _height(panel: pd.DataFrame, width: float, columns: int) -> float:
         wraps = panel["x"].astype(str).str.len().max() > marks.name_length(width)
         return 1.0 + panel["x"].nunique() * (0.16 + 0.06 * panel["series"].nunique() + 0.08 * wraps)
     if mark == "cell":
-        margins = 1.2 * (panel["series"] == panels.ROW_SUM).any()
+        margins = 1.2 * (panel["series"] == ROW_SUM).any()
         tall = margins + 1.2 + min(max(0.24 * panel["y"].nunique(), 1.4 + margins), 6.5, 1.3 * width / columns)
         return min(tall, max(0.9 * width, 0.05 * panel["y"].nunique() + 1.6)) if margins else tall
     return min(0.9 * width / columns, 4.6) if mark == "point" else 2.7 + _slanted_names(panel, width / columns)
@@ -141,7 +141,7 @@ def _given_axes(ax: Axes | Sequence[Axes], count: int) -> list[Axes]:
 
 def _draw(ax: Axes, panel: pd.DataFrame, order: Sequence[str]) -> None:
     first = panel.iloc[0]
-    (width, height) = marks.room_for_text(ax)
+    width, height = marks.room_for_text(ax)
     ax.spines[["top", "right"]].set_visible(False)
     ax.tick_params(labelsize=marks.SMALL)
     _DRAW[first["mark"]](ax, panel, order)
@@ -151,11 +151,9 @@ def _draw(ax: Axes, panel: pd.DataFrame, order: Sequence[str]) -> None:
     )
     ax.set_xlabel(marks.lettered(across, max(int(width), 18)), fontsize=marks.SMALL)
     ax.set_ylabel(marks.lettered(up, max(int(1.7 * height), 18)), fontsize=marks.SMALL)
-    with_margins = (panel["series"] == panels.ROW_SUM).any()
+    with_margins = (panel["series"] == ROW_SUM).any()
     title = marks.lettered(first["panel"], max(int((1.6 if with_margins else 1.1) * width), 18))
-    ax.set_title(
-        title, fontsize=marks.SMALL, pad=14 if (panel["look"] == panels.ENTRANCE_LOOK).any() and title else None
-    )
+    ax.set_title(title, fontsize=marks.SMALL, pad=14 if (panel["look"] == ENTRANCE_LOOK).any() and title else None)
 
 
 def _share(ax: Axes, panel: pd.DataFrame, left: Axes, before: pd.DataFrame) -> None:

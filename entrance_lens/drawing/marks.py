@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -235,11 +235,3 @@ def set_scale(ax: Axes, table: pd.DataFrame) -> None:
         ax.yaxis.set(major_formatter=plain, minor_locator=NullLocator())
     if scale in ("log", "log-log"):
         ax.xaxis.set(major_formatter=plain, minor_locator=NullLocator())
-
-
-DRAW: dict[str, Callable[[Axes, pd.DataFrame, Sequence[str]], None]] = {
-    "curve": curves,
-    "bar": bars,
-    "row": rows,
-    "point": points,
-}

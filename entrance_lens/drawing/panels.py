@@ -26,6 +26,7 @@ COLUMNS = ["panel", "series", "x", "y", *VALUES, "x_low", "x_high", "quantity", 
 `look` is a key of `marks.LOOKS`.
 """
 MAX_STEPS = 40
+LONGEST_NAME = 28
 DEPTH = "blocks passed (0: the embedding)"
 Legend = Mapping[str, tuple[str, str]]
 """For each method, its name in the legend and its look."""
@@ -110,14 +111,15 @@ def figure(*panels: pd.DataFrame, note: str = "") -> pd.DataFrame:
     return table
 
 
-def short_name(name: str, length: int = 28, *, path: bool = True) -> str:
-    last = re.sub(r"(/actor|/huggingface|/)+$", "", name).rpartition("/")[2].removeprefix("organism:") if path else name
-    return last if len(last) <= length else f"…{last[1 - length :]}"
+def _short_name(name: str) -> str:
+    """The last telling part of a checkpoint's path, cut to fit a legend."""
+    last = re.sub(r"(/actor|/huggingface|/)+$", "", name).rpartition("/")[2].removeprefix("organism:")
+    return last if len(last) <= LONGEST_NAME else f"…{last[1 - LONGEST_NAME :]}"
 
 
 def checkpoint_names(run: Run) -> dict[str, str]:
     """By label, in training order. A name that two checkpoints share gets their labels."""
-    names = {entry["label"]: short_name(entry["name"]) for entry in run.manifest["checkpoints"]}
+    names = {entry["label"]: _short_name(entry["name"]) for entry in run.manifest["checkpoints"]}
     return {
         label: name if list(names.values()).count(name) == 1 else f"{name} ({label})" for label, name in names.items()
     }
@@ -197,5 +199,5 @@ def arm_quantities(run: Run) -> dict[str, str]:
 
 
 def stressed_rows(values: dict[str, pd.Series], quantity: str, stressed: str) -> pd.DataFrame:
-    table = estimates(values, mean)
+    table = estimates(values)
     return panel("row", table, "name", quantity, look=np.where(table["name"] == stressed, "stress", ""))

@@ -14,7 +14,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from entrance_lens import folders
-from entrance_lens.analysis import arms
 from entrance_lens.analysis.arms import RANDOM, TOP
 from entrance_lens.engine.edits import NeuronSwap
 from entrance_lens.hooks import ActivationPatch, Hook, Site
@@ -106,7 +105,7 @@ def _arms(batch: Batch, found: pd.DataFrame) -> Iterator[Arm]:
     for count in (count for count in DIRECTION_COUNTS[batch.is_exact] if count <= len(top)):
         for patched, steered, basis in (
             (internal_results.PATCHED, internal_results.STEERED, top),
-            (arms.RANDOM, internal_results.STEERED_AT_RANDOM, random),
+            (RANDOM, internal_results.STEERED_AT_RANDOM, random),
         ):
             patch = ActivationPatch(batch.base, site, WRITTEN, subspace=basis[:count])
             yield Arm(patched, RL, float(count), batch.rl, [patch])
@@ -145,7 +144,7 @@ def rank_neurons(batch: Batch) -> Tables:
     problems, and the swaps are measured on the others, beside as many random neurons.
     """
     blocks = top_blocks(batch.results, batch.problems, ["mlp"], LEADING_MLPS)
-    (measure, sign) = leading_measure(batch.results)
+    measure, sign = leading_measure(batch.results)
     for block in blocks:
         batch.rl.network.check(Site("neurons", block))
     if batch.is_exact:

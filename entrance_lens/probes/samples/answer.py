@@ -12,7 +12,7 @@ from entrance_lens.analysis.naming import budget_of, unit_name
 from entrance_lens.analysis.unknown import WRONG_EXAMPLES, both_ends
 from entrance_lens.probes.probe import Sentences
 from entrance_lens.probes.samples.pass_curve import pass_curve_findings
-from entrance_lens.probes.samples.sample_findings import other_units
+from entrance_lens.probes.samples.sample_findings import other_units, shared_problems
 from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.runs.store import Run, is_alone, kind_of
 from entrance_lens.stats.intervals import MIN_PROBLEMS, share
@@ -37,7 +37,7 @@ def what_changed(run: Run) -> dict[str, Sentences]:
         levels = (f"{name} is {share(coverage.judged(run, measure)[BASE]):.2f}." for name, measure in _measures(run))
         parts["What it does"] = _within_the_budget(run, " ".join(levels) or "The task has no verifier.")
         parts["Caveat"] = "There is one checkpoint, so nothing is compared."
-    elif not len(coverage.paired(coverage.sampled(run, "pass", 1))):
+    elif not shared_problems(run):
         parts["What changed"] = "The two checkpoints have no problem in common, so nothing can be compared."
     else:
         parts["What changed"] = [_verdict(run), _within_the_budget(run, _changes_in_words(run))]
@@ -107,7 +107,7 @@ def _on_other_problems(run: Run) -> Iterator[str]:
     if not coverage.verified(run):
         return
     accuracy = coverage.sampled(run, "pass", 1)
-    shared = len(coverage.paired(accuracy))
+    shared = shared_problems(run)
     names = {entry["label"]: entry["name"] for entry in run.manifest["checkpoints"]}
     wider = [
         f"'{names[label]}' has an accuracy of {accuracy[label].mean():.2f} on all of its {accuracy[label].count()}"

@@ -58,8 +58,8 @@ def gained_and_lost(base: pd.DataFrame, trained: pd.DataFrame, units: pd.Series 
         found = pd.Series([counts[problem] for problem in problems], problems, float)
         return found if units is None else found / units.reindex(problems)
 
-    (even, odd) = found_in_halves(base)
-    (after_even, after) = found_in_halves(trained)
+    even, odd = found_in_halves(base)
+    after_even, after = found_in_halves(trained)
     return pd.DataFrame(
         {
             "gained": only(after_even | after, even | odd),
@@ -126,16 +126,9 @@ def token_entropy_of(run: Run) -> pd.DataFrame:
 
 def sentences(run: Run) -> Iterator[str]:
     found = entries(run)
-
-    def of(*path: str) -> Estimate:
-        value = found
-        for key in path:
-            value = value[key]
-        return Estimate.of(value)
-
     if "crossover" in found and judgement.loss(run).status not in ("barely_solved", "unknown", "too_few_problems"):
         for kind in (kind for kind in ("problems", "families") if f"{kind}_found" in found):
-            gained, lost, net_gain, net_loss = (of(f"{kind}_found", name) for name in found[f"{kind}_found"])
+            gained, lost, net_gain, net_loss = map(Estimate.of, found[f"{kind}_found"].values())
             if not (gained.estimate or lost.estimate):
                 continue
             yield (
@@ -144,9 +137,10 @@ def sentences(run: Run) -> Iterator[str]:
                 f"{_beyond_chance(net_loss, 'misses some that the base finds')}."
             )
     if "entropy_law" in found:
+        law = {name: Estimate.of(entry) for name, entry in found["entropy_law"].items()}
         yield (
             f"The entropy law, fitted to {len(checkpoint_labels(run))} checkpoints (R squared "
-            f"{of('entropy_law', 'r_squared'):.2f}), puts the ceiling of pass@1 at {of('entropy_law', 'ceiling')}."
+            f"{law['r_squared']:.2f}), puts the ceiling of pass@1 at {law['ceiling']}."
         )
 
 

@@ -6,7 +6,7 @@ the problems: a studentised sup-t bootstrap.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -85,25 +85,11 @@ def pass_curve(run: Run) -> pd.DataFrame:
     """
     if not coverage.verified(run):
         return pd.DataFrame(columns=COLUMNS)
-    return _compared(coverage.curves(run), run.manifest["study"]["samples"])
-
-
-def has_band(run: Run) -> bool:
-    """Whether there is one, over more than one k."""
-    return bool(pass_curve(run)["low"].notna().sum() > 1)
-
-
-def curve_entries(run: Run) -> list[dict[str, Any]]:
-    """The summary's `pass_at_k_curve`."""
-    return pass_curve(run).to_dict("records")
-
-
-def _compared(curves: pd.DataFrame, largest_k: int) -> pd.DataFrame:
-    base = _by_problem(curves, BASE, largest_k)
-    if not (curves["checkpoint"] == RL).any():
+    base = _by_problem(run, BASE)
+    if not (coverage.curves(run)["checkpoint"] == RL).any():
         alone = pd.DataFrame({"k": base.columns, "base": base.mean().to_numpy(), "n": len(base)})
         return alone.reindex(columns=COLUMNS)
-    base, rl = base.align(_by_problem(curves, RL, largest_k), join="inner", axis="index")
+    base, rl = base.align(_by_problem(run, RL), join="inner", axis="index")
     if base.empty:
         return pd.DataFrame(columns=COLUMNS)
     band = simultaneous_band((rl - base).to_numpy())
@@ -111,8 +97,15 @@ def _compared(curves: pd.DataFrame, largest_k: int) -> pd.DataFrame:
     return pd.DataFrame(dict(zip(COLUMNS, values, strict=True)))
 
 
-def _by_problem(curves: pd.DataFrame, label: str, largest_k: int) -> pd.DataFrame:
+def has_band(run: Run) -> bool:
+    """Whether there is one, over more than one k."""
+    return bool(pass_curve(run)["low"].notna().sum() > 1)
+
+
+def _by_problem(run: Run, label: str) -> pd.DataFrame:
     """[problem, k], of the problems that have a value at every k."""
+    curves = coverage.curves(run)
+    largest_k = run.manifest["study"]["samples"]
     rows = curves[(curves["checkpoint"] == label) & (curves["k"] <= largest_k)]
     table = rows.pivot(index="problem", columns="k", values="pass")
     return table.reindex(columns=range(1, largest_k + 1)).dropna()

@@ -13,7 +13,7 @@ from entrance_lens.analysis.judgement import change_in_words
 from entrance_lens.analysis.naming import UNIT_NAMES, coverage_name, labels_by_pattern, unit_name
 from entrance_lens.analysis.unknown import on_the_other_rule
 from entrance_lens.probes.samples import expansion
-from entrance_lens.probes.samples.pass_curve import curve_entries, pass_curve_findings
+from entrance_lens.probes.samples.pass_curve import pass_curve, pass_curve_findings
 from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.runs.store import Run, is_alone, is_compared, kind_of, lacks_texts
 from entrance_lens.stats.estimators import label_entropies
@@ -50,7 +50,7 @@ def _findings_on_a_pair(run: Run) -> Iterator[str]:
 
 def _findings_on_scored(run: Run) -> Iterator[str]:
     yield from _what_was_read(run)
-    if is_compared(run) and not lacks_texts(run) and _shared(run):
+    if is_compared(run) and not lacks_texts(run) and shared_problems(run):
         yield from accuracy_and_coverage(run)
     yield from pass_curve_findings(run)
     yield from _doubts(run)
@@ -78,7 +78,7 @@ def summary(run: Run) -> dict[str, Any]:
     else:
         loss = judgement.loss(run)
         entries = {"coverage_loss": {"unit": run.manifest["study"]["unit"], "status": loss.status, **vars(loss.gap)}}
-    return entries | {"pass_at_k_curve": curve_entries(run)} | expansion.entries(run)
+    return entries | {"pass_at_k_curve": pass_curve(run).to_dict("records")} | expansion.entries(run)
 
 
 def findings_alone(run: Run) -> list[str]:
@@ -200,13 +200,14 @@ def _free_reasoning(run: Run) -> Iterator[str]:
 
 
 def measures_by_problem(run: Run, label: str) -> dict[str, pd.Series]:
+    unit = run.manifest["study"]["unit"]
     of_this_one = "checkpoint == @label"
     samples = run.table("samples").query(of_this_one)
     labels = attempts.label_entropy(run).query(of_this_one)
     measures = {
         "pass_at_1": coverage.sampled(run, "pass", 1)[label],
         "pass_at_n": coverage.sampled(run, "pass")[label],
-        **{f"{unit}_coverage": coverage.sampled(run, unit)[label] for unit in UNITS if coverage.enumerated(run)},
+        **{f"{name}_coverage": coverage.sampled(run, name)[label] for name in UNITS if coverage.enumerated(run)},
         "first_calculation_entropy": labels["plug_in"],
         "first_calculation_entropy_corrected": labels["corrected"],
         "first_calculation_entropy_among_correct": labels["among_correct"],
@@ -219,7 +220,7 @@ def measures_by_problem(run: Run, label: str) -> dict[str, pd.Series]:
     if attempts.has_solving_openings(run):
         measures["solving_family_coverage"] = attempts.solving_family_coverage(run)[label]
     if attempts.has_retries(run):
-        measures["first_attempt_coverage"] = attempts.first_attempt_coverage(run)[label]
+        measures["first_attempt_coverage"] = coverage.sampled(attempts.first_attempts(run), unit)[label]
     measures["sampled_entrance_entropy"] = label_entropies(samples, ["problem"], "entrance")["corrected"]
     measures["no_entrance_rate"] = samples["entrance"].isna().groupby(samples["problem"]).mean()
     if "entrance_step" in samples:
@@ -275,13 +276,14 @@ def _what_was_read(run: Run) -> Iterator[str]:
         yield from _who_is_compared(run)
 
 
-def _shared(run: Run) -> int:
+def shared_problems(run: Run) -> int:
+    """How many problems both the base and RL have samples of."""
     return len(coverage.paired(coverage.sampled(run, "pass", 1)))
 
 
 def _who_is_compared(run: Run) -> Iterator[str]:
     base, *_, rl = run.manifest["checkpoints"]
-    shared = _shared(run)
+    shared = shared_problems(run)
     guessed = "" if {"base", "rl"} & run.manifest.get("given", {}).keys() else " (--base and --rl name others)"
     yield f"The base is '{base['name']}' and RL is '{rl['name']}'{guessed}. Both have {shared:,} of the problems."
     if not shared and run.manifest["scored"].get("named_by_file"):

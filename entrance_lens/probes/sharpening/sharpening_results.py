@@ -22,6 +22,7 @@ from entrance_lens.runs.store import Run, control_run, derived
 from entrance_lens.stats.intervals import Estimate, mean, ratio, share
 
 TABLE = "tempered"
+NO_ENTRANCE = "The RL checkpoint writes no entrance to which a temperature could be fitted."
 _EXPLAINED = {
     "entrance_explained": "share of the change at the entrance that the temperature explains",
     "loss_explained": "share of the lost {measure} that it explains",
@@ -48,33 +49,15 @@ def best_temperature(run: Run) -> float:
     return float(by_temperature(run, "divergence").mean().idxmin())
 
 
-def is_at_an_end(run: Run) -> bool:
-    """Whether a temperature beyond those that were tried might fit better."""
-    tried = by_temperature(run, "divergence").columns
-    return best_temperature(run) in (tried.min(), tried.max())
-
-
-def _own_and_best(run: Run, column: str) -> tuple[pd.Series, pd.Series]:
+def _usual_and_best(run: Run, column: str) -> tuple[pd.Series, pd.Series]:
     table = by_temperature(run, column)
     return table[run.manifest["study"]["sampling"]["temperature"]], table[best_temperature(run)]
 
 
 def change(run: Run) -> pd.DataFrame:
     """[problem, part] in nats: RL's `whole` change at the entrance, and what the fit leaves `unexplained`."""
-    whole, unexplained = _own_and_best(run, "divergence")
+    whole, unexplained = _usual_and_best(run, "divergence")
     return pd.DataFrame({"whole": whole, "unexplained": unexplained})
-
-
-def entrance_explained(run: Run) -> Estimate:
-    parts = change(run)
-    return ratio(parts["whole"] - parts["unexplained"], parts["whole"])
-
-
-def new_favourite(run: Run) -> pd.DataFrame:
-    """[problem, who]: 1 where the likeliest opening of `rl`, or of the `fitted` base, is not the base's."""
-    return 1 - pd.DataFrame(
-        {"rl": _own_and_best(run, "same_favourite")[0], "fitted": _own_and_best(run, "keeps_favourite")[1]}
-    )
 
 
 def gap_explained(run: Run, measure: str) -> Estimate:
@@ -86,11 +69,13 @@ def gap_explained(run: Run, measure: str) -> Estimate:
 
 def explained(run: Run) -> dict[str, Estimate]:
     """The entry `sharpening` of summary.json, beside the temperature."""
-    favourites = new_favourite(run)
+    parts = change(run)
+    same_in_rl, _ = _usual_and_best(run, "same_favourite")
+    _, same_when_fitted = _usual_and_best(run, "keeps_favourite")
     found = {
-        "entrance_explained": entrance_explained(run),
-        "new_favourite": share(favourites["rl"]),
-        "new_favourite_by_temperature": share(favourites["fitted"]),
+        "entrance_explained": ratio(parts["whole"] - parts["unexplained"], parts["whole"]),
+        "new_favourite": share(1 - same_in_rl),
+        "new_favourite_by_temperature": share(1 - same_when_fitted),
     }
     if FITTED_ARM in arms.kinds(run):
         measures = {"loss_explained": arms.diversity_measure(run), "pass_at_1_explained": "pass_at_1"}
@@ -159,7 +144,7 @@ def no_narrowing(run: Run) -> Excuse:
     if not by_entropy_alone and (excuse := no_loss(run)):
         return excuse
     if "sharpening" in run.manifest["study"]["probes"] and not is_measured(run):
-        return "The RL checkpoint writes no entrance to which a temperature could be fitted."
+        return NO_ENTRANCE
     return None
 
 
@@ -184,7 +169,8 @@ def summary(run: Run) -> dict[str, Any]:
 def of_temperature(run: Run) -> str:
     found = explained(run)
     best = best_temperature(run)
-    at_an_end = ", the last that was tried" if is_at_an_end(run) else ""
+    tried = by_temperature(run, "divergence").columns  # At either end, one beyond them might fit better.
+    at_an_end = ", the last that was tried" if best in (tried.min(), tried.max()) else ""
     told = (
         f"The base fits RL's entrance best at temperature {best:.2g}{at_an_end}. That explains "
         f"{found['entrance_explained']:.0%} of the change there"

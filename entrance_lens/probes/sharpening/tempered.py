@@ -73,7 +73,7 @@ def steps(batch: Batch) -> Iterator[Step]:
     yield Step("tempered", _fit, title="the base at other temperatures")
     run = batch.results
     if not sharpening_results.is_measured(run):
-        batch.skip("sharpening", "The RL checkpoint writes no entrance to which a temperature could be fitted.")
+        batch.skip("sharpening", sharpening_results.NO_ENTRANCE)
     elif not too_few_correct(run):
         best = sharpening_results.best_temperature(run)
         yield unedited_step(batch)
