@@ -162,6 +162,7 @@ def dose_levels(run: Run, table: str, column: str) -> pd.DataFrame:
 
 
 def response(run: Run, table: str, outcome: str, edited: str = RL) -> Response:
+    """From a table of doses, for the edits of one checkpoint."""
     found = dose_levels(run, table, outcome_columns(run)[outcome])
     unedited, other = (found["", label, 0.0] for label in (edited, BASE if edited == RL else RL))
     return Response(
@@ -200,6 +201,7 @@ def restoring_in_words(run: Run, table: str, method: str, doing: str, control: s
 
 
 def best_prompt(run: Run) -> tuple[str, float]:
+    """The name and value of the prompt's arm that gains most on the selection problems."""
     run = as_it_is(run)
     return split(run, change(run, run.manifest["study"]["unit"])["prompt"])[0].mean().idxmax()
 

@@ -47,6 +47,7 @@ def coverage_curves(samples: pd.DataFrame, solutions: pd.DataFrame, by: str = "c
     by_member = strata(samples)
 
     def hits(rows: np.ndarray, units: set[tuple[str, str, str]]) -> list[list[int]]:
+        """For each of `MEASURES`, how many of these samples found each thing that it counts."""
         right = rows[correct[rows]]
         found = {unit: Counter(names[unit][labels[unit][0][right]]) for unit in UNITS}
         each = [
@@ -67,14 +68,17 @@ def coverage_curves(samples: pd.DataFrame, solutions: pd.DataFrame, by: str = "c
         measures = zip(*(hits(of_member, units) for of_member in members), strict=True)
         found = np.stack([_mean_found(hits_by_member, members.shape[1]) for hits_by_member in measures], 1)
         if units is not pool:
-            found *= [1, *(_count(units, place) / (_count(pool, place) or np.nan) for place in (0, 1, 2, 0))]
+            found *= [
+                1,
+                *(_label_count(units, place) / (_label_count(pool, place) or np.nan) for place in (0, 1, 2, 0)),
+            ]
         curves.append(np.column_stack([np.arange(len(rows)) + 1, found]))
     keys = pd.DataFrame(list(groups), columns=[by, "problem"])
     keys = keys.loc[keys.index.repeat(list(map(len, curves)))].reset_index(drop=True)
     return keys.join(pd.DataFrame(np.concatenate(curves), columns=["k", *MEASURES]).astype({"k": int}))
 
 
-def _count(units: set[tuple[str, str, str]], place: int) -> int:
+def _label_count(units: set[tuple[str, str, str]], place: int) -> int:
     return len({unit[place] for unit in units} - {""})
 
 
@@ -105,6 +109,7 @@ def at_all_samples(samples: pd.DataFrame, solutions: pd.DataFrame) -> pd.DataFra
 
 
 def verified(run: Run) -> bool:
+    """Whether the task has a verifier, so that accuracy is defined."""
     return not (run.table("samples")["reason"] == Reason.NOT_VERIFIED).any()
 
 

@@ -204,7 +204,7 @@ def score(
     out: Annotated[Path | None, Option(metavar="DIR", help="Write tables, figures and a report here.")] = None,
 ) -> None:
     """Score completions that were sampled elsewhere, and compare their checkpoints. Needs no model."""
-    given = {key: value for key, value in locals().items() if value is not None and key != "as_json"}
+    given = _given(locals(), but=["as_json"])
     import joblib
 
     from entrance_lens.cli.printing import print_scored
@@ -359,7 +359,7 @@ def train(
     threads: Threads = None,
 ) -> None:
     """Train checkpoints to study. Run it again to resume."""
-    given = {key: value for key, value in locals().items() if value is not None and key not in ("recipe", "out")}
+    given = _given(locals(), but=["recipe", "out"])
     from entrance_lens.pool import Resources
     from entrance_lens.studies import api
     from entrance_lens.training.recipe import load_recipe
@@ -403,6 +403,8 @@ def _study(command: str, arguments: dict[str, Any]) -> "Study":
     """A command's arguments are named as a study file's keys are."""
     from entrance_lens.studies.study import Study
 
-    not_keys = ("dry_run", "write_prompts", "no_figures")
-    given = {key: value for key, value in arguments.items() if value is not None and key not in not_keys}
-    return Study.parse(given, command)
+    return Study.parse(_given(arguments, but=["dry_run", "write_prompts", "no_figures"]), command)
+
+
+def _given(arguments: dict[str, Any], but: list[str]) -> dict[str, Any]:
+    return {key: value for key, value in arguments.items() if value is not None and key not in but}

@@ -65,7 +65,7 @@ def cells(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
         {"cmap": "cividis", "vmin": 0} if scale == "positive" else {"cmap": "PuOr_r", "vmin": -limit}
     )
     mesh = ax.pcolormesh(*edges, values, vmax=limit, edgecolor="white" if lines else "face", linewidth=lines, **colours)
-    _numbers(ax, grid, limit, width / np.ptp(edges[0]), height / len(rows))
+    _write_values(ax, grid, limit, width / np.ptp(edges[0]), height / len(rows))
     for cell in grid[grid["look"] == "stress"].itertuples():
         ax.add_patch(Rectangle((cell.column - 0.46, cell.row - 0.46), 0.92, 0.92, fill=False, linewidth=1.5))
     if scale == "steps":
@@ -75,13 +75,13 @@ def cells(ax: Axes, table: pd.DataFrame, order: Sequence[str]) -> None:
     marks.name_ticks(ax, "y", [_SHORT.get(name, name) for name in rows] if width < NARROW else rows)
     if scale == "downward":
         ax.set_ylim(len(rows) - 0.5, -0.5)
-    left = 1.04 + _margins(ax, table, rows, columns)
+    left = 1.04 + _draw_sums(ax, table, rows, columns)
     bar = ax.figure.colorbar(mesh, cax=ax.inset_axes((left, 0, 0.035, 1)))
     bar.set_label(marks.lettered(table["quantity"].iloc[0], max(int(2.4 * height), 24)), fontsize=marks.SMALL)
     bar.ax.tick_params(labelsize="x-small", pad=1.5, length=2)
 
 
-def _numbers(ax: Axes, cells: pd.DataFrame, limit: float, characters: float, lines: float) -> None:
+def _write_values(ax: Axes, cells: pd.DataFrame, limit: float, characters: float, lines: float) -> None:
     """Write each cell's value where it fits, and mark those whose interval holds zero.
 
     One unit of x has so many characters of small text, and a row so many lines.
@@ -118,7 +118,7 @@ def _numbers(ax: Axes, cells: pd.DataFrame, limit: float, characters: float, lin
             )
 
 
-def _margins(ax: Axes, table: pd.DataFrame, rows: list[Any], columns: list[Any]) -> float:
+def _draw_sums(ax: Axes, table: pd.DataFrame, rows: list[Any], columns: list[Any]) -> float:
     """Draw the sums of rows and columns as bars. Returns the share of the width that they take on the right."""
     top, side = (table[table["series"] == name] for name in (COLUMN_SUM, ROW_SUM))
     if not len(top):
@@ -145,11 +145,11 @@ def _margins(ax: Axes, table: pd.DataFrame, rows: list[Any], columns: list[Any])
         inset.spines[["top", "right"]].set_visible(False)
         marks.zero_line(inset, vertical=inset is beside)
     if len(entrance := table.loc[table["look"] == ENTRANCE_LOOK, "x"].map(columns.index)):
-        _frame(ax, above, entrance.min() - 0.5, entrance.max() + 0.5, len(rows))
+        _frame_the_entrance(ax, above, entrance.min() - 0.5, entrance.max() + 0.5, len(rows))
     return 0.24
 
 
-def _frame(ax: Axes, above: Axes, left: float, right: float, rows: int) -> None:
+def _frame_the_entrance(ax: Axes, above: Axes, left: float, right: float, rows: int) -> None:
     ax.add_patch(
         Rectangle((left, -0.5), right - left, rows, fill=False, color=marks.BLUE, linewidth=1.2, clip_on=False)
     )

@@ -33,7 +33,7 @@ def plot(table: pd.DataFrame, ax: Axes | Sequence[Axes] | None = None, *, width:
     panels = panels_of(table)
     if ax is not None:
         _draw_all(axes := _given_axes(ax, len(panels)), panels)
-        if any((panel["series"] == ROW_SUM).any() for panel in panels):
+        if any(map(_has_sums, panels)):
             _draw_again(axes, panels)
         if entries := _legend_entries(axes):
             fullest = max(axes, key=lambda one_axes: len(_legend_entries([one_axes])))
@@ -76,10 +76,11 @@ def _draw_all(axes: Sequence[Axes], panels: Sequence[pd.DataFrame]) -> None:
     for place, (one_axes, panel) in enumerate(zip(axes, panels, strict=True)):
         _draw(one_axes, panel, order)
         if place and math.isclose(one_axes.get_position().y0, axes[place - 1].get_position().y0):
-            _share(one_axes, panel, axes[place - 1], panels[place - 1])
+            _share_axes(one_axes, panel, axes[place - 1], panels[place - 1])
 
 
 def panels_of(table: pd.DataFrame) -> list[pd.DataFrame]:
+    """The rows of each panel, with every column that drawing reads."""
     if not len(table) or not {"mark", "x", "estimate"} <= set(table) or not set(table["mark"]) <= _DRAW.keys():
         raise InputError("This is no figure's table, or it has no rows. Get one with figure_table(run, name).")
     table = table.reindex(columns=COLUMNS).reset_index(drop=True)
@@ -87,15 +88,19 @@ def panels_of(table: pd.DataFrame) -> list[pd.DataFrame]:
     return [rows for _, rows in table.groupby(["panel", "mark", "quantity", "over"], sort=False)]
 
 
+def _has_sums(panel: pd.DataFrame) -> bool:
+    return bool((panel["series"] == ROW_SUM).any())
+
+
 def _new_axes(panels: Sequence[pd.DataFrame], width: float) -> list[Axes]:
     most = max(1, min(int(width / NARROWEST_PANEL), 3 if len(panels) > 4 else 4))
     rows = math.ceil(len(panels) / most)
     columns = math.ceil(len(panels) / rows)
     heights = [
-        max(_height(panel, width, columns) for panel in panels[row * columns :][:columns]) for row in range(rows)
+        max(_inches_high(panel, width, columns) for panel in panels[row * columns :][:columns]) for row in range(rows)
     ]
     figure = Figure(figsize=(width, sum(heights) + 0.6), layout="constrained")
-    margins = any((panel["series"] == ROW_SUM).any() for panel in panels)
+    margins = any(map(_has_sums, panels))
     named = any(panel["mark"].iloc[0] in ("row", "cell") for panel in panels)
     first_guess = {
         "left": (0.9 if named else 0.6) / width,
@@ -107,13 +112,13 @@ def _new_axes(panels: Sequence[pd.DataFrame], width: float) -> list[Axes]:
     return [figure.add_subplot(grid[place]) for place in range(len(panels))]
 
 
-def _height(panel: pd.DataFrame, width: float, columns: int) -> float:
+def _inches_high(panel: pd.DataFrame, width: float, columns: int) -> float:
     mark = panel["mark"].iloc[0]
     if mark == "row":
         wraps = panel["x"].astype(str).str.len().max() > marks.name_length(width)
         return 1.0 + panel["x"].nunique() * (0.16 + 0.06 * panel["series"].nunique() + 0.08 * wraps)
     if mark == "cell":
-        margins = 1.2 * (panel["series"] == ROW_SUM).any()
+        margins = 1.2 * _has_sums(panel)
         tall = margins + 1.2 + min(max(0.24 * panel["y"].nunique(), 1.4 + margins), 6.5, 1.3 * width / columns)
         return min(tall, max(0.9 * width, 0.05 * panel["y"].nunique() + 1.6)) if margins else tall
     return min(0.9 * width / columns, 4.6) if mark == "point" else 2.7 + _slanted_names(panel, width / columns)
@@ -151,12 +156,11 @@ def _draw(ax: Axes, panel: pd.DataFrame, order: Sequence[str]) -> None:
     )
     ax.set_xlabel(marks.lettered(across, max(int(width), 18)), fontsize=marks.SMALL)
     ax.set_ylabel(marks.lettered(up, max(int(1.7 * height), 18)), fontsize=marks.SMALL)
-    with_margins = (panel["series"] == ROW_SUM).any()
-    title = marks.lettered(first["panel"], max(int((1.6 if with_margins else 1.1) * width), 18))
+    title = marks.lettered(first["panel"], max(int((1.6 if _has_sums(panel) else 1.1) * width), 18))
     ax.set_title(title, fontsize=marks.SMALL, pad=14 if (panel["look"] == ENTRANCE_LOOK).any() and title else None)
 
 
-def _share(ax: Axes, panel: pd.DataFrame, left: Axes, before: pd.DataFrame) -> None:
+def _share_axes(ax: Axes, panel: pd.DataFrame, left: Axes, before: pd.DataFrame) -> None:
     """Neighbours of one quantity get one scale, and neighbours of the same rows one set of names."""
     mine = panel.iloc[0]
     theirs = before.iloc[0]

@@ -95,6 +95,7 @@ def series_of(table: pd.DataFrame, order: Sequence[str]) -> Iterator[tuple[str, 
 
 
 def errors(table: pd.DataFrame, middle: str = "estimate", ends: Sequence[str] = ("low", "high")) -> np.ndarray:
+    """[2, row]: how far each interval reaches below and above, as matplotlib's error bars take it."""
     return np.nan_to_num([table[middle] - table[ends[0]], table[ends[1]] - table[middle]]).clip(min=0)
 
 

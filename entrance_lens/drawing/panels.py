@@ -167,6 +167,7 @@ def by_role_and_step(
 def dose_curves(
     run: Run, table: str, over: str, series: Legend, edited: str = RL, title: str = "{}"
 ) -> Iterator[pd.DataFrame]:
+    """A panel for each outcome: how much of its gap each method closes, against the dose."""
     for outcome in arms.outcome_columns(run):
         found = arms.response(run, table, outcome, edited)
         name = as_measured(run, outcome_name(run, outcome))
@@ -180,6 +181,7 @@ def dose_curves(
 
 
 def by_branch(table: pd.DataFrame, quantity: str, note: str) -> pd.DataFrame:
+    """A figure of each part's `value`: curves over the blocks, and bars for the parts outside them."""
     sums = table.groupby(["part", "block", "problem"], sort=False, as_index=False)["value"].sum()
     means = means_by(sums, ["part", "block"], "value")
     means["part"] = means["part"].map(words).replace("mlp", "MLP")
@@ -193,6 +195,7 @@ def by_branch(table: pd.DataFrame, quantity: str, note: str) -> pd.DataFrame:
 
 
 def arm_quantities(run: Run) -> dict[str, str]:
+    """The two measures that a figure of interventions shows, with the name of each one's axis."""
     measure = arms.diversity_measure(run)
     names = {measure: coverage_name(run, measure), "pass_at_1": "pass@1"}
     return {key: f"change in {as_measured(run, name)}" for key, name in names.items()}

@@ -113,6 +113,7 @@ def within(found: Estimate, least: float, most: float) -> Estimate:
 
 
 def _if_all_agree(found: Estimate, scale: float = 1.0) -> Estimate:
+    """With Clopper and Pearson's bound on the share of problems that may differ, each by `scale`."""
     if found.n < 2:
         return found
     reach = scale * (1 - 0.025 ** (1 / found.n))
@@ -256,6 +257,7 @@ def _interval(estimate: float, resampled: np.ndarray, n: int, acceleration: floa
 
 
 def _widened(n: int) -> np.ndarray:
+    """The normal scores of an interval's two ends, moved out by Student's t for n problems."""
     return math.sqrt(n / (n - 1)) * special.stdtrit(n - 1, [0.025, 0.975])
 
 

@@ -50,6 +50,7 @@ def layers_read(blocks: int) -> list[int]:
 
 
 def choices_of(batch: Batch, case: Case) -> Choices | None:
+    """Both checkpoints' streams and probabilities wherever this problem's entrance branches. None if it never does."""
     tree = case.entrance_tree
     sites = [stream_after(layer - 1) for layer in layers_read(batch.rl.network.blocks)]
     sampling = uncapped([tree], without_top_p(batch.sampling))

@@ -100,6 +100,7 @@ def fit_law(means: np.ndarray) -> dict[str, np.ndarray]:
 
 @derived
 def entries(run: Run) -> dict[str, Any]:
+    """The summary's `crossover`, `problems_found`, `families_found` and `entropy_law`, where each applies."""
     found: dict[str, Any] = {}
     labels = checkpoint_labels(run)
     samples = run.table("samples")

@@ -137,7 +137,7 @@ def accuracy_and_coverage(run: Run) -> Iterator[str]:
         at_once = judgement.change(attempts.first_attempts(run), study["unit"])
         yield change_in_words(f"{coverage_name(run)} by first attempts alone", at_once)
     if study.get("pooled"):
-        yield from _pool(run)
+        yield from _what_the_pool_lacks(run)
         return
     yield from (_of_coverage(run, unit) for unit in other_units(run))
     if attempts.has_solving_openings(run) and (outside := in_no_family(run)):
@@ -151,7 +151,7 @@ def accuracy_and_coverage(run: Run) -> Iterator[str]:
         )
 
 
-def _pool(run: Run) -> Iterator[str]:
+def _what_the_pool_lacks(run: Run) -> Iterator[str]:
     solutions = run.table("solutions")
     samples = run.table("samples")
     if empty := run.manifest["problems"]["studied"] - solutions["problem"].nunique():

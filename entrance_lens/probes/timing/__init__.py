@@ -88,10 +88,10 @@ def _findings(run: Run) -> Iterator[str]:
     _, first, *_, last = steps(run).values()
     lost, gained = (parts_by_step(run, measure) for measure in MEASURES)
     for step in (first, last):
-        yield f"At {axis} {step}, {_leader(lost[step], name)}, and {_leader(gained[step], 'pass@1')}."
+        yield f"At {axis} {step}, {_which_leads(lost[step], name)}, and {_which_leads(gained[step], 'pass@1')}."
 
 
-def _leader(by_group: pd.DataFrame, name: str) -> str:
+def _which_leads(by_group: pd.DataFrame, name: str) -> str:
     total = by_group.sum(axis=1)
     if not mean(total).excludes_zero:
         return f"no change in {name} is established"
@@ -135,8 +135,7 @@ WHEN = Plot(
     "when",
     "When it happened, and in which layers",
     "Each checkpoint is set against the base, and its gap is divided among the layers as in the main map. A column "
-    "ends "
-    "at its checkpoint's step and begins at the one before. " + READING,
+    "ends at its checkpoint's step and begins at the one before. " + READING,
     ("when",),
     _figure,
 )
