@@ -36,6 +36,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--pair", nargs=2, default=(), metavar=("BASE", "RL"), help="by default, SmolLM2-135M's two")
     parser.add_argument("--tokens", type=int, default=32_000, help="of the trace in long_scoring")
+    parser.add_argument("--vllm", metavar="PYTHON", help="of an environment with vLLM, for a peer in long_sampling")
     parser.add_argument("--out", type=Path, default=Path("build/bench.json"))
     given = parser.parse_args()
     if unknown := set(given.races) - RACES.keys():
@@ -45,6 +46,7 @@ def main() -> None:
         device=given.device,
         dtype=given.dtype,
         tokens=given.tokens,
+        vllm=given.vllm,
     )
     torch.set_num_threads(given.threads)
     transformers.logging.set_verbosity_error()

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from entrance_lens import Run, open_run
-from entrance_lens.probes.layer_map import credit, map_checks, trail
+from entrance_lens.probes.layer_map import carriers, credit, map_checks, token_parts
 from entrance_lens.report.writing import write_report
 
 REAL = Path(__file__).parents[1] / "studies" / "real-pair" / "run"
@@ -36,7 +36,7 @@ def texts(count: int, length: int) -> list[str]:
 def repeated(real: Run, problems: int) -> dict[str, pd.DataFrame]:
     keys = np.resize(real.table("problems")["problem"], problems)
     copies = pd.DataFrame({"problem": keys, "copy": [f"{key} #{place}" for place, key in enumerate(keys)]})
-    names = set(real.tables) - {trail.CHOICES, map_checks.SWAP_SAMPLES}
+    names = set(real.tables) - {token_parts.CHOICES, token_parts.SITE_SCORES, map_checks.SWAP_SAMPLES}
     tables = {name: copies.merge(real.table(name)) for name in names}
     return {name: table.drop(columns="problem").rename(columns={"copy": "problem"}) for name, table in tables.items()}
 
@@ -54,7 +54,7 @@ def long_tokens(roles: np.ndarray, length: int) -> dict[str, object]:
 
 
 def random_choices(length: int) -> dict[str, object]:
-    chances = RNG.dirichlet(np.ones(trail.CHOICES_KEPT), length)
+    chances = RNG.dirichlet(np.ones(token_parts.CHOICES_KEPT), length)
     return {"written": chances[:, 0], "tokens": WORDS[word_ids(chances.size)], "chances": chances.ravel()}
 
 
@@ -69,9 +69,12 @@ def made_up(folder: Path, problems: int, length: int) -> Run:
     tables[map_checks.SWAP_SAMPLES] = swapped[swapped["problem"].isin(tables[map_checks.SWAPS]["problem"])]
     manifest = json.loads(json.dumps(real.manifest)) | {"tables": sorted(tables)}
     manifest["problems"]["studied"] = problems
-    chosen = trail.samples_for_choices(Run(folder, manifest, tables))
+    chosen = carriers.samples_to_read_again(Run(folder, manifest, tables))
+    sites = 2 * manifest["model"]["blocks"] + 3
+    by_site = [RNG.integers(-127, 128, length * sites, np.int8) for _ in range(len(chosen))]
+    tables[token_parts.SITE_SCORES] = chosen.assign(step=0.01, scores=by_site)
     chosen = chosen.merge(pd.DataFrame({"kind": ["base", "rl"]}), how="cross")
-    tables[trail.CHOICES] = chosen.join(pd.DataFrame(random_choices(length) for _ in range(len(chosen))))
+    tables[token_parts.CHOICES] = chosen.join(pd.DataFrame(random_choices(length) for _ in range(len(chosen))))
     return Run(folder, manifest, tables)
 
 

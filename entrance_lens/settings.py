@@ -117,7 +117,7 @@ def located(values: Mapping[str, Any], folder: Path, keys: Collection[str]) -> d
         if isinstance(name, list):
             return list(map(found, name))
         if isinstance(name, dict):
-            return {key: found(value) if key == "source" else value for key, value in name.items()}
+            return name | {"source": found(name["source"])} if "source" in name else name
         return str(folder / name) if name and isinstance(name, str) and (folder / name).exists() else name
 
     def with_code_found(name: Any) -> Any:
@@ -128,6 +128,9 @@ def located(values: Mapping[str, Any], folder: Path, keys: Collection[str]) -> d
         return re.sub(r"[^,\s][^,]*\.py(?=:)", lambda file: found(file[0]), name)
 
     values = {key: found(value) if key in keys else value for key, value in values.items()}
+    if isinstance(values.get("samples_from"), dict):  # These may be patterns, which name no file that exists.
+        files = values["samples_from"].items()
+        values["samples_from"] = {label: str(folder / Path(str(file)).expanduser()) for label, file in files}
     return values | {key: with_code_found(values[key]) for key in CODE_KEYS if key in values}
 
 

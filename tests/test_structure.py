@@ -21,8 +21,8 @@ from entrance_lens.studies.api import rebuild_report
 
 PACKAGE = Path(el.__file__).parent
 FIXTURES = Path(__file__).parent / "fixtures"
-BUILT_ON = {"samples", "entrance", "layer_map", "tokens", "weights", "votes"}
-"""The questions whose code another question or a command uses."""
+BUILT_ON = {"samples", "layer_map"}
+"""Every study draws samples, and other questions start from the map."""
 
 
 @pytest.fixture(scope="module")
@@ -41,33 +41,37 @@ def test_no_two_files_share_a_name():
     assert [name for name, count in names.items() if count > 1] == []
 
 
-def test_the_report_imports_no_question_and_most_are_imported_by_nothing(imports):
-    users = {
-        question: {
-            module
-            for module, imported in imports.items()
-            if any(name.startswith(f"entrance_lens.probes.{question}") for name in imported)
-            and not module.startswith(f"entrance_lens.probes.{question}")
-        }
-        for question in QUESTIONS
-    }
-    assert {question for question, modules in users.items() if modules - {"entrance_lens"}} <= BUILT_ON
-    assert [module for modules in users.values() for module in modules if ".report" in module] == []
+def test_the_report_imports_no_question_and_a_question_imports_only_the_map(imports):
+    def question_of(module):
+        return next((name for name in QUESTIONS if module.startswith(f"entrance_lens.probes.{name}")), None)
+
+    for module, imported in imports.items():
+        used = set(map(question_of, imported)) - {None, question_of(module)}
+        if module.startswith("entrance_lens.report"):
+            assert used == set()
+        elif question_of(module):
+            assert used <= {"layer_map"}
 
 
-def test_a_question_is_removed_with_its_folder_and_one_line_and_reports_need_no_torch(tmp_path):
-    package = shutil.copytree(PACKAGE, tmp_path / "entrance_lens", ignore=shutil.ignore_patterns("organism"))
-    shutil.rmtree(package / "probes" / "blends")
+def test_questions_are_removed_with_their_folders_and_lines_and_reports_need_no_torch(tmp_path):
+    package = shutil.copytree(PACKAGE, tmp_path / "entrance_lens")
     listing = package / "probes" / "built_in.py"
-    listing.write_text(listing.read_text().replace('    "blends",\n', ""))
-    run = shutil.copytree(FIXTURES / "run-ff34c66", tmp_path / "run")
-    program = (
-        "import sys, entrance_lens as el; from entrance_lens.report.writing import write_report; "
-        "write_report(el.open_run('run'), figures=False); print('torch' in sys.modules)"
-    )
-    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
-    claims = el.open_run(run).summary["claims"]
-    assert done.stdout == "False\n" and "late_layers" not in claims and "coverage_falls" in claims
+    for question in set(QUESTIONS) - BUILT_ON:
+        shutil.rmtree(package / "probes" / question)
+        listing.write_text(listing.read_text().replace(f'    "{question}",\n', ""))
+    shutil.copytree(FIXTURES / "run-ff34c66", tmp_path / "stored")
+    program = """
+import sys
+import entrance_lens as el
+from entrance_lens.report.writing import write_report
+write_report(el.open_run("stored"), figures=False)
+print("torch" in sys.modules)
+el.compare("organism:base", "organism:rl", out="new", problems=2, samples=4, figures=False)
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.stdout == "False\n" and done.returncode == 0, done.stderr[-2000:]
+    for run in (el.open_run(tmp_path / name) for name in ("stored", "new")):
+        assert list(run.summary["claims"]) == ["coverage_falls"] and run.summary["attribution"]["blocks"]
 
 
 def copied_into_one_file(question, renamed):

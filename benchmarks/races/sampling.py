@@ -1,6 +1,12 @@
 """Sampling at temperature 0.7 and top-p 0.9. No token ends a sample early, so all contenders write as much."""
 
 import dataclasses
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,7 +17,7 @@ from entrance_lens.models.codec import Codec
 from entrance_lens.tasks.roles import WholeText
 from races import subjects
 from races.subjects import BASE, RL
-from races.track import Result, race
+from races.track import Result, Run, race
 
 SAMPLES, TOKENS, PATCHED_BLOCK = 64, 24, 20
 SAMPLING = Sampling(temperature=0.7, top_p=0.9, max_new_tokens=TOKENS)
@@ -124,4 +130,26 @@ def long() -> dict[str, Result]:
     )
     if [len(one.ids) for (one,) in ours.outputs[0]] != LONG_LENGTHS.tolist():
         raise SystemExit("The engine wrote rows of other lengths.")
-    return {"long_sampling": Result(ours, [peer, batching], _same_distribution(prompt, [peer], sampling))}
+    results = {"long_sampling": Result(ours, [peer, batching], _same_distribution(prompt, [peer], sampling))}
+    if python := subjects.CHOSEN.get("vllm"):
+        served = _vllm(python, prompt)
+        results["long_sampling_vllm"] = Result(ours, [served], _same_distribution(prompt, [served], sampling))
+    return results
+
+
+def _vllm(python: str, prompt) -> Run:
+    """It has a process of its own, so its memory and products are not counted."""
+    job = {
+        "model": subjects.CHOSEN[RL],
+        "dtype": subjects.CHOSEN["dtype"],
+        "prompt": prompt.ids,
+        "lengths": LONG_LENGTHS.tolist(),
+        "sampling": SAMPLING.model_dump(include={"temperature", "top_p"}),
+    }
+    settings = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    settings |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+    with tempfile.NamedTemporaryFile() as reply:
+        command = [python, "-P", Path(__file__).with_name("vllm_peer.py"), json.dumps(job), reply.name]
+        subprocess.run(command, env=os.environ | settings, check=True, stdout=sys.stderr)
+        found = json.load(reply)
+    return Run("vLLM", [found["seconds"]], 0, 0, [list(map(tuple, found["drawn"]))])

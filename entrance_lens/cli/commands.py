@@ -269,7 +269,6 @@ def repair(
     min_solutions: MinSolutions = None,
     margin: Margin = None,
     samples: Samples = None,
-    traces: Annotated[int | None, Option(hidden=True, help="Has no effect: the search samples every blend.")] = None,
     groups: Groups = None,
     format: Format = None,
     task: Task = None,

@@ -157,7 +157,7 @@ class Budget:
         if self.fit(1) == 1:
             raise InputError(
                 f"{self.network.device} ran out of memory on one problem at the smallest batch size. Lower "
-                "--max-new-tokens or --traces, use --dtype bfloat16, or spread the models with --device-map."
+                "--max-new-tokens, use --dtype bfloat16, or spread the models with --device-map."
             )
         self.allowance.share /= 2
         say(f"Out of memory on {self.network.device}: batches are halved.")

@@ -46,8 +46,8 @@ class Slopes(NamedTuple):
     """Of one number. `by_role` and `by_token` have the same sum."""
 
     by_role: Float[np.ndarray, "site role"]
-    by_token: Float[np.ndarray, " node"]
-    """For each token that is read, from the prompt's first on."""
+    by_token: Float[np.ndarray, "node ..."]
+    """For each token that is read, from the prompt's first on, and on request for each site."""
     by_head: Float[np.ndarray, "block head"]
     by_neuron: Float[np.ndarray, "chosen_block neuron"]
 
@@ -60,9 +60,21 @@ class Written(NamedTuple):
 
 
 class PointOnPath:
-    """The model at t. `neurons_of` names the blocks whose neurons get slopes of their own."""
+    """The model at t. `neurons_of` names the blocks whose neurons get slopes of their own.
 
-    def __init__(self, recipient: Checkpoint, donor: Checkpoint, t: float, neurons_of: Sequence[int] = ()) -> None:
+    With `keeps_sites`, a token's slope is not summed over the sites.
+    """
+
+    def __init__(
+        self,
+        recipient: Checkpoint,
+        donor: Checkpoint,
+        t: float,
+        neurons_of: Sequence[int] = (),
+        *,
+        keeps_sites: bool = False,
+    ) -> None:
+        self.keeps_sites = keeps_sites
         self.recipient = recipient
         self.donor = donor
         self.t = t
@@ -135,7 +147,7 @@ class PointOnPath:
 
             def of_batch(batch: range) -> list[T]:
                 some = trees[batch.start : batch.stop]
-                return work(batch, _Backward(plan, network, gated, some, budget, self.neurons_of))
+                return work(batch, _Backward(plan, network, gated, some, budget, self))
 
             return [one for found in budget.run(sizes, limit, of_batch) for one in found]
 
@@ -187,11 +199,12 @@ class _Backward:
         gated: dict[Site, Gated],
         trees: Sequence[Tree],
         budget: Budget,
-        neurons_of: Sequence[int],
+        point: PointOnPath,
     ) -> None:
         self.network = network
         self.gated = gated
-        self.neurons_of = neurons_of
+        self.neurons_of = point.neurons_of
+        self.keeps_sites = point.keeps_sites
         self.rows_at_once = budget.fit(budget.costs.logit_row)
         are_long = network.is_long(max(tree.depth for tree in trees))
         self.forest, self.places = pack(trees, range(len(trees)), network.device, shared=0, are_long=are_long)
@@ -253,5 +266,5 @@ class _Backward:
                 by_neuron[:, self.neurons_of.index(site.block), : parts.shape[1]] = parts
         by_role = np.zeros((len(starts), len(ROLES), len(sites)))
         np.add.at(by_role, (self.forest.prompts, self.forest.roles), whole)
-        by_token = np.split(whole.sum(axis=1), starts[1:])
+        by_token = np.split(whole if self.keeps_sites else whole.sum(axis=1), starts[1:])
         return list(map(Slopes, by_role.transpose(0, 2, 1), by_token, by_head, by_neuron))

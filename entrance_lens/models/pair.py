@@ -94,7 +94,9 @@ def _stated(source: Source) -> int | None:
     if source.root.name != "rl":
         return _number_in(source.root / "trainer_state.json", "global_step")
     recipe = source.root.parent / "recipe.json"
-    return _number_in(recipe, "rl", "steps") or _number_in(recipe, "grpo", "steps")
+    sft_made_the_base = _number_in(recipe, "model", "blocks") is not None
+    stages = ("dpo", "rl", "grpo") if sft_made_the_base else ("sft", "dpo", "rl", "grpo")
+    return sum(_number_in(recipe, stage, "steps") or 0 for stage in stages) or None
 
 
 def _number_in(path: Path, *keys: str) -> int | None:

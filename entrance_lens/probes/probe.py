@@ -147,6 +147,10 @@ class Probe:
     """Figures that could stand under that answer, the best first. A later probe's come before an earlier one's."""
     trail: Callable[[Run], Mapping[str, Any] | None] | None = None
     """For a built-in one: maps that a reader can follow to the text, as JSON values that `follow.js` draws."""
+    details: Callable[[Run], pd.DataFrame] | None = None
+    """Rows that the page shows with their `problem`. A column `mark` tags one. `attrs` may give `title` and `note`."""
+    shifts: Callable[[Run], pd.DataFrame] | None = None
+    """For a built-in one: by `checkpoint`, `problem` and `sample`, the `tokens` of examples and the `shift` of each."""
     methods: Callable[[Run], Sentences] | None = None
     """What it adds to the methods paragraph."""
 

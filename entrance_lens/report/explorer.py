@@ -1,11 +1,12 @@
 """Samples as the page shows them: problem by problem, and those that count as wrong."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from entrance_lens.analysis import coverage
-from entrance_lens.analysis.attempts import EXAMPLES_SHOWN, GIVEN_UP
+from entrance_lens.analysis.attempts import EXAMPLES_SHOWN
 from entrance_lens.analysis.unknown import CHARACTERS, EACH_REASON, WRONG_EXAMPLES, both_ends
 from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.runs.store import Run, lacks_texts
@@ -32,24 +33,19 @@ REASONS: dict[str, str] = {
     Reason.GRADER_ERROR: "The grader failed. It is not known to be wrong.",
     Reason.NOT_VERIFIED: "The task has no verifier.",
 }
-MAX_FAMILIES, MAX_PROMPT = 24, 1500
-LEAST_BEGUN = 0.01
-GIVING_UP = (
-    f"An opening is marked as given up if it can lead to a solution, the base begins with it at least "
-    f"{LEAST_BEGUN:.0%} of the time, and RL at most {GIVEN_UP:.0%} as often as the base."
-)
+MAX_PROMPT = 1500
 LOST_SHOWN = 3
 LOST_CHARACTERS = 800_000
 """Over all samples of lost solutions."""
 
 
-def problems(run: Run) -> list[dict[str, Any]]:
+def problems(run: Run, details: Sequence[dict[str, Any]], shifts: pd.DataFrame | None) -> list[dict[str, Any]]:
+    """`details` and `shifts` are what the probes tell."""
     covered = coverage.sampled(run, run.manifest["study"]["unit"])[[BASE, RL]]
     order = coverage.gap(covered).sort_values(ascending=False, kind="stable").index[:MAX_PROBLEMS]
     accuracy = coverage.sampled(run, "pass", 1)
     prompts = run.table("problems").set_index("problem")["prompt"]
-    families = _families(run)
-    examples = _examples(run, MAX_TOKENS // (2 * EXAMPLES_SHOWN * len(order)))
+    examples = _examples(run, shifts, MAX_TOKENS // (2 * EXAMPLES_SHOWN * len(order)))
     lost = _lost_solutions(run, order)
     return [
         {
@@ -57,7 +53,7 @@ def problems(run: Run) -> list[dict[str, Any]]:
             "prompt": prompts[key][-MAX_PROMPT:],
             "coverage": covered.loc[key].round(3).tolist(),
             "accuracy": accuracy.loc[key, [BASE, RL]].round(3).tolist(),
-            "families": families.get(key, []),
+            "details": [detail | {"rows": detail["rows"][key]} for detail in details if key in detail["rows"]],
             "examples": examples.get(key, []),
             "lost": lost.get(key, {"count": 0, "solutions": []}) if coverage.verified(run) else None,
         }
@@ -65,14 +61,11 @@ def problems(run: Run) -> list[dict[str, Any]]:
     ]
 
 
-def _examples(run: Run, limit: int) -> dict[str, list[dict[str, Any]]]:
+def _examples(run: Run, shifts: pd.DataFrame | None, limit: int) -> dict[str, list[dict[str, Any]]]:
     """The first samples of each checkpoint, which are not selected in any way."""
     samples = run.table("samples").query(f"sample < {EXAMPLES_SHOWN} and checkpoint in {[BASE, RL]}")
-    shifts = (
-        run.table("examples").set_index(["checkpoint", "problem", "sample"]).sort_index()
-        if "examples" in run.tables
-        else None
-    )
+    if shifts is not None:
+        shifts = shifts.set_index(["checkpoint", "problem", "sample"]).sort_index()
     found: dict[str, list[dict[str, Any]]] = {}
     for row in samples.itertuples():
         entry = {"checkpoint": row.checkpoint, "verdict": "correct" if row.correct else row.reason.replace("_", " ")}
@@ -136,20 +129,3 @@ def wrong_samples(run: Run) -> list[dict[str, Any]]:
         ]
         found.append({"reason": reason, "count": count, "explanation": REASONS.get(reason, ""), "examples": examples})
     return found
-
-
-def _families(run: Run) -> dict[str, list[list[Any]]]:
-    """The feasible ones first: family, feasible, given up, then access and execution in the base and in RL."""
-    if "access" not in run.tables:
-        return {}
-    table = run.table("access").set_index(["problem", "family", "feasible", "checkpoint"])
-    columns = pd.MultiIndex.from_product([["access", "execution"], [BASE, RL]])
-    table = table.reindex(columns=["access", "execution"]).astype(float).unstack().reindex(columns=columns)
-    table.columns = ["base", "rl", "base_execution", "rl_execution"]
-    table = table.reset_index().query("feasible or base >= @LEAST_BEGUN or rl >= @LEAST_BEGUN")
-    table = table.sort_values(["feasible", "base"], ascending=False)
-    may_solve = table["feasible"] | ~table.groupby("problem")["feasible"].transform("any")  # Some tasks cannot say.
-    is_rarer = (table["base"] >= LEAST_BEGUN) & (table["rl"] <= GIVEN_UP * table["base"])
-    table.insert(3, "given_up", may_solve & is_rarer)
-    table = table.round(4)
-    return {key: of_problem.iloc[:MAX_FAMILIES, 1:].to_numpy().tolist() for key, of_problem in table.groupby("problem")}

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import pandas as pd
 
@@ -29,9 +29,11 @@ from entrance_lens.stats.intervals import share
 from entrance_lens.user_code import blaming, require_plain_name
 
 Told = dict[str, Any]
-"""`claims`, `findings`, `summary`, `measures`, `answer`, `lead` and `methods`, as JSON values."""
+"""`claims`, `findings`, `summary`, `measures`, `answer`, `lead`, `details` and `methods`, as JSON values."""
 Blame = Callable[[str], AbstractContextManager[Any]]
 CAVEATS = "Caveats"
+MOST_DETAILS = 24
+"""Rows of one probe for one problem."""
 USERS_SECTION = "Your probes and claims"
 
 
@@ -58,6 +60,7 @@ def merged(first: Any, second: Any) -> Any:
 
 def _told_by(run: Run, probes: Sequence[Probe], blame: Blame) -> Told:
     told: Told = {"claims": {}, "findings": [], "summary": {}, "measures": {}, "answer": {}, "lead": [], "methods": []}
+    told["details"] = []
     for probe in probes:
         with blame(f"The finding of the probe '{probe.name}'"):
             if probe.has_results_in(run):
@@ -82,9 +85,26 @@ def _told_by_one(run: Run, probe: Probe) -> Told:
         told["answer"] = {heading: _sentences(said) for heading, said in probe.answer(run).items()}
     if probe.lead:
         told["lead"] = [list(probe.lead(run))]
+    if probe.details:
+        told["details"] = [_details(probe.details(run), probe.name)]
     if probe.methods:
         told["methods"] = _sentences(probe.methods(run))
     return told
+
+
+def _details(table: pd.DataFrame, name: str) -> dict[str, Any]:
+    """Each problem's first rows, with the mark last."""
+    head = [column for column in table if column not in ("problem", "mark")]
+    shown = table.assign(mark=table.get("mark", "")).groupby("problem").head(MOST_DETAILS)
+    by_problem = defaultdict[str, list[Any]](list)
+    for problem, *row in json.loads(shown[["problem", *head, "mark"]].to_json(orient="values", double_precision=4)):
+        by_problem[problem].append(row)
+    return {
+        "title": table.attrs.get("title", name),
+        "note": table.attrs.get("note", ""),
+        "head": head,
+        "rows": dict(by_problem),
+    }
 
 
 def _sentences(said: Sentences) -> list[str]:
@@ -267,10 +287,10 @@ def sections(run: Run) -> dict[str, list[Plot]]:
     return dict(by_heading)
 
 
-def trail_of(run: Run) -> Mapping[str, Any] | None:
-    """The maps that the page lets a reader follow to the text."""
-    trails = (probe.trail(run) for probe in probes_that_tell(run) if probe.trail and probe.has_results_in(run))
-    return next(filter(None, trails), None)
+def first_told(run: Run, what: Literal["trail", "shifts"]) -> Any:
+    """From the first built-in probe that has any, or None. These are too large to store for the user's."""
+    tellers = (getattr(probe, what) for probe in probes_that_tell(run) if probe.has_results_in(run))
+    return next((told for told in (tell(run) for tell in tellers if tell) if told is not None), None)
 
 
 def plots_of(run: Run) -> dict[str, Plot]:

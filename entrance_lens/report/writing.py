@@ -61,11 +61,12 @@ def write_report(run: Run, *, figures: bool = True) -> None:
         return
     leading = [plots[name] for offered in reversed(told["lead"]) for name in offered if name in plots]
     lead = next(iter(leading), None)
-    trail = telling.trail_of(run) if lead else None
+    trail = telling.first_told(run, "trail") if lead else None
     content |= {"lead": lead, "trail": trail, "wrong": wrong_samples(run), "answers": ANSWERS}
     content["terms"] = terms(run) | _terms_of_the_map(trail)
     if is_a_pair_of_models(run):
-        content |= {"problems": explorer.problems(run), "unit": coverage_name(run), "giving_up": explorer.GIVING_UP}
+        content["problems"] = explorer.problems(run, told["details"], telling.first_told(run, "shifts"))
+        content["unit"] = coverage_name(run)
     write_page(run.report, "report.html", **content)
 
 

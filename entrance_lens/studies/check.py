@@ -1,5 +1,7 @@
 """Whether two checkpoints can be compared, what differs between them, and whether the engine is right on them."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +13,7 @@ from torch import Tensor
 from entrance_lens.engine.edits import Edit
 from entrance_lens.engine.prompts import NO_ROLES, Prompt
 from entrance_lens.hooks import ROLES, Gates, Sampling, Tree, memory_budget, sample, score
+from entrance_lens.measuring.interventions import distance
 from entrance_lens.models.architectures import ARCHITECTURES
 from entrance_lens.models.checkpoint import (
     Checkpoint,
@@ -21,9 +24,9 @@ from entrance_lens.models.checkpoint import (
     refuse_thickets,
 )
 from entrance_lens.models.own_forward import OwnNetwork
+from entrance_lens.models.sites import Site
 from entrance_lens.models.source import Saved, Source
 from entrance_lens.pool import on_threads
-from entrance_lens.probes.weights.weight_measure import relative_change
 from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.studies.resolve import find_sources, pair_notes
 from entrance_lens.studies.study import Study
@@ -96,7 +99,20 @@ def _check(study: Study) -> Check:
         weights = "The weights are identical. Check that the right folder was named, and that its adapter was trained."
     tested = [load(source, devices, dtype) for source in sources.values()] if len(devices) > 1 else [base, rl]
     differences = [weights, *notes, *_settings(*sources.values())]
-    return Check(pair, differences, relative_change(base, rl), [*merges, *_proofs(tested, [base, rl])])
+    return Check(pair, differences, _relative_change(base, rl), [*merges, *_proofs(tested, [base, rl])])
+
+
+def _relative_change(base: Checkpoint, rl: Checkpoint) -> dict[str, float]:
+    """By layer: the distance between the two checkpoints' weights, over the norm of the base's, if any."""
+    by_layer = defaultdict[str, list[Site]](list)
+    for site, unit in rl.network.units.items():
+        if list(unit.parameters()):
+            by_layer[site.part if site.block is None else str(site.block)].append(site)
+
+    def norm(sites: Sequence[Site]) -> float:
+        return math.hypot(*(float(w.float().norm()) for site in sites for w in base.network.units[site].parameters()))
+
+    return {layer: distance(base, rl, sites) / (norm(sites) or math.nan) for layer, sites in by_layer.items()}
 
 
 def _random_ids(tokenizer: Any) -> Tensor:

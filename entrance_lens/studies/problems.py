@@ -143,7 +143,7 @@ def load_problems(
         problems: How many to generate, a file or hub data set, or a list of dicts.
         seed: For generated ones.
         limit: Take only the first so many.
-        min_solutions: Leave out problems with fewer canonical solutions.
+        min_solutions: Leave out problems with fewer distinct solutions.
         columns: The file's own name for each of the task's fields.
 
     Example:

@@ -218,6 +218,7 @@ class Resolved:
             if (study.min_solutions or 1) > 1
             else ""
         )
+        unit = f"unit {self.unit}" if self.has_coverage else "no coverage"
         return [
             *(f"{label}: {source.name}" for label, source in self.sources.items()),
             *([f"control: {study.control}"] if study.control else []),
@@ -228,7 +229,7 @@ class Resolved:
             f"{self.length.in_words(self.sampling.max_new_tokens)}, seed {study.seed}"
             + (f"; the {format.counted_answer} answer counts" if format.marks_answers else ""),
             f"probes: {', '.join(self.probes)}",
-            f"verdicts: unit {self.unit}, blend alpha {study.alpha:g}, pass@1 margin {study.margin:g}",
+            f"verdicts: {unit}, blend alpha {study.alpha:g}, pass@1 margin {study.margin:g}",
             *(f"note: {note}" for note in self.notes),
         ]
 

@@ -234,10 +234,6 @@ def study_values(path: Path) -> dict[str, Any]:
     values = extended(
         in_the_file, path.parent, lambda name, folder: folder / name, paths, lambda parent, child: {**parent, **child}
     )
-    if isinstance(files := in_the_file.get("samples_from"), dict):
-        values["samples_from"] = {
-            label: str(path.parent / Path(str(file)).expanduser()) for label, file in files.items()
-        }
     values = migrations.without_retired_settings(values)
     out = in_the_file.get("out")
     return values | {"out": str(path.parent / Path(out).expanduser()) if out and isinstance(out, str) else out}

@@ -235,7 +235,7 @@ class Recipe(Settings):
 
 
 def load_recipe(name: str, seed: int | None = None, changes: Mapping[str, Any] = {}) -> Recipe:
-    """A built-in recipe or a TOML file. A `steps` among the changes is for every stage, and drops later saves."""
+    """A built-in recipe or a TOML file. A change of `steps` is for every stage but the warm-up, and drops saves."""
     values = recipe_values({"extends": name}, Path())
     changes = dict(changes) | ({} if seed is None else {"seed": seed})
     if (steps := changes.pop("steps", None)) is not None:

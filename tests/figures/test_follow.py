@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 import entrance_lens as el
 from entrance_lens import hooks
 from entrance_lens.models.checkpoint import load_checkpoint, save
-from entrance_lens.probes.layer_map import map_steps, trail
+from entrance_lens.probes.layer_map import credit, rereading, token_parts, trail
 from entrance_lens.report.writing import write_report
 from entrance_lens.stats.intervals import mean
 from entrance_lens.studies.api import rebuild_report
@@ -75,12 +75,38 @@ def test_the_planted_token_leads_the_largest_cell_and_one_click_shows_both_choic
 def test_a_recurring_token_has_the_part_that_the_maps_tokens_sum_to(page, run):
     found = run.map("pass_at_1")
     tokens = found.tokens().query("position == 'retry'")
-    listed = trail.recurring_tokens(run).query("outcome == 'pass_at_1' and position == 'retry'")["token"]
+    listed = token_parts.recurring_tokens(run).query("outcome == 'pass_at_1' and position == 'retry'")["token"]
     assert len(listed) > 1
     for token, shown in zip(listed, page.locator("#recurring .number").all_inner_texts(), strict=True):
         parts = tokens[tokens["token"] == token].groupby("problem")["part"].sum()
         summed = mean(parts.reindex(found.gap.index, fill_value=0))
         assert rounds_to([summed.estimate, summed.low, summed.high], INTERVAL.search(shown).groups())
+
+
+def test_a_leading_samples_scores_by_site_sum_to_its_scores_by_token_and_by_site(run):
+    path = token_parts.path_with_tokens(run)
+    of_samples = credit.scores_of(run.table("path_samples")).sum(axis=-1)
+    stored = {row.Index: found for row in path.itertuples() if (found := token_parts.site_scores(run, row))}
+    assert len(stored) == len(run.table("path_sites")) > 20
+    for row, (step, scores) in stored.items():
+        np.testing.assert_allclose(step * scores.sum(axis=1), path["scores"][row], atol=2 * step + 0.01)
+        np.testing.assert_allclose(step * scores.sum(axis=0), of_samples[row], atol=8 * step + 0.01)
+
+
+def test_a_token_is_coloured_by_its_part_in_the_chosen_layers(page):
+    def parts(branch):
+        page.get_by_role("combobox", name="Layers").select_option(branch)
+        page.evaluate("(token) => address.change('map', {token})", token)
+        box = page.locator(f"#trace-{token.partition('_')[0]} .choices")
+        return float(re.search(rf"has ({NUMBER})", box.text_content())[1]), box.text_content()
+
+    page.locator(".trace [aria-current]").first.click()
+    token = page.evaluate("address.view.token")
+    (whole, _), (of_attention, _), (of_mlp, said) = map(parts, ("all", "attention", "mlp"))
+    assert f"in block {BLOCK} (MLP)" in said and whole != of_mlp != 0
+    assert of_attention + of_mlp == pytest.approx(whole, abs=0.002)
+    page.evaluate("address.change('map', {layers: '0'})")
+    assert parts("all")[0] == 0  # Nothing was planted there.
 
 
 def test_a_problem_shows_its_own_samples_its_lost_solutions_and_the_swap(page, run):
@@ -186,7 +212,9 @@ def test_a_run_from_before_choices_and_swapped_samples_says_so_and_tokens_stay_t
     tokens = run.table("path_tokens")
     tokens["text"] = [hostile * len(widths) for widths in tokens["widths"]]
     tokens["widths"] = [np.full(len(widths), len(hostile)) for widths in tokens["widths"]]
-    older = rewritten(run, tmp_path, monkeypatch, {"path_tokens": tokens}, ["path_choices", "swap_samples"])
+    older = rewritten(
+        run, tmp_path, monkeypatch, {"path_tokens": tokens}, ["path_choices", "path_sites", "swap_samples"]
+    )
     page = visit(older)
     assert page.locator(".trace [aria-current]").first.text_content() == hostile
     expect(page.locator(".choices").first).to_contain_text("has not kept the choices")
@@ -202,11 +230,11 @@ def test_a_small_page_keeps_the_leading_tokens_and_says_what_it_leaves_out(visit
     monkeypatch.setattr(trail, "SHORTEST_EXCERPT", 50)
     held = trail.for_the_page(run)["samples"]
     assert len(held) == 10 and sum(len(sample["tokens"]) for sample in held.values()) <= 500
-    tokens = trail.path_with_tokens(run)
+    tokens = token_parts.path_with_tokens(run)
     for row, sample in held.items():
         places = np.cumsum(np.add(sample["skipped"], 1)) - 1
         assert np.abs(tokens["scores"][row]).argmax() in places
-        assert sample["tokens"] == [trail.pieces(tokens.iloc[row])[place] for place in places]
+        assert sample["tokens"] == [token_parts.pieces(tokens.iloc[row])[place] for place in places]
     page = visit(rewritten(run, tmp_path, monkeypatch, {}), f"#map&outcome=length&layers={BLOCK}&positions=entrance")
     page.locator("#carriers button").last.click()
     expect(page.locator("#samples")).to_contain_text('map("length").trace(')
@@ -219,7 +247,7 @@ def test_the_choices_are_the_plain_models(top_p):
     sampling = hooks.Sampling(temperature=0.7, top_p=top_p, max_new_tokens=30)
     groups = hooks.sample(model, prompts, 2, sampling)
     trees = [hooks.Tree(prompt, [one.ids]) for prompt, group in zip(prompts, groups, strict=True) for one in group]
-    for tree, row in zip(trees, map_steps.likeliest_tokens(model, trees, sampling).itertuples(), strict=True):
+    for tree, row in zip(trees, rereading.likeliest_tokens(model, trees, sampling).itertuples(), strict=True):
         (ids,) = tree.continuations
         chances, order = (tiny.plain_logits(model.model, tree.prompt, ids) / 0.7).softmax(-1).sort(descending=True)
         chances = chances * (chances.cumsum(-1) - chances < top_p)

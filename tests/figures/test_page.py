@@ -14,9 +14,10 @@ import pytest
 import tiny
 from playwright.sync_api import expect
 
-from entrance_lens import Run, compare, open_run, score_files
+from entrance_lens import Probe, Run, compare, open_run, score_files
 from entrance_lens.analysis import coverage
 from entrance_lens.cli import main
+from entrance_lens.probes.entrance import entrance_results
 from entrance_lens.probes.layer_map import map_checks
 from entrance_lens.report import explorer
 from entrance_lens.report.explorer import REASONS
@@ -134,9 +135,8 @@ def test_a_lost_opening_is_marked_by_a_stated_rule_and_one_that_leads_nowhere_is
         for name, (feasible, *chances) in openings.items()
         for label, p in zip(("base", "rl"), chances, strict=True)
     ]
-    listed = explorer.problems(run.with_tables({"access": pd.DataFrame(rows)}))
-    families = next(entry["families"] for entry in listed if entry["problem"] == problem)
-    assert {name: is_marked for name, _, is_marked, *_ in families} == {"8+": True, "8/": False, "2+": False}
+    listed = entrance_results.openings(run.with_tables({"access": pd.DataFrame(rows)}))
+    assert listed.set_index("opening")["mark"].to_dict() == {"8+": "given up", "8/": "", "2+ (leads nowhere)": ""}
 
     write_report(run, figures=False)
     access = run.table("access").pivot(index=["problem", "feasible", "family"], columns="checkpoint", values="access")
@@ -207,7 +207,7 @@ def test_a_cell_of_an_exact_map_leads_to_its_problems_and_their_openings(page, h
     cell = map_checks.table_cells(hostile_run).query("layer == '4' and role == 'first_operator'")
     leader = cell.loc[(cell["value"] * cell["value"].mean()).idxmax(), "problem"]
     expect(page.locator("#carriers [aria-pressed=true]")).to_contain_text(leader)
-    expect(page.locator("#behind .openings")).to_be_visible()
+    expect(page.locator("#behind .detail")).to_be_visible()
 
 
 def test_unrelated_models_with_one_sample_each_are_told_apart_and_each_accuracy_has_its_reason(visit, tmp_path):
@@ -273,5 +273,22 @@ def test_the_command_in_a_report_gives_the_same_tables(visit, tmp_path, monkeypa
 
 def test_long_examples_are_cut_to_a_budget(hostile_run, monkeypatch):
     monkeypatch.setattr(explorer, "MAX_TOKENS", 6 * 6 * 4)
-    texts = [example["text"] for problem in explorer.problems(hostile_run) for example in problem["examples"]]
+    problems = explorer.problems(hostile_run, [], hostile_run.table("examples"))
+    texts = [example["text"] for problem in problems for example in problem["examples"]]
     assert {(len(start + end), bool(cut)) for start, cut, end in texts} == {(4, True)}
+
+
+def test_a_users_probe_adds_its_rows_to_their_problem_as_text(visit, tmp_path, hostile):
+    def rows(batch):
+        return [{"problem": case.key, "word": hostile, "share": 0.25, "mark": "odd"} for case in batch.cases[:1]]
+
+    probe = Probe("words", rows, of="pair", details=lambda run: run.table("words"))
+    run = compare("organism:base", "organism:rl", out=tmp_path, problems=2, samples=2, probes=[probe], figures=False)
+    page = visit(run, f"#{urlencode({'problem': run.table('words')['problem'][0]})}")
+    assert page.locator("#problem .detail td").all_text_contents() == [f"{hostile}odd", "0.250"]
+    expect(page.locator("#problem h4").first).to_have_text("words")
+
+
+def test_the_top_bar_shows_every_section_on_a_wide_screen(page):
+    page.set_viewport_size({"width": 1400, "height": 900})
+    assert page.locator("nav").evaluate("(nav) => nav.scrollWidth <= nav.clientWidth")

@@ -15,11 +15,14 @@ import trl
 from entrance_lens import InputError, load_checkpoint
 from entrance_lens.cli import main
 from entrance_lens.models import adapters
+from entrance_lens.models.checkpoint import find
 from entrance_lens.models.layouts import expand
+from entrance_lens.models.pair import training_steps
 from entrance_lens.models.source import Saved
 from entrance_lens.studies import check
 from entrance_lens.studies.resolve import find_sources, pair_notes
 from entrance_lens.studies.study import Study
+from entrance_lens.training.recipe import load_recipe
 
 IDS = torch.arange(3, 14)
 
@@ -306,3 +309,11 @@ def test_a_multimodal_model_is_studied_as_its_text_model(tmp_path, family, text)
     adapted.save_pretrained(tmp_path / "rl")
     assert_loads_as(tmp_path / "rl", adapted)
     assert all(proof.holds for proof in checked(base, tmp_path / "rl").proofs)
+
+
+@pytest.mark.parametrize("name", ["staged", "dpo", "sft-1", "grpo", "organism"])
+def test_the_last_checkpoint_of_a_recipe_has_the_steps_of_all_its_stages(llama, tmp_path, name):
+    recipe = load_recipe(name)
+    (tmp_path / "recipe.json").write_text(recipe.model_dump_json())
+    last = find(str(shutil.copytree(llama.rl.name, tmp_path / "rl")))
+    assert training_steps(None, [find(llama.base.name), last]) == [0, max(recipe.results)]

@@ -13,6 +13,7 @@ import pytest
 from entrance_lens import InputError, compare, run_study
 from entrance_lens.cli import main
 from entrance_lens.report.writing import command
+from entrance_lens.studies.study import study_values
 
 pytestmark = pytest.mark.usefixtures("few_strengths")
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -186,3 +187,10 @@ def test_samples_that_do_not_fit_the_study_are_refused_before_any_work(own, tmp_
 def test_the_files_must_each_name_a_checkpoint(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path / "run", files)
+
+
+def test_files_of_samples_are_found_from_the_study_file_that_names_them(tmp_path):
+    (tmp_path / "parent").mkdir()
+    (tmp_path / "parent" / "first.toml").write_text('samples_from = { base = "base-*.jsonl" }')
+    (tmp_path / "second.toml").write_text('extends = "parent/first.toml"')
+    assert study_values(tmp_path / "second.toml")["samples_from"] == {"base": str(tmp_path / "parent" / "base-*.jsonl")}

@@ -322,3 +322,11 @@ def test_real_math_completions_agree_with_their_labels_but_for_one_wrong_label(s
 def test_real_gsm8k_completions_agree_with_all_their_labels(shared_data):
     samples = score_files(shared_data / "gsm8k" / "completions.jsonl", task="math", checkpoint="all").table("samples")
     assert (samples["correct"] == samples["recorded"]).sum() == 2640
+
+
+def test_a_helper_process_that_died_is_replaced():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(grading.verify, r"\frac{1}{4}", "0.25").result()[0] is None
+        grading._helper().kill()
+        grading._helper().wait()
+        assert pool.submit(grading.verify, r"\frac{1}{8}", "0.125").result()[0] is None

@@ -80,6 +80,7 @@ PROBES = [
         finding=results.access_findings,
         summary=results.access_summary,
         measures=results.access_measures,
+        details=results.openings,
     ),
     Probe(
         "staircase",

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from entrance_lens.analysis import coverage
-from entrance_lens.analysis.attempts import entrance_change_in_words, entrance_unit, exact_entropy
+from entrance_lens.analysis.attempts import GIVEN_UP, entrance_change_in_words, entrance_unit, exact_entropy
 from entrance_lens.analysis.claim import Contrasts, Effects, means_of
 from entrance_lens.analysis.judgement import as_it_stands, change_in_words
 from entrance_lens.runs.manifest import BASE, RL
@@ -18,6 +18,7 @@ from entrance_lens.stats.intervals import mean, ratio, share
 from entrance_lens.tasks.task import UNITS
 
 LOW_ACCESS = 0.05
+LEAST_BEGUN = 0.01
 RATE_NAMES = {
     "rl_free": "RL, not forced",
     "rl_forced": "RL, forced",
@@ -258,3 +259,26 @@ def access_measures(run: Run, label: str) -> dict[str, pd.Series]:
     if "unit_probabilities" in run.tables:
         measures |= {f"predicted_{unit}_coverage": coverage.predicted(run, unit)[label] for unit in UNITS}
     return measures
+
+
+def openings(run: Run) -> pd.DataFrame:
+    """For the page: each problem's, the feasible ones first, with their access and execution in both checkpoints."""
+    table = run.table("access").set_index(["problem", "family", "feasible", "checkpoint"])
+    columns = pd.MultiIndex.from_product([["access", "execution"], [BASE, RL]])
+    table = table.reindex(columns=["access", "execution"]).astype(float).unstack().reindex(columns=columns)
+    table.columns = ["base", "rl", "finished, base", "finished, RL"]
+    table = table.reset_index().query("feasible or base >= @LEAST_BEGUN or rl >= @LEAST_BEGUN")
+    table = table.sort_values(["feasible", "base"], ascending=False)
+    may_solve = table["feasible"] | ~table.groupby("problem")["feasible"].transform("any")  # Some tasks cannot say.
+    is_rarer = (table["base"] >= LEAST_BEGUN) & (table["rl"] <= GIVEN_UP * table["base"])
+    table["mark"] = (may_solve & is_rarer).map({True: "given up", False: ""})
+    table["family"] = table["family"].where(may_solve, table["family"] + " (leads nowhere)")
+    table = table.drop(columns="feasible").rename(
+        columns={"family": "opening", "base": "begun, base", "rl": "begun, RL"}
+    )
+    table.attrs["title"] = "Openings"
+    table.attrs["note"] = (
+        "An opening is marked as given up if it can lead to a solution, the base begins with it at least "
+        f"{LEAST_BEGUN:.0%} of the time, and RL at most {GIVEN_UP:.0%} as often as the base."
+    )
+    return table

@@ -3,7 +3,7 @@
 from functools import partial
 
 from entrance_lens.analysis.conditions import without_slopes
-from entrance_lens.probes.layer_map import credit, map_checks, map_findings, trail
+from entrance_lens.probes.layer_map import credit, map_checks, map_findings, token_parts, trail
 from entrance_lens.probes.layer_map import map_plots as plots
 from entrance_lens.probes.probe import (
     FREE_TEXT,
@@ -29,7 +29,8 @@ _MAP_TABLES = {
     credit.TOKEN_TABLE: "problem t sample ids text widths roles scores",
     map_checks.SWAPS: "problem kind blocks pass_at_1",
     map_checks.SWAP_SAMPLES: "problem kind sample completion correct",
-    trail.CHOICES: "problem t sample kind written tokens chances",
+    token_parts.CHOICES: "problem t sample kind written tokens chances",
+    token_parts.SITE_SCORES: "problem t sample step scores",
 }
 _of_layers = partial(Probe, of="pair", settings=(), requires=(ONE_SET_OF_LAYERS,), section="Where the gap sits")
 

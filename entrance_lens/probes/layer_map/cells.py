@@ -341,3 +341,7 @@ class Trade:
         """The alpha at which blending these layers would use up the margin."""
         cost = -self.accuracy[layers].sum()
         return 1.0 if cost <= self.margin else max(LEAST_STRENGTH, round(self.margin / cost, 2))
+
+
+def slopes_for(run: Run, outcome: str) -> credit.Slopes:
+    return credit.outcome_slopes(run, measure_of(run, outcome))

@@ -17,7 +17,7 @@ from entrance_lens.analysis.naming import outcome_name, settings_line
 from entrance_lens.drawing import inline
 from entrance_lens.drawing.layout import WIDTH, plot
 from entrance_lens.errors import InputError
-from entrance_lens.probes.layer_map import cells, credit, trail
+from entrance_lens.probes.layer_map import cells, credit, token_parts
 from entrance_lens.probes.layer_map.cells import CELL_KEYS, LayerMap
 from entrance_lens.probes.layer_map.map_plots import heatmap_of
 from entrance_lens.runs import migrations
@@ -140,7 +140,7 @@ class Map:
             problem: A key. By default, all.
         """
         self._require_known(problem)
-        return by_token(*self._sampled(), problem)
+        return token_parts.by_token(*self._sampled(), problem)
 
     def trace(self, problem: str | None = None, sample: int | None = None, t: float | None = None) -> CreditedSample:
         """In free text: one sample, which a notebook shows with its `tokens` coloured by their parts.
@@ -155,7 +155,7 @@ class Map:
         self._require_known(problem)
         run, measure = self._sampled()
         slopes = credit.outcome_slopes(run, measure)
-        path = trail.path_with_tokens(run).assign(part=slopes.credits * slopes.totals)
+        path = token_parts.path_with_tokens(run).assign(part=slopes.credits * slopes.totals)
         path = path if problem is None else path[path["problem"] == problem]
         fitting = path if sample is None else path[path["sample"] == sample]
         fitting = fitting if t is None else fitting[(fitting["t"] - t).abs() < T_TOLERANCE]
@@ -164,14 +164,14 @@ class Map:
             raise InputError(f"No such sample. Here `sample` is 0 to {path['sample'].max()}, and `t` one of {points}.")
         along = fitting["part"] * math.copysign(1, self.gap.mean())
         chosen = next(fitting.loc[[along.idxmax()]].itertuples())
-        tokens = by_token(run, measure, chosen.problem)
+        tokens = token_parts.by_token(run, measure, chosen.problem)
         tokens = tokens[(tokens["t"] == chosen.t) & (tokens["sample"] == chosen.sample)].reset_index(drop=True)
-        choices = trail.choices_at(run, chosen, tokens["step"].tolist()) or [None] * len(tokens)
+        choices = token_parts.choices_at(run, chosen, tokens["step"].tolist()) or [None] * len(tokens)
         for place, label in enumerate((BASE, RL)):
             tokens[label] = [_listed(at_step[place][1]) if at_step else "" for at_step in choices]
         return CreditedSample(
             tokens,
-            f"{chosen.problem}, sample {chosen.sample} at t = {chosen.t:.2f}: {trail.verdict_of(chosen)}. "
+            f"{chosen.problem}, sample {chosen.sample} at t = {chosen.t:.2f}: {token_parts.verdict_of(chosen)}. "
             f"Its part of its problem's gap in {self.outcome} is {chosen.part:+.3f}.",
         )
 
@@ -256,29 +256,3 @@ def by_head(run: Run, measure: Outcome) -> pd.DataFrame:
     blocks = run.manifest["model"]["blocks"]
     heads = pd.MultiIndex.from_product([range(blocks), range(scores.shape[1] // blocks)], names=["block", "head"])
     return parts.set_axis(heads, axis=1)
-
-
-def by_token(run: Run, measure: Outcome, problem: str | None = None) -> pd.DataFrame:
-    """A row for each token of each sample on the path, with the `part` of its problem's gap that arises there.
-
-    That is its sample's credit times the slope at the position that predicts it, before any pinning.
-    """
-    samples = credit.credited_tokens(run, measure)
-    samples = samples[samples["problem"] == problem] if problem else samples
-    counts = samples["scores"].map(len)
-    positions = np.array(list(map(groups.position_of, ROLES)))
-    steps: list[int] = []
-    texts: list[str] = []
-    for row in samples.itertuples():
-        texts += trail.pieces(row)
-        steps += range(len(row.ids) - len(row.widths), len(row.ids))
-    return (
-        samples.loc[samples.index.repeat(counts), credit.KEYS]
-        .reset_index(drop=True)
-        .assign(
-            step=steps,
-            token=texts,
-            position=positions[np.concatenate(samples["roles"].tolist())],
-            part=np.concatenate(samples["scores"].tolist()) * np.repeat(samples["credit"].to_numpy(), counts),
-        )
-    )

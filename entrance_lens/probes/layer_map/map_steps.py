@@ -5,24 +5,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-import pandas as pd
-import torch
-
 from entrance_lens.analysis.coverage import solving_outcomes
 from entrance_lens.analysis.groups import group_name
-from entrance_lens.engine.distribution import next_token
-from entrance_lens.hooks import Hook, HookTokens, Role, Sampling, Site, Tree, WeightBlend, branches, score
+from entrance_lens.hooks import Role, Sampling, WeightBlend, branches
 from entrance_lens.measuring import metrics
-from entrance_lens.measuring.batch import WRITTEN, Batch, Step
+from entrance_lens.measuring.batch import Batch, Step
 from entrance_lens.measuring.cases import Case, Tables
 from entrance_lens.measuring.interventions import Arm, unedited
 from entrance_lens.measuring.metrics import Metric
 from entrance_lens.models.checkpoint import Checkpoint
-from entrance_lens.models.sites import UNEMBEDDING
-from entrance_lens.probes.layer_map import cells, credit, map_checks, sweeps, trail
+from entrance_lens.probes.layer_map import cells, credit, map_checks, sweeps
 from entrance_lens.probes.layer_map.integration import attribute, attribute_each, path_samples
 from entrance_lens.probes.layer_map.map import by_head
+from entrance_lens.probes.layer_map.rereading import rereading_steps
 from entrance_lens.runs.manifest import BASE, RL, digest
 from entrance_lens.stats.intervals import MIN_PROBLEMS
 
@@ -158,7 +153,7 @@ def sampled_steps(batch: Batch) -> Iterator[Step]:
     run = batch.results
     if not all(credit.integral_is_right(run, measure) for measure in solving_outcomes(run).values()):
         yield from _path_steps(batch, credit.FINER_OFFSETS)
-    yield from _choice_steps(batch)
+    yield from rereading_steps(batch)
     yield from _block_swap_steps(batch)
 
 
@@ -175,63 +170,6 @@ def _path_steps(batch: Batch, offsets: tuple[float, ...]) -> Iterator[Step]:
             cases=batch.cases[problems],
             completions=2 * batch.samples,  # Scoring takes about as long as a second draw.
         )
-
-
-def _choice_steps(batch: Batch) -> Iterator[Step]:
-    """Both checkpoints read the samples that carry most of the map."""
-    chosen = trail.samples_for_choices(batch.results)
-    if chosen.empty:
-        return
-
-    def measure(some: Batch) -> Tables:
-        prompts = {case.key: case.prompt for case in some.cases}
-        samples = chosen[chosen["problem"].isin(prompts)].merge(some.results.table(credit.TOKEN_TABLE), on=credit.KEYS)
-        trees = [Tree(prompts[row.problem], [list(map(int, row.ids))]) for row in samples.itertuples()]
-        tables = [
-            samples[credit.KEYS].assign(kind=label).join(likeliest_tokens(model, trees, some.sampling))
-            for label, model in ((BASE, some.base), (RL, some.rl))
-        ]
-        return {trail.CHOICES: pd.concat(tables).sort_index(kind="stable", ignore_index=True)}
-
-    problems = set(chosen["problem"])
-    yield Step(
-        "choices",
-        measure,
-        depends={"of": digest(sorted(chosen.to_numpy().tolist()))},
-        title="each checkpoint's choices",
-        cases=[case for case in batch.cases if case.key in problems],
-    )
-
-
-@torch.no_grad()
-def likeliest_tokens(model: Checkpoint, trees: Sequence[Tree], sampling: Sampling) -> pd.DataFrame:
-    """A row for each tree of one sample: each `written` token's chance, and each step's best `tokens` and `chances`.
-
-    They are picked on the device, from the distribution that sampling draws from.
-    """
-    ids = [np.zeros((tree.lengths[0], trail.CHOICES_KEPT), np.int64) for tree in trees]
-    chances = [np.zeros(of_tree.shape, np.float32) for of_tree in ids]
-
-    def keep_the_best(logits: torch.Tensor, _: Site, tokens: HookTokens) -> None:
-        table = next_token(logits.float(), sampling)
-        logprobs, columns = table.logprobs.topk(trail.CHOICES_KEPT)
-        best = columns if table.ids is None else table.ids.gather(1, columns)
-        rows = (tensor.tolist() for tensor in (tokens.prompts, tokens.positions, best, logprobs.exp()))
-        for tree, position, its_ids, its_chances in zip(*rows, strict=True):
-            step = position - trees[tree].root
-            ids[tree][step] = its_ids
-            chances[tree][step] = its_chances
-
-    scored = score(model, trees, sampling, edits=[Hook(keep_the_best, [UNEMBEDDING], WRITTEN, sees_tokens=True)])
-    piece = trees[0].prompt.codec.piece
-    return pd.DataFrame(
-        {
-            "written": one.token_logprobs[0].exp().numpy().round(3),
-            "tokens": [piece(int(token)) if p else "" for token, p in zip(its_ids.flat, its_chances.flat, strict=True)],
-            "chances": its_chances.ravel().round(3),
-        }
-        for one, its_ids, its_chances in zip(scored, ids, chances, strict=True)
-    )
 
 
 def _block_swap_steps(batch: Batch) -> Iterator[Step]:

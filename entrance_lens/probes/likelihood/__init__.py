@@ -135,5 +135,6 @@ EXAMPLES = Probe(
     tables={"examples": "checkpoint problem sample tokens shift"},
     reads_trees=False,
     requires=(ONE_SET_OF_LAYERS,),
+    shifts=lambda run: run.table("examples"),
 )
 PROBES = [LIKELIHOOD, EXAMPLES]

@@ -80,9 +80,10 @@ def _findings(run: Run) -> Iterator[str]:
         )
         return
     order = "before" if found.lag.high < 0 else "after" if found.lag.low > 0 else "neither clearly before nor after"
+    digits = ".0f" if max(steps(run).values()) >= 1000 else ".3g"
     yield (
-        f"Half of the change in {name} has come by {axis} {found.diversity:.3g}, and half of that in pass@1 by "
-        f"{found.pass_at_1:.3g}. So it comes {order} the change in accuracy, by {found.lag:+.3g}. Both are "
+        f"Half of the change in {name} has come by {axis} {found.diversity:{digits}}, and half of that in pass@1 by "
+        f"{found.pass_at_1:{digits}}. So it comes {order} the change in accuracy, by {found.lag:+{digits}}. Both are "
         "interpolated between checkpoints." + ("" if run.manifest.get("steps") else " Give --steps for real steps.")
     )
     _, first, *_, last = steps(run).values()

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from entrance_lens.analysis.arms import RANDOM, TOP
-from entrance_lens.analysis.groups import layers_of
 from entrance_lens.engine.blend import Directions, decompose, is_matrices
 from entrance_lens.hooks import LowRankBlend
 from entrance_lens.measuring.batch import Batch
@@ -55,13 +54,6 @@ def weight_change(base: Checkpoint, rl: Checkpoint) -> Tables:
                 }
             )
     return {"weights": pd.DataFrame(rows)}
-
-
-def relative_change(base: Checkpoint, rl: Checkpoint) -> dict[str, float]:
-    """By layer: the distance between the two checkpoints' weights, over the norm of the base's, if any."""
-    table = weight_change(base, rl)["weights"]
-    squares = (table[["change", "norm"]] ** 2).groupby(layers_of(table), sort=False).sum()
-    return ((squares["change"] / squares["norm"].where(squares["norm"] > 0)) ** 0.5).to_dict()
 
 
 def describe_change(before: Tensor, after: Tensor) -> tuple[dict[str, Any], Directions]:

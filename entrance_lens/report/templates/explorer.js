@@ -19,7 +19,7 @@ drawing.push(problemData.then((problems) => {
       make("h3", [make("a", [problem.problem], { href: `#problems&${new URLSearchParams({ problem: problem.problem })}` })]),
       ofAProblem.prompt(problem),
       aside(`pass@1 is ${before} in the base and ${after} after RL.`),
-      ...ofAProblem.openings(problem),
+      ...ofAProblem.details(problem),
       ...ofAProblem.lostSolutions(problem),
       ...ofAProblem.examples(problem),
     );

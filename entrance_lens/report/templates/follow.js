@@ -5,6 +5,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
   const BRANCHES = { all: "", attention: " (attention)", mlp: " (MLP)" };
   const BEFORE = 12; // Tokens around one that is quoted.
   const AFTER = 2;
+  const AT_THE_PROMPT = " Nothing is chosen there: RL changed how these layers read it, and that shows in which samples follow.";
   const root = document.getElementById("follow");
   const grid = document.getElementById("grid");
   const behind = document.getElementById("behind");
@@ -37,10 +38,9 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
   const interval = ([estimate, low, high], digits) =>
     make("span", [`${signed(estimate, digits)} ${low === null ? "(no interval)" : `[${signed(low, digits)}, ${signed(high, digits)}]`}`], { className: "number" });
 
-  const nameOf = ({ map, branch }, layers, positions) => {
-    const rowName = map.rows.find(({ key }) => key === layers)?.name ?? "all layers";
-    return `${rowName}${BRANCHES[branch]}, ${map.columns.find(({ key }) => key === positions)?.name ?? "all positions"}`;
-  };
+  const layersName = ({ map, branch }, layers) => `${map.rows.find(({ key }) => key === layers)?.name ?? "all layers"}${BRANCHES[branch]}`;
+  const nameOf = (view, layers, positions) =>
+    `${layersName(view, layers)}, ${view.map.columns.find(({ key }) => key === positions)?.name ?? "all positions"}`;
 
   // The map.
 
@@ -87,18 +87,31 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
 
   // Tokens.
 
-  const tokensOf = (sample, { map, positions }) => {
+  // Each token's score in the chosen layers. Only the leading samples have one for each site, and the others' is of all.
+  const scoresIn = ({ scores, bySite }, { layers, branch }) => {
+    if (!bySite || (layers === ALL && branch === ALL)) return scores;
+    const blocks = layers === "outside" ? [-1] : layers.split("-").map(Number);
+    const isInside = ([block, part]) => (layers === ALL || blocks.includes(block)) && [ALL, part].includes(branch);
+    const inside = bySite.scores.filter((_, site) => isInside(trail.sites[site]));
+    return scores.map((_, index) => bySite.step * inside.reduce((sum, ofSite) => sum + ofSite[index], 0));
+  };
+  const layersOf = (sample, view) => (sample.bySite ? layersName(view, view.layers) : "all layers");
+
+  const tokensOf = (sample, view) => {
+    const { map, positions } = view;
+    const scores = scoresIn(sample, view);
     let step = sample.firstStep - 1;
     return sample.tokens.map((text, index) => {
       step += 1 + sample.skipped[index];
       const position = trail.positions[sample.positions[index]];
-      const part = sample.scores[index] * sample.credits[map.key];
+      const part = scores[index] * sample.credits[map.key];
       return { text, index, step, position, part, isInside: [ALL, position].includes(positions), choices: sample.choices?.[index] };
     });
   };
 
-  const choicesBox = (token, { digits }) => {
-    const parts = [make("span", [quoted(token.text), ` has ${signed(token.part, digits)}, over all layers.`])];
+  const choicesBox = (token, sample, view) => {
+    const told = ` has ${signed(token.part, view.digits)} of this problem's gap, in ${layersOf(sample, view)}.`;
+    const parts = [make("span", [quoted(token.text), told])];
     if (token.choices?.length) {
       token.choices.forEach(([written, likeliest], place) => {
         const listed = likeliest.some(([text]) => text === token.text) ? likeliest : [...likeliest, [token.text, written]];
@@ -115,7 +128,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
   const occurrences = (view, listed) => {
     const best = new Map();
     for (const [sampleRow, sample] of Object.entries(trail.samples)) {
-      const tokens = tokensOf(sample, view);
+      const tokens = tokensOf(sample, { ...view, layers: ALL, branch: ALL });
       for (const token of tokens) {
         const entry = listed.find((one) => one.token === token.text && one.position === token.position);
         const along = entry && token.part * Math.sign(entry.interval[0]);
@@ -154,7 +167,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
       };
       return row([label, part, [direction, make("small", [link]), make("small", [chances])]]);
     });
-    const summed = layers === ALL && view.branch === ALL ? "" : " A token's part is known only summed over all layers, so this list is the same for every block.";
+    const summed = layers === ALL && view.branch === ALL ? "" : " This list is over all layers, and so the same for every block.";
     const note = aside(`They were picked for their size, so they lean high, and they need not add up to the cell.${summed}`);
     return [heading, Object.assign(table(["token", "its part, in all layers", "what changed, and an example"], rows), { id: "recurring" }), note];
   };
@@ -165,7 +178,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
     const inside = tokens.filter(({ isInside }) => isInside);
     const along = (token) => token.part * Math.sign(partOfCell ?? view.cell.interval[0]);
     const scale = Math.max(...inside.map(({ part }) => Math.abs(part))) || 1;
-    const box = make("pre", [make("span", [sample.start], { className: "prompt" })], { className: "sample trace", tabIndex: 0 });
+    const box = make("pre", [make("span", [sample.start], { className: "prompt" })], { className: "sample trace", id: `trace-${sampleRow}`, tabIndex: 0 });
     box.ariaLabel = "A sample. The left and right arrow keys move between its coloured tokens.";
     let current;
     const point = (token) => {
@@ -173,7 +186,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
       current?.span.removeAttribute("aria-current");
       current = token;
       token.span.ariaCurrent = "true";
-      token.span.after(choicesBox(token, view));
+      token.span.after(choicesBox(token, sample, view));
     };
     const choose = (token) => {
       point(token);
@@ -198,10 +211,12 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
     const asked = view.token?.sampleRow === sampleRow && tokens.find(({ step }) => step === view.token.step);
     const first = asked || inside.toSorted((a, b) => along(b) - along(a))[0];
     if (first) point(first);
-    const did = sample.credits[view.map.key] > 0 ? "more" : "less";
-    const itsPart = partOfCell === undefined ? "" : ` Its part here is ${signed(partOfCell, view.digits)}.`;
+    const credit = sample.credits[view.map.key];
+    const did = credit > 0 ? "more" : "less";
+    const likely = partOfCell * credit > 0 ? "less" : "more";
+    const itsPart = partOfCell === undefined ? "" : ` RL's weights here make it ${likely} likely, so its part is ${signed(partOfCell, view.digits)}.`;
     const told = `${sample.verdict}, drawn from weights ${percent(sample.t)} of the way from RL to the base. It adds ${did} to this outcome than is usual for its problem.`;
-    return [make("div", [`Sample ${sample.sample}: ${told}${itsPart}`], { className: "aside" }), box];
+    return [make("div", [`Sample ${sample.sample}: ${told}${itsPart} The colours are of ${layersOf(sample, view)}.`], { className: "aside" }), box];
   };
 
   // Problems.
@@ -212,7 +227,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
     const held = [...rows].filter((sampleRow) => sampleRow in trail.samples);
     const call = `open_run(folder).map("${view.map.key}").trace(${JSON.stringify(view.problem)})`;
     const note = held.length
-      ? aside("One sample's credit is noisy: trust what recurs. The colours are each token's part over all layers. Choose a token for what each checkpoint would write there.")
+      ? aside("One sample's credit is noisy: trust what recurs. The colours are each token's part. Choose a token for what each checkpoint would write there.")
       : aside("The page has no room for these samples. The run folder has them: ", make("code", [call]));
     return [make("div", [note, ...held.flatMap((sampleRow) => trace(view, sampleRow, parts.get(sampleRow)))], { id: "samples" })];
   };
@@ -246,7 +261,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
     const link = make("a", [problem], listed ? { href: `#problems&${new URLSearchParams({ problem })}` } : {});
     const title = make("h4", [map.tokens ? "Samples of " : "Problem ", link]);
     const lost = listed ? ofAProblem.lostSolutions(listed) : [];
-    const exact = listed ? [ofAProblem.prompt(listed), ...ofAProblem.openings(listed), ...lost, ...ofAProblem.examples(listed)] : [];
+    const exact = listed ? [ofAProblem.prompt(listed), ...ofAProblem.details(listed), ...lost, ...ofAProblem.examples(listed)] : [];
     const text = map.tokens ? [...samples(view), ...lost, ...swap(view)] : exact;
     return [heading, make("div", buttons, { id: "carriers" }), title, ...text];
   };
@@ -258,7 +273,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
     const focused = behind.contains(document.activeElement) && document.activeElement.id;
     behind.replaceChildren(
       make("h3", [name[0].toUpperCase() + name.slice(1)]),
-      aside(map.columns.find(({ key }) => key === positions)?.meaning ?? ""),
+      aside(map.columns.find(({ key }) => key === positions)?.meaning ?? "", positions === "prompt" ? AT_THE_PROMPT : ""),
       make("p", [
         `Its part of the gap in ${map.name} is `, interval(cell.interval, digits),
         `, with that sign in ${cell.agreeing} of ${cell.interval[3]} problems.`, make("span", [doubt], { className: "caveat" }),

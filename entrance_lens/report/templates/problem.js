@@ -2,7 +2,7 @@
 const problemData = unpack("problem-data");
 const ofAProblem = (() => {
   const FULL_SHIFT = 3; // Nats at which a token's colour is strongest.
-  const { samples: drawn, givingUp } = document.getElementById("problem-data").dataset;
+  const { samples: drawn } = document.getElementById("problem-data").dataset;
 
   const token = ([text, shift]) => {
     const span = make("span", [text]);
@@ -24,16 +24,16 @@ const ofAProblem = (() => {
 
   const prompt = (problem) => make("details", [make("summary", ["The prompt"]), make("pre", [problem.prompt], { className: "sample" })]);
 
-  const openings = ({ families }) => {
-    if (!families.length) return [];
-    const someAreFeasible = families.some(([, feasible]) => feasible);
-    const rows = families.map(([name, feasible, givenUp, ...values]) => {
-      const label = [feasible || !someAreFeasible ? name : `${name} (leads nowhere)`, givenUp ? make("mark", ["given up"]) : ""];
-      return row([label, ...values.map((value) => number(value, 3))]);
+  // What probes add. A row's first cell is its name, and its last is a mark for that name.
+  const details = (problem) =>
+    problem.details.flatMap(({ title, note, head, rows }) => {
+      const lines = rows.map(([name, ...cells]) => {
+        const mark = cells.pop();
+        const shown = cells.map((cell) => (typeof cell === "string" ? cell : number(cell, Number.isInteger(cell) && cell > 1 ? 0 : 3)));
+        return row([[String(name), mark ? make("mark", [mark]) : ""], ...shown]);
+      });
+      return [make("h4", [title]), make("div", [table(head, lines, "detail")], { className: "scroll" }), aside(note)];
     });
-    const head = ["opening", "begun, base", "begun, RL", "finished, base", "finished, RL"];
-    return [make("h4", ["Openings"]), make("div", [table(head, rows, "openings")], { className: "scroll" }), aside(givingUp)];
-  };
 
   const lostSolutions = ({ lost }) => {
     if (!lost) return [];
@@ -57,5 +57,5 @@ const ofAProblem = (() => {
     ];
   };
 
-  return { drawn, sample, prompt, openings, lostSolutions, examples };
+  return { drawn, sample, prompt, details, lostSolutions, examples };
 })();

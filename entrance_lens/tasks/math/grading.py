@@ -57,9 +57,15 @@ def _verify_once(gold: str, given: str, question: str) -> Verdict:
     if threading.current_thread() is threading.main_thread():
         return _verify(gold, given, question, TIMEOUT_SECONDS)
     with _LOCK:
+        if _helper().poll() is not None:
+            _helper.cache_clear()
         helper = _helper()
         print(json.dumps([gold, given, question, TIMEOUT_SECONDS]), file=helper.stdin, flush=True)
-        reply = json.loads(helper.stdout.readline())
+        line = helper.stdout.readline()
+        if not line:  # This answer ended it, as by taking all memory. The next gets a new one.
+            helper.wait()
+            return Reason.GRADER_ERROR.value, None
+    reply = json.loads(line)
     if isinstance(reply, str):
         raise InputError(reply)
     return reply[0], reply[1]
