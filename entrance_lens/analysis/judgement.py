@@ -30,6 +30,8 @@ class Change:
     direction: Direction | None
     doubt: str | None = None
     """Why a change that looks clear cannot be told from these samples."""
+    supposed: Estimate | None = None
+    """The gap that the doubt quotes."""
 
     @property
     def verb(self) -> str:
@@ -50,28 +52,29 @@ def change(run: Run, measure: str) -> Change:
     found = as_it_stands(coverage.judged(run, measure))
     if not found.direction or measure == "entropy":
         return found
-    doubt = _if_unknown_decide(run, measure, found) or _if_the_rule_decides(run, measure, found)
-    return Change(found.levels, found.gap, None, doubt) if doubt else found
+    return _if_unknown_decide(run, measure, found) or _if_the_rule_decides(run, measure, found) or found
 
 
-def _if_unknown_decide(run: Run, measure: str, found: Change) -> str | None:
+def _if_unknown_decide(run: Run, measure: str, found: Change) -> Change | None:
     behind = RL if found.direction == "falls" else BASE
     supposed = as_it_stands(coverage.judged(unknown.at_best(run, behind), measure))
     if supposed.direction == found.direction:
         return None
-    return f"{unknown.in_words(run)}, and if {unknown.WHO[behind]} ended well the gap would be {supposed.gap:+.2f}."
+    doubt = f"{unknown.in_words(run)}, and if {unknown.WHO[behind]} ended well the gap would be {supposed.gap:+.2f}."
+    return Change(found.levels, found.gap, None, doubt, supposed.gap)
 
 
-def _if_the_rule_decides(run: Run, measure: str, found: Change) -> str | None:
+def _if_the_rule_decides(run: Run, measure: str, found: Change) -> Change | None:
     if not (other := unknown.under_other_rule(run)):
         return None
     supposed = as_it_stands(coverage.judged(other, measure))
     if supposed.direction == found.direction:
         return None
-    return (
+    doubt = (
         f"Many samples give several answers, and by the {unknown.other_rule(run)} one the gap would be "
         f"{supposed.gap:+.2f}. A stop text that ends each sample at its answer would settle it."
     )
+    return Change(found.levels, found.gap, None, doubt, supposed.gap)
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from entrance_lens.engine.decoding import Sample
 from entrance_lens.engine.edits import Edit
+from entrance_lens.engine.scorer import score, sweep
 from entrance_lens.engine.tree import Scored
 from entrance_lens.hooks import ForcedPrefix, Sampling, sample
-from entrance_lens.measuring.cases import Case, Trace
+from entrance_lens.measuring.cases import Case, Trace, without_top_p
 from entrance_lens.measuring.free_cases import Cut, FreeCase
-from entrance_lens.measuring.metrics import score_both_ways
 from entrance_lens.models.checkpoint import Checkpoint, Model, as_checkpoint
 from entrance_lens.tasks.task import Problem, Task
 
@@ -131,10 +131,14 @@ def _chances(
         groups += [(case, distinct[start : start + CUTS_PER_TREE]) for start in range(0, len(distinct), CUTS_PER_TREE)]
     choices = [case.choices(case_cuts) for case, case_cuts in groups]
     trees = [choice.tree for choice in choices]
-    for edits in variants:
+    for edits, scores in zip(variants, sweep(checkpoint, trees, sampling, variants), strict=True):
         chances: dict[tuple[FreeCase, Cut], np.ndarray] = {}
-        scores = map(under_top_p, *score_both_ways(checkpoint, trees, sampling, edits))
-        for (case, case_cuts), choice, logprobs in zip(groups, choices, scores, strict=True):
+        for (case, case_cuts), choice, scored in zip(groups, choices, scores, strict=True):
+            logprobs = scored.logprobs
+            cuts_with_a_candidate = choice.cut_of[logprobs.isfinite()].unique()
+            if len(cuts_with_a_candidate) < len(case_cuts):
+                (uncut,) = score(checkpoint, [choice.tree], without_top_p(sampling), edits=edits)
+                logprobs = under_top_p(scored, uncut)
             given = choice.given_one(logprobs).exp()
             chances |= {(case, cut): given[choice.cut_of == index].numpy() for index, cut in enumerate(case_cuts)}
         yield chances

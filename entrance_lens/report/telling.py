@@ -22,10 +22,11 @@ from entrance_lens.errors import InputError
 from entrance_lens.probes.built_in import BUILT_IN, CLAIMS, probes_that_tell, verdicts
 from entrance_lens.probes.probe import Probe, Sentences
 from entrance_lens.runs import store
+from entrance_lens.runs.manifest import BASE, RL
 from entrance_lens.runs.store import Run, control_run, is_compared, kind_of, lacks_texts
 from entrance_lens.runs.work import ADDITIONS
 from entrance_lens.settings import read_text
-from entrance_lens.stats.intervals import share
+from entrance_lens.stats.intervals import mean, share
 from entrance_lens.user_code import blaming, require_plain_name
 
 Told = dict[str, Any]
@@ -77,10 +78,13 @@ def _told_by_one(run: Run, probe: Probe) -> Told:
     if probe.summary:
         told["summary"] = dict(probe.summary(run))
     if probe.measures:
+        by_label = {label: probe.measures(run, label) for label in checkpoint_labels(run)}
         told["measures"] = {
-            label: {name: vars(share(values)) for name, values in probe.measures(run, label).items()}
-            for label in checkpoint_labels(run)
+            label: {name: vars(share(values)) for name, values in measures.items()}
+            for label, measures in by_label.items()
         }
+        gaps = {name: by_label[BASE][name] - of_rl for name, of_rl in by_label.get(RL, {}).items()}
+        told = merged(told, {"summary": {"gaps": {name: vars(mean(gap.dropna())) for name, gap in gaps.items()}}})
     if probe.answer:
         told["answer"] = {heading: _sentences(said) for heading, said in probe.answer(run).items()}
     if probe.lead:

@@ -34,7 +34,7 @@ def run(tmp_path_factory):
     settings = {"problems": 32, "samples": 8, "probes": "map", "format": "ramble", "device": "cpu"}
     el.compare(BASE, folder / "rl", out=folder / "run", figures=False, **settings)
     with pytest.MonkeyPatch.context() as patch:
-        tiny.draw_only(patch, "map_coverage", "map_pass_at_1")
+        tiny.draw_only(patch, "map_coverage", "map_pass_at_1", "pass_at_k_difference")
         return rebuild_report(folder / "run")
 
 
@@ -185,13 +185,15 @@ def test_each_interval_in_the_text_is_that_of_its_csv(page, run):
         assert set(shown) == set(table.index)
         assert all(rounds_to(table.loc[name, VALUES], interval) for name, interval in shown.items())
 
-    exported = pd.read_csv(run.folder / "export" / "intervals.csv")
+    band = pd.read_csv(run.folder / "figures" / "pass_at_k_difference.csv").assign(path="band")
+    exported = pd.concat([pd.read_csv(run.folder / "export" / "intervals.csv"), band])
     parts = {
-        "#answer": "map|shares|swaps",
+        "#answer": "map|shares|swaps|gaps",
         "#total": "map/pass_at_1/intervals/total",
         "#part": "map/pass_at_1/cells",
         ".verdicts": "claims",
         "#measures": "checkpoints",
+        "#findings": ".",
     }
     for selector, paths in parts.items():
         rows = exported[exported["path"].str.match(f"{paths}|claims" if selector == "#answer" else paths)]

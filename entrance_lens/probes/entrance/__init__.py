@@ -59,6 +59,7 @@ PROBES = [
         plots=[plots.FIRST_TOKEN],
         tells=results.are_compared,
         finding=results.first_token_finding,
+        summary=results.first_token_summary,
     ),
     Probe(
         "access",

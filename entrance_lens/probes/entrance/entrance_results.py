@@ -216,6 +216,11 @@ def first_token_finding(run: Run) -> str:
     return f"{told} RL has the base's favourite in {kept:.0%} of {kept.n} problems."
 
 
+def first_token_summary(run: Run) -> dict[str, Any]:
+    found = {"lead_gap": as_it_stands(leads(run)).gap, "keeps_the_favourite": share(keeps_the_favourite(run))}
+    return {"first_token": {name: vars(estimate) for name, estimate in found.items()}}
+
+
 def parts_of_the_loss(run: Run) -> Effects:
     parts = loss_split(run)
     named = {f"{name}'s part of the loss": parts[name] for name in ("access", "execution")}

@@ -43,9 +43,8 @@ def layer_findings(run: Run) -> Iterator[str]:
         if run.manifest["metric"] != COVERAGE:
             yield _where(cells.of_table(run, cells.MAP), f"The gap in {metric_name(run)}")
         yield from _checks_on_the_exact_map(run)
-    diversity = COVERAGE if COVERAGE in maps else PASS_AT_K
-    if all(outcome in maps and maps[outcome].is_established for outcome in (diversity, PASS_AT_1)):
-        yield same_layers(maps[diversity], maps[PASS_AT_1], outcome_name(run, diversity))
+    if pair := _loss_and_gain(run):
+        yield same_layers(*pair, outcome_name(run, COVERAGE if COVERAGE in maps else PASS_AT_K))
     for outcome in map_checks.judged_outcomes(run):
         if maps[outcome].is_established:
             yield of_swaps(run, outcome)
@@ -136,6 +135,22 @@ def of_swaps(run: Run, outcome: str) -> str:
     )
 
 
+def _loss_and_gain(run: Run) -> tuple[LayerMap, LayerMap] | None:
+    """The maps of diversity and of accuracy, if both changes are established."""
+    maps = cells.maps(run)
+    diversity = maps.get(COVERAGE) or maps.get(PASS_AT_K)
+    accuracy = maps.get(PASS_AT_1)
+    return (
+        (diversity, accuracy)
+        if diversity and accuracy and diversity.is_established and accuracy.is_established
+        else None
+    )
+
+
+def _excess(lost: LayerMap, accuracy: LayerMap, group: groups.Group) -> Estimate:
+    return share_excess(lost.by_group[group], lost.gap, accuracy.by_group[group], accuracy.gap)
+
+
 def same_layers(lost: LayerMap, accuracy: LayerMap, name: str) -> str:
     """Judged on a group that clearly leads the loss, or else the gain. One that leads by chance would mislead."""
     question = f"Are the layers that lost {name} those that gained accuracy?"
@@ -144,7 +159,7 @@ def same_layers(lost: LayerMap, accuracy: LayerMap, name: str) -> str:
     leaders = (lost.clear_leader, accuracy.clear_leader)
     if (group := next((leader for leader in leaders if leader is not None), None)) is None:
         return f"{question} {UNSETTLED}: no group clearly leads either."
-    excess = share_excess(lost.by_group[group], lost.gap, accuracy.by_group[group], accuracy.gap)
+    excess = _excess(lost, accuracy, group)
     of_loss = lost.share(group)
     of_gain = accuracy.share(group)
     if leaders == (group, group):
@@ -272,6 +287,9 @@ def _attribution_entry(run: Run, name: str = cells.MAP) -> dict[str, Any]:
 def summary(run: Run) -> dict[str, Any]:
     entries = {"map": cells.summary(run), "attribution": _attribution_entry(run) if cells.MAP in run.tables else None}
     entries["shares"] = {name: _shares_entry(found) for name, found in cells.maps(run).items() if found.is_established}
+    if pair := _loss_and_gain(run):
+        leaders = [found.clear_leader for found in pair if found.clear_leader is not None]
+        entries["share_of_loss_minus_gain"] = {group_name(group): vars(_excess(*pair, group)) for group in leaders}
     if cells.TRACE_MAP in run.tables:
         entries["trace_attribution"] = _attribution_entry(run, cells.TRACE_MAP)
     if map_checks.SWAPS in run.tables:

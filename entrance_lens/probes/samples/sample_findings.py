@@ -15,9 +15,9 @@ from entrance_lens.analysis.unknown import on_the_other_rule
 from entrance_lens.probes.samples import expansion
 from entrance_lens.probes.samples.pass_curve import pass_curve, pass_curve_findings
 from entrance_lens.runs.manifest import BASE, RL
-from entrance_lens.runs.store import Run, is_alone, is_compared, kind_of, lacks_texts
+from entrance_lens.runs.store import Run, derived, is_alone, is_compared, kind_of, lacks_texts
 from entrance_lens.stats.estimators import label_entropies
-from entrance_lens.stats.intervals import MIN_PROBLEMS, mean, ratio, share
+from entrance_lens.stats.intervals import MIN_PROBLEMS, Estimate, mean, ratio, share
 from entrance_lens.tasks.countdown.parser import UNGRADED
 from entrance_lens.tasks.task import UNITS
 
@@ -78,7 +78,35 @@ def summary(run: Run) -> dict[str, Any]:
     else:
         loss = judgement.loss(run)
         entries = {"coverage_loss": {"unit": run.manifest["study"]["unit"], "status": loss.status, **vars(loss.gap)}}
+        entries["gaps_in_doubt"] = {
+            name: vars(found.supposed) for name, found in _changes(run).items() if found.supposed
+        }
+        if reordered := _share_by_reordering(run):
+            entries["coverage_loss"]["of_families_by_reordering"] = vars(reordered)
     return entries | {"pass_at_k_curve": pass_curve(run).to_dict("records")} | expansion.entries(run)
+
+
+@derived
+def _changes(run: Run) -> dict[str, judgement.Change]:
+    """Those that the findings may tell."""
+    measures = ["pass_at_1", "pass_at_k"] if coverage.verified(run) else []
+    if not coverage.enumerated(run):
+        return {measure: judgement.change(run, measure) for measure in measures}
+    unit = run.manifest["study"]["unit"]
+    found = {measure: judgement.change(run, measure) for measure in (*measures, unit, *other_units(run))}
+    if attempts.has_retries(run):
+        found["first_attempts"] = judgement.change(attempts.first_attempts(run), unit)
+    if attempts.has_solving_openings(run):
+        found["solving_family"] = judgement.change(attempts.by_solving_attempt(run), "family")
+    return found
+
+
+def _share_by_reordering(run: Run) -> Estimate | None:
+    """Of a shown loss of families: the share that is still found under another opening, if any is."""
+    if not coverage.has_texts(run) or judgement.loss(run, "family").status != "shown":
+        return None
+    lost, lost_in_any_order = (coverage.gap(coverage.sampled(run, unit)) for unit in ("family", "any_order"))
+    return ratio(lost - lost_in_any_order, lost) if mean(lost).low > 0 and not lost.equals(lost_in_any_order) else None
 
 
 def findings_alone(run: Run) -> list[str]:
@@ -134,19 +162,17 @@ def accuracy_and_coverage(run: Run) -> Iterator[str]:
     if loss.status == "too_few_problems":
         yield f"With fewer than {MIN_PROBLEMS} problems, no claim is made about coverage."
     if attempts.has_retries(run):
-        at_once = judgement.change(attempts.first_attempts(run), study["unit"])
-        yield change_in_words(f"{coverage_name(run)} by first attempts alone", at_once)
+        yield change_in_words(f"{coverage_name(run)} by first attempts alone", _changes(run)["first_attempts"])
     if study.get("pooled"):
         yield from _what_the_pool_lacks(run)
         return
     yield from (_of_coverage(run, unit) for unit in other_units(run))
     if attempts.has_solving_openings(run) and (outside := in_no_family(run)):
         name = f"{coverage_name(run, 'family')}, by the opening of the attempt that succeeds,"
-        yield f"{outside} {change_in_words(name, judgement.change(attempts.by_solving_attempt(run), 'family'))}"
-    lost, lost_in_any_order = (coverage.gap(coverage.sampled(run, unit)) for unit in ("family", "any_order"))
-    if judgement.loss(run, "family").status == "shown" and mean(lost).low > 0 and not lost.equals(lost_in_any_order):
+        yield f"{outside} {change_in_words(name, _changes(run)['solving_family'])}"
+    if reordered := _share_by_reordering(run):
         yield (
-            f"Reordering alone accounts for {ratio(lost - lost_in_any_order, lost):.0%} of the lost ways to begin: "
+            f"Reordering alone accounts for {reordered:.0%} of the lost ways to begin: "
             "the opening is no longer written, but a solution that it writes is still found under another."
         )
 
