@@ -72,7 +72,7 @@ def made_up(folder: Path, problems: int, length: int) -> Run:
     chosen = carriers.samples_to_read_again(Run(folder, manifest, tables))
     sites = 2 * manifest["model"]["blocks"] + 3
     by_site = [RNG.integers(-127, 128, length * sites, np.int8) for _ in range(len(chosen))]
-    tables[token_parts.SITE_SCORES] = chosen.assign(step=0.01, scores=by_site)
+    tables[token_parts.SITE_SCORES] = chosen.assign(scale=0.01, scores=by_site)
     chosen = chosen.merge(pd.DataFrame({"kind": ["base", "rl"]}), how="cross")
     tables[token_parts.CHOICES] = chosen.join(pd.DataFrame(random_choices(length) for _ in range(len(chosen))))
     return Run(folder, manifest, tables)

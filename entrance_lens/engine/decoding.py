@@ -46,6 +46,7 @@ class Sample:
     unreached: bool
     """Whether it has no position at which one of the edits acts."""
     logprobs: Float[np.ndarray, " step"]
+    """A forced token's is 0."""
     entropies: Float[np.ndarray, " step"]
     roles: Int[np.ndarray, " step"]
     """Indices into `ROLES`."""
@@ -208,6 +209,7 @@ class Decoding:
         return self.prefill.network.is_long(lengths) & (not self.prefill.tokens.are_long)
 
     def run(self) -> None:
+        """Until every row has ended. If the compiled step gives way, all rows start again under the plain one."""
         step = self.new_step()
         nobody = self.waiting[:0]
         live = self._admit(_Live(nobody, nobody, [], nobody, nobody))
@@ -254,6 +256,7 @@ class Decoding:
         return live.oldest(count)
 
     def _feed(self, live: _Live) -> Feed:
+        """The next step's input. Once every text is past its first opening, edits that act only up to there stop."""
         leaders = live.leaders
         steps = self.fed[live.leaders] - 1
         roles = np.array([ROLE_INDEX[text.reading.role] for text in live.texts])

@@ -81,7 +81,7 @@ class OwnPass(Pass):
     def __init__(
         self, plan: Plan, network: Network, tokens: Tokens, rows: Rows, keep: Collection[Site] = (), **options: Any
     ) -> None:
-        """`options` are those of a `Pass`."""
+        """Making it runs it, after each checkpoint that a patch takes values from. `options` are those of a `Pass`."""
         self.rows = rows
         self._shared: dict[tuple[Swap, int], dict[Any, Any]] = {}
         donors = {}
@@ -93,6 +93,7 @@ class OwnPass(Pass):
         super().__init__(plan, network, tokens, no_attention, keep, donors=donors, **options)
 
     def _through_blocks(self, attention: Attention, end: int, *, recompute: bool) -> Float[Tensor, "token d_model"]:
+        """The model brings its own attention, and cannot stop early, so `attention` and `end` go unused."""
         network = self.network
         last_streams: list[Tensor] = []
 
@@ -167,6 +168,7 @@ class OwnPass(Pass):
         return _changed(with_mlp(of_mlp), edited_output)
 
     def _mlp_modules(self, site: Site) -> dict[str, nn.Module]:
+        """As they are; or with the zero gates whose gradients the map reads; or with the neurons open to edits."""
         unit: Any = self.network.units[site]
         if isinstance(unit, Gated):
             return modules_of(self.network, site, **unit.modules_for(self.rows.tokens))
@@ -279,7 +281,9 @@ class OwnStep:
         device = self.prefill.network.device
         sources = feed.parents
         if feed.parents[0] < 0:
-            self.rows = self.prefill.rows  # The last rows' caches are freed before the copies are made.
+            if self.rows.caches and self.rows is not self.prefill.rows:
+                self.rows.caches.clear()  # The last rows' pass is still held, and would keep them beside the copies.
+            self.rows = self.prefill.rows
             caches = {owner: copy.deepcopy(cache) for owner, cache in (self.rows.caches or {}).items()}
             self.rows = replace(self.rows, caches=caches)
             sources = feed.trees

@@ -160,7 +160,9 @@ class Saved(Source):
                 return load_tokenizer(folder, self._whole_config)
         if not (lender := self.under if self._adapter else self._base):
             raise InputError(f"The checkpoint '{self.name}' has no tokenizer. Save the tokenizer into its folder.")
-        self.notes.append(f"'{self.name}' has no tokenizer, so that of '{lender.name}' is used.")
+        # An adapter's model is found by an absolute path, which a shared report should not show.
+        whose = "the model under it" if self._adapter else f"'{lender.name}'"
+        self.notes.append(f"'{self.name}' has no tokenizer, so that of {whose} is used.")
         return lender.tokenizer
 
     @cached_property

@@ -85,9 +85,13 @@ def paired_difference(first: ArrayLike, second: ArrayLike) -> Estimate:
 
 
 def _by_problem(values: ArrayLike) -> np.ndarray:
-    array = np.asarray(values, dtype=float)
+    one_each = InputError("Give one value for each problem. Its samples are not independent, so average them first.")
+    try:
+        array = np.asarray(values, dtype=float)
+    except (TypeError, ValueError):  # Text, or lists of unequal lengths.
+        raise one_each from None
     if array.ndim != 1:
-        raise InputError("Give one value for each problem. Its samples are not independent, so average them first.")
+        raise one_each
     if np.isinf(array).any():
         raise InputError("A value is infinite, so the mean has no interval.")
     return array

@@ -33,6 +33,7 @@ def test_series_are_paired_by_problem_and_no_difference_is_zero():
         (lambda: paired_difference([1, 2], [1]), "there are 2 and 1"),
         (lambda: paired_difference(pd.Series({"a": 1}), pd.Series({"b": 1})), "the same problems"),
         (lambda: mean_interval([[1, 2], [3, 4]]), "average them first"),
+        (lambda: mean_interval([[1, 2], [3]]), "average them first"),
     ],
 )
 def test_what_would_give_a_wrong_number_is_refused(call, message):

@@ -88,9 +88,9 @@ def test_a_leading_samples_scores_by_site_sum_to_its_scores_by_token_and_by_site
     of_samples = credit.scores_of(run.table("path_samples")).sum(axis=-1)
     stored = {row.Index: found for row in path.itertuples() if (found := token_parts.site_scores(run, row))}
     assert len(stored) == len(run.table("path_sites")) > 20
-    for row, (step, scores) in stored.items():
-        np.testing.assert_allclose(step * scores.sum(axis=1), path["scores"][row], atol=2 * step + 0.01)
-        np.testing.assert_allclose(step * scores.sum(axis=0), of_samples[row], atol=8 * step + 0.01)
+    for row, (scale, scores) in stored.items():
+        np.testing.assert_allclose(scale * scores.sum(axis=1), path["scores"][row], atol=2 * scale + 0.01)
+        np.testing.assert_allclose(scale * scores.sum(axis=0), of_samples[row], atol=8 * scale + 0.01)
 
 
 def test_a_token_is_coloured_by_its_part_in_the_chosen_layers(page):

@@ -30,7 +30,7 @@ _MAP_TABLES = {
     map_checks.SWAPS: "problem kind blocks pass_at_1",
     map_checks.SWAP_SAMPLES: "problem kind sample completion correct",
     token_parts.CHOICES: "problem t sample kind written tokens chances",
-    token_parts.SITE_SCORES: "problem t sample step scores",
+    token_parts.SITE_SCORES: "problem t sample scale scores",
 }
 _of_layers = partial(Probe, of="pair", settings=(), requires=(ONE_SET_OF_LAYERS,), section="Where the gap sits")
 

@@ -17,8 +17,8 @@ from entrance_lens.models.sites import UNEMBEDDING
 from entrance_lens.probes.layer_map import carriers, credit, token_parts
 from entrance_lens.runs.manifest import BASE, RL, digest
 
-SCORE_STEPS = 127
-"""A sample's largest score is so many steps, so that each takes a byte and most are zero."""
+LARGEST_SCORE = 127
+"""A sample's largest score is stored as this, so that each takes a byte and most are zero."""
 
 
 def rereading_steps(batch: Batch) -> Iterator[Step]:
@@ -59,8 +59,8 @@ def _site_scores(chosen: pd.DataFrame, batch: Batch) -> Tables:
         point = PointOnPath(batch.rl, batch.base, t, keeps_sites=True)
         found = point.slopes_of_samples([samples[place] for place in places], softened(batch.sampling))
         for place, slopes in zip(places, found, strict=True):
-            step = np.abs(slopes.by_token).max() / SCORE_STEPS or 1.0
-            rows[place] = {"step": step, "scores": (slopes.by_token / step).round().astype(np.int8).ravel()}
+            scale = np.abs(slopes.by_token).max() / LARGEST_SCORE or 1.0
+            rows[place] = {"scale": scale, "scores": (slopes.by_token / scale).round().astype(np.int8).ravel()}
     return {token_parts.SITE_SCORES: keys.join(pd.DataFrame.from_dict(rows, orient="index"))}
 
 

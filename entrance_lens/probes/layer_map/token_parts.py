@@ -1,5 +1,10 @@
 """The tokens of the samples behind a map: each one's part, those that recur, and what each checkpoint would write.
 
+The samples are drawn on the *path*, from weights a share `t` of the way from RL to the base. A token's *score* is how
+fast the sample's log-probability rises as the weights that predict that token move toward the base. A sample's *credit*
+is what it adds to the outcome. Their product is the token's *part* of the gap, base minus RL. A `position` is a kind of
+token, such as the entrance.
+
 The run stores one score a token, summed over the sites. Only the leading samples have one for each site too.
 """
 
@@ -21,7 +26,7 @@ from entrance_lens.tasks.roles import ROLES
 CHOICES = "path_choices"
 """For the samples that carry most: the likeliest tokens of each checkpoint at each step."""
 SITE_SCORES = "path_sites"
-"""For the same samples: `scores` by token and then site, as whole multiples of `step`."""
+"""For the same samples: `scores` by token and then site, as whole multiples of `scale`."""
 CHOICES_KEPT = 3
 TOKENS_LISTED = 6
 LEAST_PROBLEMS = 3
@@ -51,7 +56,7 @@ def verdict_of(sample: Any) -> str:
 def by_token(run: Run, measure: Outcome, problem: str | None = None) -> pd.DataFrame:
     """A row for each token of each sample on the path, with the `part` of its problem's gap that arises there.
 
-    That is its sample's credit times the slope at the position that predicts it, before any pinning.
+    Unlike the map's cells, the parts are not corrected to sum to the gap.
     """
     samples = credit.credited_tokens(run, measure)
     samples = samples[samples["problem"] == problem] if problem else samples
@@ -75,9 +80,9 @@ def by_token(run: Run, measure: Outcome, problem: str | None = None) -> pd.DataF
 
 
 def site_scores(run: Run, sample: Any) -> tuple[float, Int[np.ndarray, "token site"]] | None:
-    """For a row of the path's tokens, if they are stored: the step, and each score in steps."""
+    """For a row of the path's tokens, if they are stored: the scale, and each score in multiples of it."""
     row = _stored_site_scores(run).get((sample.problem, sample.t, sample.sample))
-    return row and (float(row.step), np.reshape(row.scores, (len(sample.scores), -1)))
+    return row and (float(row.scale), np.reshape(row.scores, (len(sample.scores), -1)))
 
 
 @derived

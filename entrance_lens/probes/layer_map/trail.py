@@ -109,10 +109,10 @@ def _held_samples(run: Run) -> dict[int, dict[str, Any]]:
             ),
         }
         if by_site := token_parts.site_scores(run, sample):
-            step, scores = by_site
+            scale, scores = by_site
             room_for_sites -= scores[kept].size
             if room_for_sites >= 0:
-                held[row]["bySite"] = {"step": _rounded(step), "scores": scores[kept].T.tolist()}
+                held[row]["bySite"] = {"scale": _rounded(scale), "scores": scores[kept].T.tolist()}
     return held
 
 

@@ -93,7 +93,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
     const blocks = layers === "outside" ? [-1] : layers.split("-").map(Number);
     const isInside = ([block, part]) => (layers === ALL || blocks.includes(block)) && [ALL, part].includes(branch);
     const inside = bySite.scores.filter((_, site) => isInside(trail.sites[site]));
-    return scores.map((_, index) => bySite.step * inside.reduce((sum, ofSite) => sum + ofSite[index], 0));
+    return scores.map((_, index) => bySite.scale * inside.reduce((sum, ofSite) => sum + ofSite[index], 0));
   };
   const layersOf = (sample, view) => (sample.bySite ? layersName(view, view.layers) : "all layers");
 
