@@ -114,10 +114,13 @@ def agree(ours: torch.Tensor, *theirs: torch.Tensor) -> str:
 
 
 def matrix_peak(device: str) -> float:
-    """The best of many tries at a linear layer's product in the races' dtype, in operations a second."""
+    """The best of many tries at a linear layer's product by the best kernel, in operations a second."""
     tokens, width, inner = (512, 576, 1536) if device == "cpu" else (8192, 8192, 8192)
     rows, weight, out = (
         torch.randn(shape, device=device, dtype=getattr(torch, subjects.CHOSEN["dtype"]))
         for shape in ((tokens, width), (inner, width), (tokens, inner))
     )
-    return 2 * out.numel() * width / min(race("", lambda _: torch.mm(rows, weight.T, out=out), 200).times)
+    kernels = [lambda _: torch.mm(rows, weight.T, out=out)]
+    if device == "cpu" and subjects.is_float32():
+        kernels.append(lambda _: torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "").shape)
+    return 2 * out.numel() * width / min(min(race("", kernel, 200).times) for kernel in kernels)

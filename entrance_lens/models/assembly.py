@@ -9,6 +9,7 @@ from torch import Tensor
 
 from entrance_lens.errors import InputError
 from entrance_lens.models.architectures import ARCHITECTURES, Architecture, candidates, multiplier, short_context
+from entrance_lens.models.cpu_linear import use_onednn
 from entrance_lens.models.own_forward import OwnNetwork, own_network
 from entrance_lens.models.parts import (
     IMPLEMENTATION,
@@ -41,6 +42,7 @@ def build_network(model: Any) -> Network:
     """A type outside the table gets the first entry that gives its logits, and failing that its own forward pass."""
     kind = model.config.model_type
     proof = _Proof(model)
+    use_onednn(model)  # After the reference is made, so that the proof covers it.
     if kind in ARCHITECTURES:
         try:
             return proof.of_parts(_assemble(model, *candidates(model)))
