@@ -31,6 +31,8 @@ from entrance_lens.models.sites import EMBEDDING, FINAL_NORM, INSIDE, UNEMBEDDIN
 Attention = Callable[[Hashable, Heads], Tensor]
 """Attention for a pass's tokens. The first argument names whose keys and values these are."""
 
+MLP_TOKENS = 8192
+"""An MLP takes at most so many at once, since its neurons are most of what a long trace would hold."""
 _PROJECTED = ("queries", "keys", "values")
 
 
@@ -167,6 +169,8 @@ class Pass:
                 attend = partial(self._attend_and_patch, site.block, attend)
             if isinstance(unit, AttentionBranch) and any((part, site.block) in self._inside for part in _PROJECTED):
                 unit = unit.tapped(lambda part, values: self._finish(Site(part, site.block), values.to(given.device)))
+        elif isinstance(unit, MlpBranch) and len(given) > MLP_TOKENS:
+            return torch.cat([unit.run(part, self.positions, attend) for part in given.split(MLP_TOKENS)])
         return unit.run(given, self.positions, attend)
 
     def _attend_and_patch(self, block: int | None, attend: Attend, heads: Heads) -> Float[Tensor, "token head d_head"]:

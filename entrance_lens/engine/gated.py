@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from entrance_lens.engine.blend import exact_factors
+from entrance_lens.models.cpu_linear import times
 from entrance_lens.models.parts import Attend, Heads, Unit, with_forward
 
 _MATRICES = (nn.Linear, Conv1D)
@@ -64,7 +65,7 @@ class MatrixUpdate(Update):
 
     def change(self, given: Tensor) -> Tensor:
         for matrix in self._matrices():
-            given = given.to(matrix.dtype) @ matrix
+            given = times(given, matrix)
         return given if self.bias is None else given + self.bias
 
     def slope(self, gradient: Tensor, given: Tensor) -> Float[Tensor, "*token"]:
@@ -77,7 +78,7 @@ class MatrixUpdate(Update):
     def by_input(self, gradient: Tensor, given: Tensor) -> Float[Tensor, "*token feature"]:
         """The slope for each column of the matrix, without the bias."""
         for matrix in reversed(self._matrices()):
-            gradient = gradient.to(matrix.dtype) @ matrix.T
+            gradient = times(gradient, matrix.T)
         return gradient.float() * given.float()
 
     def of_the_bias(self, gradient: Tensor) -> Float[Tensor, "*token"]:

@@ -14,10 +14,20 @@ LEAST_WEIGHTS = 100_000
 
 def use_onednn(model: nn.Module) -> None:
     """In place, so the model must be the engine's own."""
-    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        for module in model.modules():
-            if type(module) is nn.Linear and _suits_onednn(module.weight) and module.weight.numel() >= LEAST_WEIGHTS:
-                module.__class__ = _OneDnnLinear
+    for module in model.modules():
+        if type(module) is nn.Linear and _gains(module.weight):
+            module.__class__ = _OneDnnLinear
+
+
+def times(given: Tensor, matrix: Tensor) -> Tensor:
+    """`given @ matrix` in the matrix's dtype, where no derivative of it is wanted."""
+    given = given.to(matrix.dtype)
+    return _times_transposed(given, matrix.T) if _gains(matrix) else given @ matrix
+
+
+def _gains(matrix: Tensor) -> bool:
+    has_kernel = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_kernel and _suits_onednn(matrix) and matrix.numel() >= LEAST_WEIGHTS
 
 
 def _suits_onednn(values: Tensor) -> bool:

@@ -4,11 +4,12 @@ import copy
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from tiny import BLOCKS, SAMPLING, plain_logits, plain_logprobs
 from torch.testing import assert_close
 
-from entrance_lens.engine import budget, forest
+from entrance_lens.engine import budget, forest, forward
 from entrance_lens.engine.forest import without_a_table_of_scores
 from entrance_lens.engine.slopes import PointOnPath, Written
 from entrance_lens.errors import InputError
@@ -265,3 +266,12 @@ def test_a_deep_forest_goes_by_strands_and_gives_the_same_scores_and_slopes(pair
     monkeypatch.setattr(forest, "VERY_DEEP", 8)
     monkeypatch.setattr(forest, "Tiles", None)
     torch.testing.assert_close(results(), by_tiles, atol=2e-4, rtol=1e-4)
+
+
+def test_an_mlp_that_takes_a_few_tokens_at_a_time_gives_the_same_scores(llama, monkeypatch):
+    trees = [case.solution_tree for case in llama.cases]
+    edits = tiny.EDITS["composed"](llama.base)[:-1]
+    whole = score(llama.rl, trees, tiny.SAMPLING, edits=edits)
+    monkeypatch.setattr(forward, "MLP_TOKENS", 7)
+    in_parts = score(llama.rl, trees, tiny.SAMPLING, edits=edits)
+    torch.testing.assert_close([one.logprobs for one in in_parts], [one.logprobs for one in whole], atol=1e-4, rtol=0)
