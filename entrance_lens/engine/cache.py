@@ -15,6 +15,7 @@ from entrance_lens.engine.edits import Hook
 from entrance_lens.engine.forest import Forest, Tokens
 from entrance_lens.engine.forward import Pass
 from entrance_lens.engine.plan import Plan
+from entrance_lens.models.cpu_linear import many_small_products
 from entrance_lens.models.parts import Heads
 
 PAGE = 32
@@ -160,10 +161,10 @@ class PagedCache:
         query = heads.query.unflatten(1, (keys.shape[1], -1))
         in_prompt, in_page = self._visible(heads)
         for_prompt = heads.logits(self._by_prompt(query, prompt_keys.mT), in_prompt)
-        for_pages = heads.logits(query.index_select(0, self._reader) @ keys.mT, in_page)
+        for_pages = heads.logits(many_small_products(query.index_select(0, self._reader), keys.mT), in_page)
         of_prompt, of_pages = self._softmax(for_prompt, for_pages)
         from_prompt = self._by_prompt(of_prompt.to(values.dtype), prompt_values)
-        from_pages = self._sum_by_prefix(of_pages.to(values.dtype) @ values)
+        from_pages = self._sum_by_prefix(many_small_products(of_pages.to(values.dtype), values))
         return (from_prompt + from_pages).to(values.dtype).flatten(1, 2)
 
     def _pages(self, owner: Hashable, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -69,10 +69,14 @@ class MatrixUpdate(Update):
         return given if self.bias is None else given + self.bias
 
     def slope(self, gradient: Tensor, given: Tensor) -> Float[Tensor, "*token"]:
-        if not self.factors:
+        """The two meet where the values are fewest, which for the unembedding is far fewer than its logits."""
+        if self.factors:
+            reads, writes = self._matrices()
+            products = (gradient.to(writes.dtype) @ writes.T).float() * (given.to(reads.dtype) @ reads).float()
+        elif given.shape[-1] < gradient.shape[-1]:
+            products = self.by_input(gradient, given)
+        else:
             return super().slope(gradient, given)
-        reads, writes = self._matrices()
-        products = (gradient.to(writes.dtype) @ writes.T).float() * (given.to(reads.dtype) @ reads).float()
         return products.sum(-1) + self.of_the_bias(gradient)
 
     def by_input(self, gradient: Tensor, given: Tensor) -> Float[Tensor, "*token feature"]:

@@ -36,3 +36,12 @@ def test_a_layer_that_trains_gets_its_gradient():
     layer = cpu_linear._OneDnnLinear(4, 3)
     layer(torch.ones(2, 4)).sum().backward()
     torch.testing.assert_close(layer.weight.grad, torch.full((3, 4), 2.0))
+
+
+@pytest.mark.parametrize("is_contiguous", [True, False])
+@pytest.mark.parametrize(("pages", "rows"), [(1, 1), (5, 1), (5, 3)])
+def test_many_small_products_are_the_plain_ones(pages, rows, is_contiguous):
+    generator = torch.Generator().manual_seed(0)
+    given = torch.randn(pages, 2, rows, 8, generator=generator)
+    matrices = torch.randn(pages, 2, 8, 32, generator=generator)[..., : 32 if is_contiguous else 20]
+    torch.testing.assert_close(cpu_linear.many_small_products(given, matrices), given @ matrices)

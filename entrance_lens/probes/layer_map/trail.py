@@ -35,8 +35,8 @@ from entrance_lens.stats.intervals import Estimate
 MOST_TOKENS = 200_000
 """In the page, over all samples."""
 SHORTEST_EXCERPT = 200
-MOST_SITE_SCORES = 1_500_000
-"""In the page. The leading samples get them first."""
+MOST_SITE_SCORES = 500_000
+"""In the page. The leading samples get them first. Zeros do not count, since they take next to no room."""
 CHOICES_A_SAMPLE = 64
 """In the page. Tokens that are all but certain do not count."""
 BEFORE, AFTER = 16, 8
@@ -110,7 +110,7 @@ def _held_samples(run: Run) -> dict[int, dict[str, Any]]:
         }
         if by_site := token_parts.site_scores(run, sample):
             scale, scores = by_site
-            room_for_sites -= scores[kept].size
+            room_for_sites -= int(np.count_nonzero(scores[kept]))
             if room_for_sites >= 0:
                 held[row]["bySite"] = {"scale": _rounded(scale), "scores": scores[kept].T.tolist()}
     return held
