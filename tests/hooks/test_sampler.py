@@ -216,7 +216,8 @@ def test_rows_that_lose_their_pages_are_computed_again_and_draw_the_same(pair_of
     """Pages are made small, so that short samples fill several, and rows are first taken to need one."""
     pair = pair_of(family)
     edits, record = EDITS[name](pair.base), Record([Site("residual", 1)])
-    whole = sample(pair.rl, pair.prompts, 6, HOT, edits=edits, record=record)
+    sampling = HOT.model_copy(update={"top_p": 1})  # Rounding can move a token across the edge of top-p.
+    whole = sample(pair.rl, pair.prompts, 6, sampling, edits=edits, record=record)
     for module in (cache, sampler):
         monkeypatch.setattr(module, "PAGE", 2)
     monkeypatch.setattr(cache, "FIRST_GUESS", 2)
@@ -226,7 +227,7 @@ def test_rows_that_lose_their_pages_are_computed_again_and_draw_the_same(pair_of
     )
     monkeypatch.setattr(cache.PromptCache, "bytes", 0)
     monkeypatch.setattr(sampler, "Room", lambda *_: cache.Room(80, 1, 0, 100, HOT.max_new_tokens))
-    cramped = sample(pair.rl, pair.prompts, 6, HOT, edits=edits, record=record)
+    cramped = sample(pair.rl, pair.prompts, 6, sampling, edits=edits, record=record)
     assert any(sent_back) and ids_of(cramped) == ids_of(whole)
     for ours, theirs in zip(itertools.chain(*cramped), itertools.chain(*whole), strict=True):
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
