@@ -176,7 +176,7 @@ def rebuild_report(folder: StrPath) -> Run:
 
 def report_seeds(runs: Sequence[StrPath], out: Path) -> dict[str, Any]:
     """Write seeds.json, figures and a report on runs of one study over several training seeds."""
-    from entrance_lens.studies.across_runs import summarise_seeds, write_seeds_report
+    from entrance_lens.studies.training_seeds import summarise_seeds, write_seeds_report
 
     summary = summarise_seeds(list(map(store.open_run, runs)))
     with folders.claim(out, "seeds.json"):
@@ -198,11 +198,11 @@ def diff_runs(first: StrPath | Run, second: StrPath | Run, *, out: StrPath | Non
     Example:
         diff_runs("runs/grpo", "runs/dapo")["measures"]["pass at 1, rl"]["difference"]
     """
-    from entrance_lens.studies.across_runs import summarise_diff
+    from entrance_lens.studies.run_diff import summarise_diff
 
     summary = summarise_diff(*(run if isinstance(run, Run) else store.open_run(run) for run in (first, second)))
     if out is not None:
-        from entrance_lens.studies.across_runs import write_diff_report
+        from entrance_lens.studies.run_diff import write_diff_report
 
         with folders.claim(folder := Path(out).expanduser(), "diff.json"):
             store.write_json(folder / "diff.json", summary)
@@ -296,7 +296,7 @@ def _execute_study(
 
 
 def _run_sharing_the_base(resolved: "Resolved", manifest: dict[str, Any], root: Path) -> work.SoFar:
-    from entrance_lens.studies.across_runs import BaseWork
+    from entrance_lens.studies.base_work import BaseWork
     from entrance_lens.studies.comparison import check_given_samples, run_comparison
 
     folder = resolved.study.folder

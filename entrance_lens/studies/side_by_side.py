@@ -61,7 +61,7 @@ def compare_runs(
         table = compare_runs("organism:base", {"early": "organism:rl-50", "late": "organism:rl"}, problems=24)
         table.loc["coverage"]
     """
-    from entrance_lens.studies.across_runs import table_of_runs
+    from entrance_lens.studies.outcome_table import table_of_runs
     from entrance_lens.studies.resolve import resolve
 
     checkpoints = _by_name(runs)
@@ -176,7 +176,7 @@ def compare_prompts(
         table = compare_prompts("organism:think-base", "organism:think-rl", base_format=own, problems=24, samples=8)
         table.xs("base_own minus rl", level="of")
     """
-    from entrance_lens.studies.across_runs import table_of_prompts
+    from entrance_lens.studies.outcome_table import table_of_prompts
     from entrance_lens.studies.resolve import resolve
 
     if not isinstance(base_format, str | os.PathLike | Mapping):
