@@ -33,8 +33,11 @@ Outcome = str | Callable[[Any, str], float]
 def coverage_curves(samples: pd.DataFrame, solutions: pd.DataFrame, by: str = "checkpoint") -> pd.DataFrame:
     """Keyed by `by`, problem and k, for every k up to the samples drawn; one column for each of `MEASURES`.
 
-    A problem with no listed solutions has pass@k alone. A thicket's samples get the stratified estimator. Where the
-    solutions are pooled, one from outside the pool counts too, or the checkpoints that made the pool would be favoured.
+    Coverage is a share of the problem's listed solutions, and a problem with none has pass@k alone. Where the members
+    of a thicket (a set of adapters) took turns to write the samples, each member gets an equal share of the k.
+
+    Where the solutions are pooled from samples, one from outside the pool counts too, or the checkpoints that made the
+    pool would be favoured. It is still a share of the pool, so it can exceed 1.
     """
     listed: dict[str, set[tuple[str, str, str]]] = {}
     for problem, *units in solutions.reindex(columns=["problem", *UNITS]).itertuples(index=False):
@@ -68,18 +71,18 @@ def coverage_curves(samples: pd.DataFrame, solutions: pd.DataFrame, by: str = "c
         measures = zip(*(hits(of_member, units) for of_member in members), strict=True)
         found = np.stack([_mean_found(hits_by_member, members.shape[1]) for hits_by_member in measures], 1)
         if units is not pool:
-            found *= [
-                1,
-                *(_label_count(units, place) / (_label_count(pool, place) or np.nan) for place in (0, 1, 2, 0)),
-            ]
+            times_the_pool = {unit: _label_count(units, unit) / (_label_count(pool, unit) or np.nan) for unit in UNITS}
+            times_the_pool |= {"pass": 1, "any_order": times_the_pool["family"]}
+            found *= [times_the_pool[measure] for measure in MEASURES]
         curves.append(np.column_stack([np.arange(len(rows)) + 1, found]))
     keys = pd.DataFrame(list(groups), columns=[by, "problem"])
     keys = keys.loc[keys.index.repeat(list(map(len, curves)))].reset_index(drop=True)
     return keys.join(pd.DataFrame(np.concatenate(curves), columns=["k", *MEASURES]).astype({"k": int}))
 
 
-def _label_count(units: set[tuple[str, str, str]], place: int) -> int:
-    return len({unit[place] for unit in units} - {""})
+def _label_count(solutions: set[tuple[str, str, str]], unit: str) -> int:
+    """How many there are in this unit. Each has a label for each of `UNITS`, which may be empty."""
+    return len({labels[UNITS.index(unit)] for labels in solutions} - {""})
 
 
 def pooled_solutions(known: Collection[str], samples: pd.DataFrame) -> list[dict[str, Any]]:
@@ -93,9 +96,11 @@ def pooled_solutions(known: Collection[str], samples: pd.DataFrame) -> list[dict
     ]
 
 
-def _mean_found(hits: Sequence[list[int]], each: int) -> np.ndarray:
-    """From each member's hits on each unit."""
-    return found_within_strata(np.transpose(hits), each).mean(axis=0) if hits[0] else np.full(len(hits) * each, np.nan)
+def _mean_found(hits: Sequence[list[int]], samples_a_member: int) -> np.ndarray:
+    """For each k, the share of the solutions that k samples are expected to find. `hits` is [member, solution]."""
+    if not hits[0]:
+        return np.full(len(hits) * samples_a_member, np.nan)
+    return found_within_strata(np.transpose(hits), samples_a_member).mean(axis=0)
 
 
 def at_all_samples(samples: pd.DataFrame, solutions: pd.DataFrame) -> pd.DataFrame:
@@ -231,7 +236,10 @@ def solving_outcomes(run: Run) -> dict[str, str]:
 
 
 def sampled_gap(run: Run, measure: Outcome) -> pd.Series:
-    """Base minus RL, from the two checkpoints' samples alone. The measure may be a unit of coverage."""
+    """For each problem, base minus RL, from the two checkpoints' samples alone.
+
+    The measure is an outcome's name or function. Coverage goes by the name of its unit, such as `distinct`.
+    """
     if isinstance(measure, str) and measure not in (LENGTH, CUT_OFF):
         return gap(sampled_outcome(run, measure))
     samples = run.table("samples")
@@ -247,7 +255,7 @@ def sample_values(run: Run, measure: Outcome, samples: pd.DataFrame) -> pd.Serie
         fields = {
             name: tuple(value.tolist()) if isinstance(value, np.ndarray) else value for name, value in row.items()
         }
-        problems[row["problem"]] = SimpleNamespace(key=row["problem"], **fields)
+        problems[row["problem"]] = SimpleNamespace(**fields | {"key": row["problem"]})
     values = [measure(problems[key], text) for key, text in zip(samples["problem"], samples["completion"], strict=True)]
     for value in values:
         if not isinstance(value, Real | np.bool_) or not math.isfinite(value):

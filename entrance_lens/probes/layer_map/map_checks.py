@@ -27,7 +27,7 @@ SWAP_SAMPLES = "swap_samples"
 LEADING, OTHERS = "leading", "others"
 """The `kind` of a row: which layers RL took from the base. The unedited checkpoints have their labels."""
 ENOUGH = 0.9
-"""The run is the shortest with this share of what the best third of the blocks has."""
+"""Of the part of the gap that the best span of blocks has."""
 
 
 def allowed_error(ends: np.ndarray, dtype: str | None) -> float:
@@ -58,7 +58,10 @@ def cell_means(run: Run, name: str = MAP) -> pd.DataFrame:
 
 
 def part(run: Run, values: ArrayLike, name: str = MAP) -> Estimate:
-    """The mean of a cell or a sum of cells. Where it is zero throughout, another problem's may be a typical cell's."""
+    """The mean over problems of a cell, or of a sum of cells.
+
+    If it is zero in every problem, its interval still allows for unseen problems in which it has a typical cell's size.
+    """
     return mean(values, _typical(run, name))
 
 
@@ -135,9 +138,14 @@ def rescaled_unembedding(run: Run) -> float | None:
 
 
 def leading_blocks(run: Run, outcome: str) -> Group:
+    """The shortest span of blocks whose part of the gap is `ENOUGH`. No span is longer than a third of the model.
+
+    They are chosen on the selection problems. The gap's direction is that of all problems, on which it is established.
+    """
     found = cells.of_outcome(run, outcome, EACH_BLOCK)
     by_block = pd.DataFrame({group[0]: values for group, values in found.by_group.items() if group != OUTSIDE})
-    parts = arms.split(run, by_block)[0].mean() * math.copysign(1, found.gap.mean())
+    of_selection, _ = arms.split(run, by_block)
+    parts = of_selection.mean() * math.copysign(1, found.gap.mean())
     sums = {width: parts.rolling(width).sum() for width in range(1, math.ceil(len(parts) / 3) + 1)}
     most = max(by_last_block.max() for by_last_block in sums.values())
     width = next(width for width, by_last_block in sums.items() if by_last_block.max() >= min(most, ENOUGH * most))
@@ -149,10 +157,10 @@ def leading_blocks(run: Run, outcome: str) -> Group:
 class Swapped:
     """One outcome on the judging problems. Each effect is the model with the base's layers minus that without.
 
-    Real swaps judge the map. A run of blocks is chosen on the selection problems, and swapped on the others.
+    Real swaps judge the map. A span of blocks is chosen on the selection problems, and swapped on the others.
 
-    RL with the base's run of blocks *is* the base with RL's other layers. So two edited models give both directions,
-    for the run and for all else.
+    RL with the base's span of blocks *is* the base with RL's other layers. So two edited models give both directions,
+    for the span and for all else.
     """
 
     blocks: Group
@@ -182,6 +190,7 @@ def judged_outcomes(run: Run) -> list[str]:
 
 
 def swapped(run: Run, outcome: str) -> Swapped:
+    """What the run's one swap did to this outcome, in the map's units. The leading outcome chose its blocks."""
     table = coverage.in_its_units(run, run.table(SWAPS))
     measure = coverage.solving_outcomes(run)[outcome]
     levels = table.pivot(index="problem", columns="kind", values=measure).dropna()

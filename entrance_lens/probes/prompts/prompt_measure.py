@@ -90,4 +90,5 @@ def _two_openings(case: Case) -> list[str]:
 
 
 def _instruction(case: Case, opening: str) -> str:
-    return INSTRUCTION.format(opening=case.task.entrances(case.problem)[opening][0].strip())
+    usual_spelling, *_ = case.task.entrances(case.problem)[opening]
+    return INSTRUCTION.format(opening=usual_spelling.strip())
