@@ -23,6 +23,7 @@ BASE, BLOCK, PLANTED = "organism:think-base", 5, "+"
 NUMBER = r"[-+]?\d+(?:\.\d+)?%?"
 INTERVAL = re.compile(rf"({NUMBER}) \[({NUMBER}), ({NUMBER})\]")
 VALUES = ["estimate", "low", "high"]
+SIGNS = {"more": 1, "less": -1}
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +71,31 @@ def test_the_planted_token_leads_the_largest_cell_and_one_click_shows_both_choic
     expect(box).to_be_in_viewport()
     in_base, in_rl = map(int, re.findall(r"\+ (\d+)%", box.text_content()))
     assert in_rl > in_base
+
+
+def test_no_example_contradicts_what_is_said_of_its_token(page):
+    quoted = []
+    for outcome in ("coverage", "pass_at_1", "length"):
+        for position in token_parts.POSITIONS:
+            page.evaluate(
+                "(view) => address.change('map', view)", {"outcome": outcome, "layers": "all", "positions": position}
+            )
+            for text in page.locator("#recurring tbody tr").all_text_contents():
+                quoted += re.findall(r"makes it (more|less) likely.*base (\d+)%, RL (\d+)%", text, re.DOTALL)
+    assert len(quoted) > 10
+    assert [(said, base, rl) for said, base, rl in quoted if (int(rl) - int(base)) * SIGNS[said] < 0] == []
+
+
+def test_a_problems_samples_share_one_scale_and_no_cell_reads_as_zero(page):
+    strongest = page.locator(".trace").evaluate_all(
+        """(traces) => traces.map((trace) => Math.max(...[...trace.querySelectorAll(".inside")].map(
+            (token) => parseFloat(token.style.backgroundColor.split(",")[3]))))"""
+    )
+    assert max(strongest) == pytest.approx(0.85, abs=0.01) and min(strongest) < 0.84
+    for outcome in ("coverage", "length"):
+        page.get_by_label("Outcome").select_option(outcome)
+        shown = [text for text in page.locator("#grid td button").all_text_contents() if text]
+        assert shown and all(map(float, shown))
 
 
 def test_a_recurring_token_has_the_part_that_the_maps_tokens_sum_to(page, run):

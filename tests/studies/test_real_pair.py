@@ -6,6 +6,7 @@ import pytest
 from entrance_lens import load_format, open_run
 from entrance_lens.models.adapters import base_name
 from entrance_lens.models.pair import FORMAT_FILE
+from entrance_lens.probes.layer_map.trail import for_the_page
 from entrance_lens.studies.api import study_from_file
 
 STUDIES = Path(__file__).parents[2] / "studies"
@@ -40,3 +41,9 @@ def test_the_stored_run_is_that_of_the_study_file_and_gives_its_map():
         assert run.manifest["given"][key] == getattr(study, key)
     stored = [block["estimate"] for block in run.summary["map"]["coverage"]["blocks"]]
     assert run.map("coverage").by("block")["estimate"].tolist() == pytest.approx(stored) and len(stored) == 30
+
+
+def test_the_page_gives_the_real_reason_why_a_clear_gap_is_not_established():
+    doubts = {one["key"]: one["doubt"] for one in for_the_page(open_run(PAIR / "run"))["maps"]}
+    assert "cut off" in doubts["coverage"] and "chance" not in doubts["coverage"]
+    assert doubts["pass_at_1"] == ""

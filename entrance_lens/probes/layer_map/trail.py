@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from entrance_lens.analysis import coverage, groups
+from entrance_lens.analysis import coverage, groups, judgement
 from entrance_lens.analysis.groups import OUTSIDE, POSITION_NAMES, Group
 from entrance_lens.analysis.naming import metric_name, outcome_name, role_name
 from entrance_lens.analysis.unknown import both_ends
@@ -191,6 +191,20 @@ def _layout(run: Run, found: LayerMap, column_name: Callable[[str], str]) -> dic
     }
 
 
+def _doubt(run: Run, outcome: str, found: LayerMap) -> str:
+    """Why this map should not be taken at its word, if there is a reason."""
+    if not found.adds_up:
+        return "The slopes do not add up to this gap, so the map cannot be trusted."
+    if found.is_established:
+        return ""
+    why = None
+    if measure := coverage.solving_outcomes(run).get(outcome):
+        judged = judgement.loss(run, measure) if outcome == coverage.COVERAGE else judgement.change(run, measure)
+        why = judged.doubt
+    why = why or "It may be chance, or rest on too few solved problems."
+    return f"This gap is not established. {why} The cells divide it as it stands."
+
+
 def _sampled_entry(run: Run, outcome: str) -> dict[str, Any]:
     found = cells.of_outcome(run, outcome)
     tokens = (
@@ -198,13 +212,11 @@ def _sampled_entry(run: Run, outcome: str) -> dict[str, Any]:
         if credit.TOKEN_TABLE in run.tables
         else pd.DataFrame()
     )
-    why = "it may be chance, or rest on samples that are cut off"
-    doubt = "" if found.is_established else f"This gap is not established: {why}. Its cells divide it as it stands."
     return _layout(run, found, POSITION_NAMES.__getitem__) | {
         "key": outcome,
         "name": outcome_name(run, outcome),
         "figure": f"map_{outcome}",
-        "doubt": doubt if found.adds_up else "The slopes do not add up to this gap, so the map cannot be trusted.",
+        "doubt": _doubt(run, outcome, found),
         "grids": {
             branch: _grid(sampled_map(run, outcome, branch), sampled_carriers(run, outcome, branch))
             for branch in (WHOLE, *BRANCHES)

@@ -5,7 +5,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
   const BRANCHES = { all: "", attention: " (attention)", mlp: " (MLP)" };
   const BEFORE = 12; // Tokens around one that is quoted.
   const AFTER = 2;
-  const AT_THE_PROMPT = " Nothing is chosen there: RL changed how these layers read it, and that shows in which samples follow.";
+  const AT_THE_PROMPT = " RL changed how these layers read it, and that shows in which samples follow.";
   const root = document.getElementById("follow");
   const grid = document.getElementById("grid");
   const behind = document.getElementById("behind");
@@ -58,8 +58,8 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
       const entry = entries[`${layers} ${positions}`];
       if (!entry) return make("td");
       const [estimate, , , count] = entry.interval;
-      const shown = Number(estimate?.toFixed(digits - 1)) ? estimate.toFixed(scale >= 10 ? 0 : digits - 1).replace(/^(-?)0\./, "$1.") : "";
-      const element = button(shown, layers, positions);
+      const rounded = estimate?.toFixed(scale >= 100 ? 0 : digits - 1);
+      const element = button(Number(rounded) ? rounded.replace(/^(-?)0\./, "$1.") : "", layers, positions);
       element.ariaLabel = element.dataset.tip = `${nameOf(view, layers, positions)}: ${interval(entry.interval, digits).textContent}, n = ${count}`;
       element.dataset.key = `${layers} ${positions}`;
       element.className = excludesZero(entry.interval) ? "clear" : "";
@@ -124,7 +124,14 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
     return make("span", parts, { className: "choices" });
   };
 
-  // One place where the token has a large part in the direction of its mean, with both checkpoints' choices if possible.
+  // 2 where both checkpoints' chances show what the list says of the token, 0 where they show the opposite, and else 1.
+  const bearsOut = ({ choices }, { inRl }) => {
+    if (!choices?.length) return 1;
+    const [[inTheBase], [afterRl]] = choices;
+    return !inRl || inRl === (afterRl > inTheBase ? "more" : "less") ? 2 : 0;
+  };
+
+  // One place where the token has a large part in the direction of its mean, and which is typical of it.
   const occurrences = (view, listed) => {
     const best = new Map();
     for (const [sampleRow, sample] of Object.entries(trail.samples)) {
@@ -132,8 +139,8 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
       for (const token of tokens) {
         const entry = listed.find((one) => one.token === token.text && one.position === token.position);
         const along = entry && token.part * Math.sign(entry.interval[0]);
-        if (!(along > 0)) continue;
-        const merit = [token.choices?.length ? 1 : 0, along];
+        if (!(along > 0) || !bearsOut(token, entry)) continue;
+        const merit = [bearsOut(token, entry), along];
         const rival = best.get(entry)?.merit ?? [0, 0];
         if ((merit[0] - rival[0] || merit[1] - rival[1]) > 0) best.set(entry, { merit, sampleRow, token, tokens });
       }
@@ -154,7 +161,7 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
       const label = [quoted(entry.token)];
       if (positions === ALL) label.push(make("small", [map.columns.find(({ key }) => key === entry.position)?.name ?? ""]));
       const part = [make(excludesZero(entry.interval) ? "b" : "span", [interval(entry.interval, digits)]), make("small", [`same sign in ${entry.agreeing} of ${entry.interval[3]} problems`])];
-      const direction = entry.position === "prompt" || !entry.inRl ? "" : `RL makes it ${entry.inRl} likely.`;
+      const direction = entry.position === "prompt" || !entry.inRl ? "" : `RL makes it ${entry.inRl} likely, on the whole.`;
       if (!example) return row([label, part, direction]);
       const { sampleRow, token, tokens } = example;
       const between = (from, to) => tokens.slice(Math.max(0, token.index + from), token.index + to).map(({ text }) => text).join("");
@@ -168,16 +175,15 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
       return row([label, part, [direction, make("small", [link]), make("small", [chances])]]);
     });
     const summed = layers === ALL && view.branch === ALL ? "" : " This list is over all layers, and so the same for every block.";
-    const note = aside(`They were picked for their size, so they lean high, and they need not add up to the cell.${summed}`);
+    const note = aside(`They were picked for their size, so they lean high, and they need not add up to the cell. Rivals at one choice can offset each other, so read them together.${summed}`);
     return [heading, Object.assign(table(["token", "its part, in all layers", "what changed, and an example"], rows), { id: "recurring" }), note];
   };
 
-  const trace = (view, sampleRow, partOfCell) => {
+  const trace = (view, sampleRow, partOfCell, scale) => {
     const sample = trail.samples[sampleRow];
     const tokens = tokensOf(sample, view);
     const inside = tokens.filter(({ isInside }) => isInside);
     const along = (token) => token.part * Math.sign(partOfCell ?? view.cell.interval[0]);
-    const scale = Math.max(...inside.map(({ part }) => Math.abs(part))) || 1;
     const box = make("pre", [make("span", [sample.start], { className: "prompt" })], { className: "sample trace", id: `trace-${sampleRow}`, tabIndex: 0 });
     box.ariaLabel = "A sample. The left and right arrow keys move between its coloured tokens.";
     let current;
@@ -225,11 +231,13 @@ drawing.push(Promise.all([unpack("trail-data"), problemData]).then(([trail, prob
     const parts = new Map(view.cell.carriers.find(([name]) => name === view.problem)?.[2]);
     const rows = new Set([...(view.token && !parts.has(view.token.sampleRow) ? [view.token.sampleRow] : []), ...parts.keys()]);
     const held = [...rows].filter((sampleRow) => sampleRow in trail.samples);
+    const inside = held.flatMap((sampleRow) => tokensOf(trail.samples[sampleRow], view)).filter(({ isInside }) => isInside);
+    const scale = inside.reduce((largest, { part }) => Math.max(largest, Math.abs(part)), 0) || 1;
     const call = `open_run(folder).map("${view.map.key}").trace(${JSON.stringify(view.problem)})`;
     const note = held.length
-      ? aside("One sample's credit is noisy: trust what recurs. The colours are each token's part. Choose a token for what each checkpoint would write there.")
+      ? aside("One sample's credit is noisy: trust what recurs. The colours are each token's part, on one scale. Choose a token for what each checkpoint would write there.")
       : aside("The page has no room for these samples. The run folder has them: ", make("code", [call]));
-    return [make("div", [note, ...held.flatMap((sampleRow) => trace(view, sampleRow, parts.get(sampleRow)))], { id: "samples" })];
+    return [make("div", [note, ...held.flatMap((sampleRow) => trace(view, sampleRow, parts.get(sampleRow), scale))], { id: "samples" })];
   };
 
   const swap = ({ problem, cell }) => {
