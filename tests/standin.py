@@ -14,6 +14,7 @@ Not covered: kernels, CUDA graphs, torch.compile, memory, and code under `device
 """
 
 import atexit
+import functools
 import os
 import sys
 from collections import Counter
@@ -78,6 +79,7 @@ def _indexed(device):
 
 
 _INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
+_PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default}
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_dim", "bincount"}
 
 
@@ -122,8 +124,19 @@ class OnDevice(torch.Tensor):
         return _run(func, args, dict(kwargs or {}))
 
 
+@functools.cache
+def _name_and_whether_it_writes(func):
+    return func._schema.name[6:], func._schema.is_mutable
+
+
+def _in_float32(func, *args, **kwargs):
+    """Summed in float32 and rounded once, as on CUDA. Most CPUs take many times longer in bfloat16."""
+    return func(*(x.float() for x in args), **kwargs).bfloat16()
+
+
 def _run(func, args, kwargs):
-    devices, given, name = set(), {}, func._schema.name[6:]
+    devices, given = set(), {}
+    name, writes = _name_and_whether_it_writes(func)
     OPS["all"] += 1
 
     def bare(x):
@@ -153,7 +166,7 @@ def _run(func, args, kwargs):
         for index in indices:
             if index.device != home or index.dtype == torch.bool:
                 WAITS["upload" if index.device != home else "mask", _where()] += 1
-    elif len(devices) > 1 or (func._schema.is_mutable and isinstance(args[0], torch.Tensor) and args[0].device != home):
+    elif len(devices) > 1 or (writes and isinstance(args[0], torch.Tensor) and args[0].device != home):
         _refuse(
             RuntimeError(f"{name}: expected all tensors to be on the same device, found {sorted(map(str, devices))}")
         )
@@ -163,11 +176,13 @@ def _run(func, args, kwargs):
         WAITS["download" if name == "_to_copy" else name, _where()] += 1
     if name == "_to_copy" and target == CPU and args[0].ndim:
         WIDTHS.add((args[0].shape[-1], _where()))
-    result, home = func(*own, **named), target or home
+    is_half_product = func in _PRODUCTS and all(x.dtype == torch.bfloat16 for x in own)
+    result = _in_float32(func, *own, **named) if is_half_product else func(*own, **named)
+    home = target or home
 
     def wrapped(x):
         if isinstance(x, torch.Tensor):
-            if func._schema.is_mutable and id(x) in given:
+            if writes and id(x) in given:
                 outer = given[id(x)]
                 if outer.shape != x.shape or outer.stride() != x.stride():  # `out=` has resized it.
                     with torch._C._DisableTorchDispatch():

@@ -87,11 +87,16 @@ def test_no_example_contradicts_what_is_said_of_its_token(page):
 
 
 def test_a_problems_samples_share_one_scale_and_no_cell_reads_as_zero(page):
-    strongest = page.locator(".trace").evaluate_all(
-        """(traces) => traces.map((trace) => Math.max(...[...trace.querySelectorAll(".inside")].map(
-            (token) => parseFloat(token.style.backgroundColor.split(",")[3]))))"""
-    )
-    assert max(strongest) == pytest.approx(0.85, abs=0.01) and min(strongest) < 0.84
+    weakest = []
+    for carrier in page.locator("#carriers button").all():
+        carrier.click()
+        strongest = page.locator(".trace").evaluate_all(
+            """(traces) => traces.map((trace) => Math.max(0, ...[...trace.querySelectorAll(".inside")].map(
+                (token) => parseFloat(token.style.backgroundColor.split(",")[3]))))"""
+        )
+        assert max(strongest) == pytest.approx(0.85, abs=0.01)
+        weakest.append(min(strongest))
+    assert min(weakest) < 0.8  # On scales of their own, each sample would reach the full colour.
     for outcome in ("coverage", "length"):
         page.get_by_label("Outcome").select_option(outcome)
         shown = [text for text in page.locator("#grid td button").all_text_contents() if text]

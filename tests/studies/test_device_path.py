@@ -22,10 +22,12 @@ import entrance_lens as el
 from conftest import use_few_strengths
 from entrance_lens.engine import plan
 from entrance_lens.engine.slopes import PointOnPath, Written
+from entrance_lens.probes.tokens import token_measure
 
 folder = sys.argv[1]
 patch = pytest.MonkeyPatch()
 use_few_strengths(patch)
+patch.setitem(token_measure.DOSES, True, token_measure.DOSES[False])
 tiny.draw_only(patch)
 common = {"device": "standin", "dtype": "bfloat16", "samples": 4}
 exact = {"problems": 3, "probes": "all", "save_residuals": True}
@@ -42,7 +44,6 @@ Path(f"{folder}/thicket/thicket.json").write_text('{"members": ["0", "1"]}')
 Path(f"{folder}/sure.toml").write_text('extends = "steps"\\nconfidence = true\\nstop = " ;"')
 of_votes = {"problems": 1, "probes": "members,confidence", "format": f"{folder}/sure.toml"}
 votes = el.compare("organism:base", f"{folder}/thicket", out=f"{folder}/votes", **of_votes, **common)
-
 
 
 def drawn_and_slopes(family, **place):

@@ -6,7 +6,7 @@ import pytest
 from entrance_lens import load_format, open_run
 from entrance_lens.models.adapters import base_name
 from entrance_lens.models.pair import FORMAT_FILE
-from entrance_lens.probes.layer_map.trail import for_the_page
+from entrance_lens.probes.layer_map import cells, trail
 from entrance_lens.studies.api import study_from_file
 
 STUDIES = Path(__file__).parents[2] / "studies"
@@ -44,6 +44,7 @@ def test_the_stored_run_is_that_of_the_study_file_and_gives_its_map():
 
 
 def test_the_page_gives_the_real_reason_why_a_clear_gap_is_not_established():
-    doubts = {one["key"]: one["doubt"] for one in for_the_page(open_run(PAIR / "run"))["maps"]}
+    run = open_run(PAIR / "run")
+    doubts = {name: trail._doubt(run, name, cells.of_outcome(run, name)) for name in ("coverage", "pass_at_1")}
     assert "cut off" in doubts["coverage"] and "chance" not in doubts["coverage"]
     assert doubts["pass_at_1"] == ""
