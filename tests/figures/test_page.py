@@ -251,7 +251,8 @@ def test_a_scored_report_explains_each_reason_with_examples(visit, tmp_path, hos
     assert set(REASONS) == set(Reason)
 
 
-def test_the_command_in_a_stored_report_asks_for_the_same_study(page, hostile, capsys):
+def test_the_command_in_a_stored_report_asks_for_the_same_study(page, hostile, capsys, monkeypatch):
+    monkeypatch.setattr("entrance_lens.studies.forecast.TRIAL_PARAMETERS", 0)  # The settings need no timed trial.
     words = shlex.split(page.locator("#command").text_content())
     with pytest.raises(SystemExit):
         main(["organism:rl" if word == hostile else word for word in (*words[1:], "--dry-run")])

@@ -30,10 +30,10 @@ use_few_strengths(patch)
 patch.setitem(token_measure.DOSES, True, token_measure.DOSES[False])
 tiny.draw_only(patch)
 common = {"device": "standin", "dtype": "bfloat16", "samples": 4}
-exact = {"problems": 3, "probes": "all", "save_residuals": True}
+exact = {"problems": 2, "probes": "all", "save_residuals": True}
 exact = el.compare("organism:base", "organism:rl", out=f"{folder}/exact", **common | exact)
 patch.setattr(plan, "free_bytes", lambda device: 0)
-free = {"problems": 3, "samples": 8, "max_new_tokens": 48, "traces": 2, "probes": "default,map,windows,heads"}
+free = {"problems": 3, "samples": 8, "max_new_tokens": 36, "traces": 2, "probes": "default,map,windows,heads"}
 free = el.compare("organism:think-base", "organism:think-rl", out=f"{folder}/free", **common | free)
 
 

@@ -87,4 +87,5 @@ def test_a_14b_pair_fits_one_card(plan_math_500):
 
 
 def test_a_study_that_fits_nowhere_is_refused(plan_math_500):
-    assert "This study does not fit" in plan_math_500(blocks=4000, status=2)
+    sizes = {"hidden_size": 3584, "intermediate_size": 3_000_000, "num_attention_heads": 28, "num_key_value_heads": 4}
+    assert "This study does not fit" in plan_math_500(sizes=sizes, status=2)
