@@ -18,6 +18,7 @@ from entrance_lens.probes.layer_map import map_steps
 from entrance_lens.studies import forecast
 
 MATH_500 = Path(__file__).parents[2] / "studies/paper/math-math500.toml"
+SIZES_7B = {"hidden_size": 3584, "intermediate_size": 18_944, "num_attention_heads": 28, "num_key_value_heads": 4}
 
 
 @pytest.fixture
@@ -46,12 +47,11 @@ def test_in_free_text_the_steps_that_sample_are_counted_and_not_run(a_second_a_u
 @pytest.fixture
 def plan_math_500(tmp_path, monkeypatch, capsys):
     """The paper's study file, with folders that have Qwen2.5-7B's shape and none of its weights."""
-    shape = {"hidden_size": 3584, "intermediate_size": 18_944, "num_attention_heads": 28, "num_key_value_heads": 4}
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     (tmp_path / "problems.jsonl").write_text(json.dumps({"problem": "What is 1 + 1?", "answer": "2"}))
 
-    def plan(*flags, blocks=28, sizes=shape, status=0, **keys):
+    def plan(*flags, blocks=28, sizes=SIZES_7B, status=0, **keys):
         config = transformers.Qwen2Config(**sizes, num_hidden_layers=blocks, vocab_size=152_064, dtype="bfloat16")
         for name in ("base", "rl"):
             config.save_pretrained(tmp_path / name)
@@ -87,5 +87,5 @@ def test_a_14b_pair_fits_one_card(plan_math_500):
 
 
 def test_a_study_that_fits_nowhere_is_refused(plan_math_500):
-    sizes = {"hidden_size": 3584, "intermediate_size": 3_000_000, "num_attention_heads": 28, "num_key_value_heads": 4}
+    sizes = SIZES_7B | {"intermediate_size": 3_000_000}
     assert "This study does not fit" in plan_math_500(sizes=sizes, status=2)
