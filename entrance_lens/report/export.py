@@ -12,7 +12,7 @@ from entrance_lens import folders
 from entrance_lens.drawing.layout import panels_of
 from entrance_lens.drawing.marks import with_drawn_interval
 from entrance_lens.drawing.panels import COLUMN_SUM, ROW_SUM, VALUES
-from entrance_lens.figures import figure_names, figure_table
+from entrance_lens.report.telling import plots_of, table_of
 from entrance_lens.runs.store import Run
 
 _FORMULA = re.compile(r"^(?=\s*[-=+@]|[\t\r])(?!-[0-9.]+$)")
@@ -50,8 +50,8 @@ def export(run: Run) -> None:
     write("claims", run.claims.reset_index(), claims_table(run.claims))
     write("measures", run.measures.reset_index(), measures_table(run.measures))
     write("intervals", pd.DataFrame(_intervals(run.summary)))
-    for name in figure_names(run):
-        table = figure_table(run, name)
+    for name in plots_of(run):
+        table = table_of(run, name)
         write(name, table.drop(columns=_DRAWING, errors="ignore"), figure_tables(table))
     for name in run.tables:
         table = run.table(name)

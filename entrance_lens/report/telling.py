@@ -23,7 +23,7 @@ from entrance_lens.probes.built_in import BUILT_IN, CLAIMS, probes_that_tell, ve
 from entrance_lens.probes.probe import Probe, Sentences
 from entrance_lens.runs import store
 from entrance_lens.runs.manifest import BASE, RL
-from entrance_lens.runs.store import Run, control_run, is_compared, kind_of, lacks_texts
+from entrance_lens.runs.store import Run, control_run, derived, is_compared, kind_of, lacks_texts
 from entrance_lens.runs.work import ADDITIONS
 from entrance_lens.settings import read_text
 from entrance_lens.stats.intervals import mean, share
@@ -299,6 +299,12 @@ def first_told(run: Run, what: Literal["trail", "shifts"]) -> Any:
 
 def plots_of(run: Run) -> dict[str, Plot]:
     return {plot.name: plot for in_section in sections(run).values() for plot in in_section}
+
+
+@derived
+def table_of(run: Run, name: str) -> pd.DataFrame:
+    """A figure's. The page and the export both ask for it."""
+    return plots_of(run)[name].table(run)
 
 
 def _is_drawn(run: Run, plot: Plot) -> bool:

@@ -73,15 +73,17 @@ def _all_scores(run: Run) -> Float[np.ndarray, "sample site position"]:
     return credit.scores_of(run.table(credit.TABLE))
 
 
-def _ranked(parts: pd.Series) -> pd.Series:
-    """Those that lie in the direction of the mean, the largest first."""
-    ranked = parts[parts * parts.mean() > 0]
-    return ranked.iloc[np.argsort(-ranked.abs().to_numpy(), kind="stable")]
+def _ranked(parts: pd.Series) -> list[tuple[str, float]]:
+    """The problems whose part lies in the direction of the mean, each with that part, the largest first."""
+    values = parts.to_numpy()
+    agreeing = np.flatnonzero(values * parts.mean() > 0)
+    order = agreeing[np.argsort(-np.abs(values[agreeing]), kind="stable")]
+    return list(zip(parts.index.to_numpy()[order], values[order].tolist(), strict=True))
 
 
 def exact_carriers(found: LayerMap) -> dict[Place, list[Carrier]]:
     return {
-        place: [Carrier(problem, part, []) for problem, part in _ranked(parts).head(PROBLEMS_SHOWN).items()]
+        place: [Carrier(problem, part, []) for problem, part in _ranked(parts)[:PROBLEMS_SHOWN]]
         for place, parts in places(found)
     }
 
@@ -97,7 +99,7 @@ def sampled_carriers(run: Run, outcome: str, branch: str) -> dict[Place, list[Ca
         scores = scores.sum(axis=1) if position is None else scores[:, slopes.positions.index(position)]
         of_samples = slopes.credits * scores
         found = carriers[group, position] = []
-        for problem, part in _ranked(parts).items():
+        for problem, part in _ranked(parts):
             rows = rows_of[problem]
             along = of_samples[rows] * np.sign(part)
             if along.sum() > 0:
