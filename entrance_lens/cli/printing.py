@@ -116,8 +116,8 @@ def print_check(found: "Check") -> None:
             for layer, change in found.change.items()
         ]
     )
-    print("\nThe engine against the plain model: largest error in a token's log-probability")
-    _columns([[p.name, f"{p.error:.1e}", f"limit {p.limit:g}", "ok" if p.holds else "FAILED"] for p in found.proofs])
+    print("\nThe engine against the plain model: the error in a token's log-probability")
+    _columns([[p.name, f"{p.error:.1e}", f"limit {p.limit:.2g}", "ok" if p.holds else "FAILED"] for p in found.proofs])
 
 
 def print_seeds(summary: dict[str, Any]) -> None:

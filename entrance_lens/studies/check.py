@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -76,7 +75,7 @@ def _check(study: Study) -> Check:
     merges = [
         Proof(
             f"{name}'s merged adapter against PEFT",
-            float((_logprobs(checkpoint.model, sources[label]) - by_peft[label]).abs().max()),
+            _expected_error(_logprobs(checkpoint.model, sources[label]), by_peft[label]),
             LIMITS[dtype],
         )
         for label, name, checkpoint in ((BASE, "the base", base), (RL, "RL", rl))
@@ -124,6 +123,11 @@ def _logprobs(model: Any, source: Source) -> Tensor:
     return model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits.float().log_softmax(-1).cpu()
 
 
+def _expected_error(logprobs: Tensor, true: Tensor) -> float:
+    """That of a token drawn from `true`. In bfloat16, rounding alone moves the unlikeliest tokens by several nats."""
+    return float((true.exp() * (logprobs - true).abs()).sum(-1).mean())
+
+
 def _settings(base: Source, rl: Source) -> list[str]:
     ours, theirs = (
         source.config.to_dict()
@@ -136,7 +140,10 @@ def _settings(base: Source, rl: Source) -> list[str]:
 
 
 def _proofs(tested: Sequence[Checkpoint], whole: Sequence[Checkpoint]) -> list[Proof]:
-    """On random tokens, against ordinary forward passes of the `transformers` models, each `whole` on one device."""
+    """On random tokens, against ordinary forward passes of the `transformers` models, each `whole` on one device.
+
+    Gates are held against the engine's own scores, which round as they do.
+    """
     base, rl = tested
     ids = _random_ids(rl.codec.tokenizer)
     prompt = Prompt("check", "", tuple(ids.tolist()), "", rl.codec, NO_ROLES)
@@ -156,12 +163,20 @@ def _proofs(tested: Sequence[Checkpoint], whole: Sequence[Checkpoint]) -> list[P
         return score(checkpoint, [tree], SAMPLING, edits=edits)[0].token_logprobs[torch.as_tensor(tree.written)]
 
     of_base, of_rl = map(plain, whole)
-    gates = partial(torch.full, (1, len(sites), len(ROLES)))
-    errors = {
-        "scoring the base": scored(base) - of_base,
-        "scoring RL": scored(rl) - of_rl,
-        "sampling RL": torch.cat([torch.as_tensor(one.logprobs) for one in drawn]) - of_rl,
-        "all gates closed gives RL": scored(rl, Gates(base, sites, gates(0.0))) - of_rl,
-        "all gates open gives the base": scored(rl, Gates(base, sites, gates(1.0))) - of_base,
-    }
-    return [Proof(name, float(error.abs().max()), LIMITS[rl.network.dtype]) for name, error in errors.items()]
+    base_scored, rl_scored = scored(base), scored(rl)
+    rl_sampled = torch.cat([torch.as_tensor(one.logprobs) for one in drawn])
+    closed, opened = (scored(rl, Gates(base, sites, torch.full((1, len(sites), len(ROLES)), g))) for g in (0.0, 1.0))
+    rounding = LIMITS[rl.network.dtype]
+    # In half precision the two checkpoints may differ by less than that, and gates that did nothing would pass.
+    for_gates = min(rounding, max(_largest(base_scored - rl_scored) / 2, LIMITS[torch.float32]))
+    return [
+        Proof("scoring the base", _largest(base_scored - of_base), rounding),
+        Proof("scoring RL", _largest(rl_scored - of_rl), rounding),
+        Proof("sampling RL", _largest(rl_sampled - of_rl), rounding),
+        Proof("all gates closed gives RL", _largest(closed - rl_scored), for_gates),
+        Proof("all gates open gives the base", _largest(opened - base_scored), for_gates),
+    ]
+
+
+def _largest(errors: Tensor) -> float:
+    return float(errors.abs().max())

@@ -44,8 +44,8 @@ def with_lora(folder, *, trained=True, **settings):
     return peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), config)
 
 
-def checked(base, rl):
-    return check.check_checkpoints(Study(base=str(base), rl=(str(rl),), device="cpu"))
+def checked(base, rl, **settings):
+    return check.check_checkpoints(Study(base=str(base), rl=(str(rl),), device="cpu", **settings))
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -197,6 +197,20 @@ def test_check_fails_when_the_engine_is_wrong(llama, monkeypatch):
     assert failed == ["all gates open gives the base"]
 
 
+def test_check_tells_idle_gates_from_a_small_update_in_bfloat16(llama, tmp_path, monkeypatch):
+    model = copy.deepcopy(llama.base.model)
+    with torch.no_grad():
+        for weight, after in zip(model.parameters(), llama.rl.model.parameters(), strict=True):
+            weight.lerp_(after, 0.05)
+    near = tiny.save(model, tmp_path, tiny.byte_tokenizer())
+    assert all(proof.holds for proof in checked(llama.base.name, near, dtype="bfloat16").proofs)
+
+    monkeypatch.setattr("entrance_lens.engine.forward.Pass._gate", lambda self, *_: torch.zeros(len(self.tokens.ids)))
+    (failed,) = (proof for proof in checked(llama.base.name, near, dtype="bfloat16").proofs if not proof.holds)
+    assert failed.name == "all gates open gives the base"
+    assert failed.error < check.LIMITS[torch.bfloat16]
+
+
 def other_family(monkeypatch, tmp_path, family, **settings):
     monkeypatch.setitem(tiny.EVERY_CONFIG, family, tiny.CONFIGS["llama"] | settings)
     return [tiny.save(tiny.random_model(family, seed), tmp_path / str(seed)) for seed in (0, 1)]
@@ -257,6 +271,15 @@ def test_check_sets_a_merged_adapter_against_peft(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(adapters, "merged", lambda wrapped: wrapped.unload())
     failed = [proof.name for proof in checked(llama.base.name, tmp_path).proofs if not proof.holds]
     assert failed == ["RL's merged adapter against PEFT"]
+
+
+def test_rounding_in_unlikely_tokens_does_not_fail_a_merged_adapter(llama, tmp_path):
+    model = copy.deepcopy(llama.base.model)
+    model.model.norm.weight.data *= 30  # The logits are then as far apart as a real model's.
+    base = tiny.save(model, tmp_path / "base", tiny.byte_tokenizer())
+    with_lora(base).save_pretrained(tmp_path / "rl")
+    merge = checked(base, tmp_path / "rl", dtype="bfloat16").proofs[0]
+    assert (merge.name, merge.holds) == ("RL's merged adapter against PEFT", True)
 
 
 @pytest.mark.parametrize(
