@@ -189,7 +189,7 @@ def against_the_limit(run: Run) -> pd.DataFrame:
 AGAINST_THE_LIMIT = Plot(
     "length_limit",
     "The gap against the length limit",
-    "What the same samples give under lower limits. The two thin curves bound the gap: they let one checkpoint's "
+    "What the same samples give under lower limits. The coloured curves bound the gap: they let one checkpoint's "
     "cut-off samples end in its rarest solutions. Where they lie on both sides of zero, the limit decides the result.",
     (),
     against_the_limit,
