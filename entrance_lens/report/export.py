@@ -50,8 +50,8 @@ def export(run: Run) -> None:
     write("claims", run.claims.reset_index(), claims_table(run.claims))
     write("measures", run.measures.reset_index(), measures_table(run.measures))
     write("intervals", pd.DataFrame(_intervals(run.summary)))
-    for name in plots_of(run):
-        table = table_of(run, name)
+    for name, plot in plots_of(run).items():
+        table = table_of(run, plot)
         write(name, table.drop(columns=_DRAWING, errors="ignore"), figure_tables(table))
     for name in run.tables:
         table = run.table(name)

@@ -301,10 +301,9 @@ def plots_of(run: Run) -> dict[str, Plot]:
     return {plot.name: plot for in_section in sections(run).values() for plot in in_section}
 
 
-@derived
-def table_of(run: Run, name: str) -> pd.DataFrame:
-    """A figure's. The page and the export both ask for it."""
-    return plots_of(run)[name].table(run)
+def table_of(run: Run, plot: Plot) -> pd.DataFrame:
+    """Made once, since the page and the export both ask for it."""
+    return derived(plot.table)(run)
 
 
 def _is_drawn(run: Run, plot: Plot) -> bool:

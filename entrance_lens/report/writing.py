@@ -30,7 +30,7 @@ def _save_figures(run: Run, plots: Sequence[Plot]) -> dict[str, Drawn]:
     folder = run.folder.absolute() / "figures"
     drawn = {}
     with bar("figures", len(plots)) as advance:
-        work = [joblib.delayed(save_figure)(telling.table_of(run, plot.name), folder / plot.name) for plot in plots]
+        work = [joblib.delayed(save_figure)(telling.table_of(run, plot), folder / plot.name) for plot in plots]
         saved = joblib.Parallel(processes, "loky", return_as="generator", idle_worker_timeout=IDLE_SECONDS)(work)
         for plot, figure in zip(plots, saved, strict=True):
             drawn[plot.name] = figure
