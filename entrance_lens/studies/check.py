@@ -75,7 +75,7 @@ def _check(study: Study) -> Check:
     merges = [
         Proof(
             f"{name}'s merged adapter against PEFT",
-            _expected_error(_logprobs(checkpoint.model, sources[label]), by_peft[label]),
+            _merge_error(_logprobs(checkpoint.model, sources[label]), by_peft[label], dtype),
             LIMITS[dtype],
         )
         for label, name, checkpoint in ((BASE, "the base", base), (RL, "RL", rl))
@@ -123,8 +123,10 @@ def _logprobs(model: Any, source: Source) -> Tensor:
     return model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits.float().log_softmax(-1).cpu()
 
 
-def _expected_error(logprobs: Tensor, true: Tensor) -> float:
-    """That of a token drawn from `true`. In bfloat16, rounding alone moves the unlikeliest tokens by several nats."""
+def _merge_error(logprobs: Tensor, true: Tensor, dtype: torch.dtype) -> float:
+    """The largest, or in half precision a drawn token's: there rounding alone moves the unlikeliest by several nats."""
+    if dtype == torch.float32:
+        return _largest(logprobs - true)
     return float((true.exp() * (logprobs - true).abs()).sum(-1).mean())
 
 

@@ -273,6 +273,11 @@ def test_check_sets_a_merged_adapter_against_peft(llama, tmp_path, monkeypatch):
     assert failed == ["RL's merged adapter against PEFT"]
 
 
+def test_in_float32_an_error_in_one_unlikely_token_counts_in_full():
+    true = torch.tensor([[0.0, -20.0]])
+    assert check._merge_error(torch.tensor([[0.0, -21.0]]), true, torch.float32) == 1
+
+
 def test_rounding_in_unlikely_tokens_does_not_fail_a_merged_adapter(llama, tmp_path):
     model = copy.deepcopy(llama.base.model)
     model.model.norm.weight.data *= 30  # The logits are then as far apart as a real model's.
